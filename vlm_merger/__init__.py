@@ -1,0 +1,14 @@
+"""Train and compare the visual token merger of a vision-language model."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {"ridge_compress": "vlm_merger.model.ridge", "build_compressor": "vlm_merger.model.compressors"}
+__all__ = ["build_compressor", "ridge_compress"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

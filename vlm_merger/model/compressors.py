@@ -1,0 +1,31 @@
+"""Compressors by name. docs/custom-compressors.md describes the interface."""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+from torch import nn
+
+from .concat import Concatenate
+from .ttr import TTR
+
+COMPRESSORS: dict[str, Callable[..., nn.Module]] = {
+    "mlp": Concatenate,
+    "ttr": TTR,
+    "ttr_conv": partial(TTR, conv=True),
+}
+SIZES = range(2, 7)
+
+
+def build_compressor(kind: str, dim: int, size: int, **options: Any) -> nn.Module:
+    """A module (x [N,d], grid_thw) → [N/size², d]. `mlp` only concatenates, so its output is size²·d wide."""
+    if kind not in COMPRESSORS:
+        raise ValueError(f"Unknown merger {kind!r}. Choose from {', '.join(COMPRESSORS)}, or give FILE.py:CLASS.")
+    if size not in SIZES:
+        raise ValueError(f"The block size must be from {SIZES[0]} to {SIZES[-1]}, not {size}.")
+    try:
+        signature(COMPRESSORS[kind]).bind(dim, size, **options)
+    except TypeError as error:
+        raise ValueError(f"Merger {kind!r} {error}.") from error
+    return COMPRESSORS[kind](dim, size, **options)

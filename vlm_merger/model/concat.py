@@ -1,0 +1,13 @@
+"""The MLP merger's compressor, which compresses nothing."""
+
+from torch import Tensor, nn
+
+
+class Concatenate(nn.Module):
+    def __init__(self, dim: int, size: int) -> None:
+        super().__init__()
+        self.out_dim = dim * size * size
+
+    def forward(self, x: Tensor, grid_thw: Tensor) -> Tensor:
+        """x [N,d] → [B,T·d]."""
+        return x.reshape(-1, self.out_dim)

@@ -1,0 +1,68 @@
+"""Qwen3-VL with its mergers replaced."""
+
+from typing import Any
+
+from torch import nn
+from transformers import AutoModel
+from transformers.models.qwen3_vl.modeling_qwen3_vl import (
+    Qwen3VLForConditionalGeneration,
+    Qwen3VLModel,
+    Qwen3VLPreTrainedModel,
+)
+
+from .configuration import MergerVLConfig
+from .merger import MergerSpec
+from .tower import Tower
+
+
+def require_exact_weights(source: object, info: dict[str, Any]) -> None:
+    """transformers only warns when it leaves a weight random or unused. `info` is its loading info."""
+    for key, fault in [("missing_keys", "lacks"), ("unexpected_keys", "has unused"), ("mismatched_keys", "has ill-shaped")]:
+        if names := sorted(map(str, info[key])):
+            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+            raise ValueError(f"{source} {fault} weights: {', '.join(names[:4])}{more}. They do not fit its config.")
+
+
+class ExactLoading:
+    @classmethod
+    def from_pretrained(cls, source: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        kwargs["ignore_mismatched_sizes"] = True  # reported below, by name
+        model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
+        require_exact_weights(source, info)
+        return (model, info) if output_loading_info else model
+
+
+class MergerVLModel(ExactLoading, Qwen3VLModel):
+    config: MergerVLConfig
+    config_class = MergerVLConfig
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$"]
+
+    def __init__(self, config: MergerVLConfig) -> None:
+        Qwen3VLPreTrainedModel.__init__(self, config)  # the parent's would build a stock tower first
+        spec = MergerSpec(**config.merger or {})
+        self.visual = Tower._from_config(config.vision_config, spec=spec, rope=config.vision_rope)
+        self.language_model = AutoModel.from_config(config.text_config)
+        if not config.qk_norm:
+            for layer in self.language_model.layers:
+                layer.self_attn.q_norm, layer.self_attn.k_norm = nn.Identity(), nn.Identity()
+        self.rope_deltas = None
+        self.post_init()
+
+
+class MergerVLForConditionalGeneration(ExactLoading, Qwen3VLForConditionalGeneration):
+    config: MergerVLConfig
+    config_class = MergerVLConfig
+
+    def __init__(self, config: MergerVLConfig) -> None:
+        Qwen3VLPreTrainedModel.__init__(self, config)
+        self.model = MergerVLModel(config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self.post_init()
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        # Without the token types, the stock model gives pictures 1D positions and says nothing.
+        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        if ids is not None and kwargs.get("mm_token_type_ids") is None:
+            is_image, is_video = ids == self.config.image_token_id, ids == self.config.video_token_id
+            kwargs["mm_token_type_ids"] = is_image + 2 * is_video
+        return super().generate(*args, **kwargs)

@@ -1,0 +1,94 @@
+"""The stock processor, made to read and size media exactly as training does.
+
+The two parts keep their stock names, so a saved copy also opens without this code.
+"""
+
+import base64
+import io
+import os
+from typing import Any
+from urllib.request import urlopen
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2 import functional as tvF
+from transformers.video_utils import VideoMetadata
+
+from .pictures import viewable
+from .sizing import FRAMES_PER_PATCH, Resolution, fit
+
+
+def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """[...,3,H,W] uint8 → [...,3,*size]."""
+    return tvF.resize(pixels, list(size), interpolation=tvF.InterpolationMode.BICUBIC, antialias=True)
+
+
+def readable(source: str) -> Any:
+    """What the stock processor accepts as a string: a path, a URL or base64."""
+    if source.startswith(("http://", "https://", "file://", "data:")):
+        with urlopen(source, timeout=60) as response:
+            return io.BytesIO(response.read())
+    is_base64 = len(source) > 64 and "." not in source and not os.path.exists(source)
+    return io.BytesIO(base64.b64decode(source)) if is_base64 else source
+
+
+def fetch_images(images: Any) -> Any:
+    if isinstance(images, list | tuple):
+        return [fetch_images(image) for image in images]
+    if isinstance(images, str):
+        images = Image.open(readable(images))
+    return viewable(images) if isinstance(images, Image.Image) else images
+
+
+class Qwen2VLImageProcessor(transformers.Qwen2VLImageProcessor):
+    fetch_images = staticmethod(fetch_images)
+
+    def resize(self, images: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
+        height, width = images.shape[-2:]
+        return resize(images, fit(height, width, factor, min(size.shortest_edge, size.longest_edge), size.longest_edge))
+
+
+class Qwen3VLVideoProcessor(transformers.Qwen3VLVideoProcessor):
+    fetch_images = staticmethod(fetch_images)
+
+    def fetch_videos(self, videos: Any, sample_indices_fn: Any = None) -> Any:
+        if isinstance(videos, list):
+            return list(zip(*(self.fetch_videos(video, sample_indices_fn) for video in videos), strict=True))
+        try:
+            from .video import Video
+        except ImportError as error:
+            raise ImportError("Reading a video file needs PyAV: pip install av") from error
+        video = Video(readable(videos))
+        total = len(video.times)
+        metadata = VideoMetadata(total_num_frames=total, fps=video.fps)
+        indices = list(sample_indices_fn(metadata=metadata) if sample_indices_fn else range(total))
+        # The processor writes index / fps into the prompt; this makes that the true time at any frame rate.
+        metadata.fps, metadata.frames_indices = 1.0, [video.times[index] for index in indices]
+        return torch.from_numpy(np.stack(list(video.frames(indices)))).permute(0, 3, 1, 2), metadata
+
+    def resize(self, videos: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
+        resolution = Resolution(
+            min_video_pixels=size.shortest_edge,
+            max_video_pixels=size.longest_edge,
+            max_frame_pixels=(kwargs.get("max_video_tokens") or self.max_video_tokens) * factor**2,
+        )
+        _, frames, _, height, width = videos.shape
+        videos = resize(videos, resolution.frame_size(frames, height, width, factor))
+        return videos.expand(-1, max(frames, FRAMES_PER_PATCH), -1, -1, -1).contiguous()
+
+
+class MergerVLProcessor(transformers.Qwen3VLProcessor):
+    def __init__(
+        self,
+        image_processor: Any = None,
+        tokenizer: Any = None,
+        video_processor: Any = None,
+        chat_template: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        images = Qwen2VLImageProcessor.from_dict(image_processor.to_dict())
+        videos = Qwen3VLVideoProcessor.from_dict(video_processor.to_dict())
+        super().__init__(images, tokenizer, videos, chat_template=chat_template, **kwargs)

@@ -1,0 +1,50 @@
+"""The ridge regression that turns a block of tokens into one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+MIN_NORM = 1e-6  # keeps an all-zero token harmless
+
+
+def solve_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Float32 products stay float32: no autocast, no TF32."""
+    matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def factorise(gram: Tensor, n: Tensor) -> Tensor:
+    """gram = X D⁻¹ Xᵀ [B,T,T], n [B,T] → the Cholesky factor of A = gram + diag(n²)."""
+    # A is positive definite by construction, and checking that would make the host wait for the device.
+    return torch.linalg.cholesky_ex(gram + torch.diag_embed(n * n), check_errors=False).L
+
+
+def solve(factor: Tensor, right: Tensor) -> Tensor:
+    """factor [B,T,T], right [B,T] → A⁻¹ right [B,T]."""
+    half = torch.linalg.solve_triangular(factor, right.unsqueeze(-1), upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True).squeeze(-1)
+
+
+def ridge_compress(x: Tensor, v: Tensor, ridge: Tensor) -> Tensor:
+    """x [B,T,d], targets v [B,T], ridge D [d] → argmin ‖Kh − v‖² + hᵀDh [B,d], where K is x with unit rows.
+
+    K is never built: with n = ‖x‖, the tokens' weights are α = A⁻¹ (n ⊙ v), and h = D⁻¹ Xᵀ α.
+    """
+    with full_precision(x.device):
+        tokens, v, ridge = (tensor.to(solve_dtype(x)) for tensor in (x, v, ridge))
+        n = tokens.norm(dim=-1).clamp_min(MIN_NORM)
+        scaled = tokens / ridge
+        alpha = solve(factorise(scaled @ tokens.mT, n), n * v)
+        return (alpha.unsqueeze(-2) @ scaled).squeeze(-2).to(x.dtype)

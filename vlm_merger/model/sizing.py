@@ -1,0 +1,68 @@
+"""How large the model sees a picture, and which frames of a video.
+
+The caps are in pixels, so every merger sees the same picture. On ordinary input this is the stock Qwen3-VL
+processor's rule. It differs where that one fails or breaks its cap: very thin pictures and one-frame clips.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+FRAMES_PER_PATCH = 2
+
+
+def fit(height: int, width: int, block: int, min_pixels: float, max_pixels: float) -> tuple[int, int]:
+    """The nearest height and width in whole blocks of `block` pixels, with an area between the two bounds."""
+    rows, columns = round(height / block), round(width / block)
+    if rows * columns * block**2 > max_pixels:
+        scale = math.sqrt(height * width / max_pixels)
+        rows, columns = math.floor(height / scale / block), math.floor(width / scale / block)
+    elif rows * columns * block**2 < min_pixels:
+        scale = math.sqrt(min_pixels / (height * width))
+        rows, columns = math.ceil(height * scale / block), math.ceil(width * scale / block)
+    most = max(1, int(max_pixels // block**2))
+    if rows <= columns:
+        rows = min(max(rows, 1), math.isqrt(most))
+        columns = min(max(columns, 1), most // rows)
+    else:
+        columns = min(max(columns, 1), math.isqrt(most))
+        rows = min(rows, most // columns)
+    return rows * block, columns * block
+
+
+def spread(total: int, count: int) -> list[int]:
+    """`count` evenly spaced indices below `total`."""
+    return np.linspace(0, total - 1, count).round().astype(int).tolist()
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """The defaults are Qwen3-VL's, with the paper's 64 frames."""
+
+    min_pixels: int = 65_536
+    max_pixels: int = 16_777_216
+    min_video_pixels: int = 4_096  # all frames together
+    max_video_pixels: int = 25_165_824
+    max_frame_pixels: int = 786_432
+    fps: float = 2.0
+    min_frames: int = 4
+    max_frames: int = 64
+
+    def image_size(self, height: int, width: int, block: int) -> tuple[int, int]:
+        return fit(height, width, block, min(self.min_pixels, self.max_pixels), self.max_pixels)
+
+    def frame_count(self, frames: int, fps: float) -> int:
+        """How many of a video's `frames`, shot at `fps`, are read."""
+        return min(max(int(frames / fps * self.fps), self.min_frames), self.max_frames, frames)
+
+    def frame_size(self, frames: int, height: int, width: int, block: int) -> tuple[int, int]:
+        """The size of each of `frames` sampled frames."""
+        frames = max(frames, FRAMES_PER_PATCH)
+        padded = frames + -frames % FRAMES_PER_PATCH
+        if min(height, width) < block:
+            scale = block / min(height, width)
+            height, width = int(height * scale), int(width * scale)
+        # The stock processor counts this cap in whole blocks.
+        cap = min(max(1, self.max_frame_pixels // block**2) * block**2, self.max_video_pixels // frames)
+        return fit(height, width, block, self.min_video_pixels / padded, cap * frames / padded)

@@ -1,0 +1,57 @@
+"""Qwen3-VL's ViT with our mergers in its four places."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.qwen3_vl.modeling_qwen3_vl import (
+    Qwen3VLVisionModel,
+    Qwen3VLVisionPatchEmbed,
+    Qwen3VLVisionRotaryEmbedding,
+)
+
+from .merger import Merger, MergerSpec, build_mergers
+
+
+class LinearPatchEmbed(Qwen3VLVisionPatchEmbed):
+    """The kernel covers exactly one patch, so the Conv3d is a linear, which is several times faster."""
+
+    def forward(self, patches: Tensor) -> Tensor:
+        weight = self.proj.weight
+        return F.linear(patches.to(weight.dtype), weight.flatten(1), self.proj.bias)
+
+
+class NoRotation(nn.Module):
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosine and sine of zero, [N,1] each."""
+        return x.new_ones(len(x), 1), x.new_zeros(len(x), 1)
+
+
+class Tower(Qwen3VLVisionModel):
+    def __init__(self, config: Any, spec: MergerSpec, rope: bool) -> None:
+        super().__init__(config)
+        self.patch_embed = LinearPatchEmbed(config)
+        self.merger, *deepstack = build_mergers(spec, config)
+        self.deepstack_merger_list = nn.ModuleList(deepstack)
+        for name, child in list(self.named_children()):  # its name differs between transformers releases
+            if not rope and isinstance(child, Qwen3VLVisionRotaryEmbedding):
+                setattr(self, name, NoRotation())
+        for merger in self.mergers:
+            for module in merger.modules():
+                module._is_hf_initialized = True  # type: ignore[assignment]  # keeps the mergers' own initial values
+
+    @property
+    def mergers(self) -> list[Merger]:
+        return [self.merger, *self.deepstack_merger_list]  # type: ignore[list-item]
+
+    def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
+        """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out]."""
+        kwargs.pop("return_dict", None)
+        output = super().forward(hidden_states, grid_thw, return_dict=True, **kwargs)
+        grid_thw, compressor = grid_thw.to(output.pooler_output.device), self.merger.compressor
+        share = getattr(compressor, "shared_inputs", None)
+        shared = share(grid_thw, len(hidden_states)) if share else {}
+        features = [output.pooler_output, *output.deepstack_features]
+        merged = [merger(x, grid_thw, **shared) for merger, x in zip(self.mergers, features, strict=True)]
+        output.pooler_output, output.deepstack_features = merged[0], merged[1:]
+        return output
