@@ -1,0 +1,80 @@
+"""Users' own compressors: a class in a file or module that needs only torch."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from pathlib import Path
+
+from vlm_merger.model.compressors import COMPRESSORS
+
+FILE_NAME = "custom_compressor.py"  # inside a model folder
+sources: dict[str, bytes] = {}  # by kind
+
+
+def is_custom(kind: str) -> bool:
+    return ":" in kind
+
+
+def register(reference: str) -> str:
+    """Loads `FILE.py:CLASS` or `package.module:CLASS`. Returns its kind, which follows its code and not its place."""
+    where, _, name = reference.rpartition(":")
+    path = Path(where) if where.endswith(".py") else module_file(where)
+    if not path.is_file():
+        raise ValueError(f"The compressor's file {path} does not exist.")
+    code = path.read_bytes()
+    try:
+        tree = ast.parse(code, str(path))
+    except SyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from None
+    for node in ast.walk(tree):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            names = ["." * node.level + (node.module or "")]
+        for imported in names:
+            if imported.partition(".")[0] in ("", "vlm_merger") or (path.parent / f"{imported}.py").exists():
+                raise ValueError(f"{path} imports {imported}. It is copied into the export, so it must stand alone.")
+
+    module_name = f"custom_{hashlib.sha256(code).hexdigest()[:12]}"
+    if module_name not in sys.modules:
+        module = sys.modules[module_name] = type(sys)(module_name)
+        exec(compile(tree, str(path), "exec"), vars(module))
+    if not hasattr(sys.modules[module_name], name):
+        raise ValueError(f"{path} defines no {name}.")
+    kind = f"{module_name}:{name}"
+    COMPRESSORS[kind], sources[kind] = getattr(sys.modules[module_name], name), code
+    return kind
+
+
+def module_file(module: str) -> Path:
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        spec = None
+    if spec is None or spec.origin is None:
+        raise ValueError(f"There is no module {module!r}. Install it, or give the compressor as FILE.py:CLASS.")
+    return Path(spec.origin)
+
+
+def register_carried(kind: str, folder: Path, trusted: bool) -> None:
+    """Loads the compressor that a model folder carries."""
+    if kind in COMPRESSORS:
+        return
+    if not trusted:
+        raise ValueError(
+            f"{folder} carries its own compressor, {FILE_NAME}. To run that code, pass --trust-remote-code "
+            "(for train: trust_remote_code=true)."
+        )
+    loaded = register(f"{folder / FILE_NAME}:{kind.partition(':')[2]}")
+    COMPRESSORS[kind], sources[kind] = COMPRESSORS[loaded], sources[loaded]
+
+
+def entry_file(kind: str) -> str:
+    """The export's entry point: the model's classes, with this compressor in their table."""
+    name = kind.partition(":")[2]
+    return (
+        "from .compressors import COMPRESSORS\n"
+        f"from .{FILE_NAME.removesuffix('.py')} import {name} as Compressor\n"
+        "from .modeling import MergerVLForConditionalGeneration, MergerVLModel\n\n"
+        f"COMPRESSORS[{kind!r}] = Compressor\n"
+    )

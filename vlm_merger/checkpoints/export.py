@@ -1,0 +1,31 @@
+"""A run, a checkpoint or another layout as a Hugging Face folder."""
+
+from pathlib import Path
+
+import torch
+
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.saving import Layout, save_model
+from vlm_merger.files import require_empty
+from vlm_merger.terminal import log
+
+
+def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, layout: Layout = "auto") -> None:
+    require_empty(out)
+    checkpoint = source.checkpoint
+    if checkpoint and not checkpoint.finished:
+        log.print(f"Exporting step {checkpoint.step:,} of {checkpoint.info['steps']:,}: the run has not finished.")
+    save_model(source.load(dtype), source.preprocessing, out, checkpoint.info["history"] if checkpoint else [], layout)
+
+
+def upload(folder: Path, repository: str, private: bool = True) -> str:
+    """Returns the model's URL."""
+    from huggingface_hub import HfApi
+
+    try:
+        hub = HfApi()
+        url = hub.create_repo(repository, private=private, exist_ok=True)
+        hub.upload_folder(repo_id=url.repo_id, folder_path=folder)
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        raise ValueError(f"{folder} is written, but its upload failed: {error}. Retry with `hf upload`.") from None
+    return str(url)

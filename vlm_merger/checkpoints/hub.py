@@ -1,0 +1,47 @@
+"""Model folders, local or on the hub. Only safetensors weights are ever fetched or read."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from vlm_merger.files import read_json
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
+
+
+def model_folder(source: str | Path, weights: bool = True) -> Path:
+    folder = Path(source).expanduser()
+    if not folder.exists():
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
+            raise ValueError(f"{source} does not exist. Give a model's folder, or its hub id.")
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(snapshot_download(str(source), allow_patterns=SMALL_FILES + ["*.safetensors"] * weights))
+        except Exception as error:  # the hub client raises its HTTP library's errors too
+            raise ValueError(f"{source} is not a folder, and the hub does not serve it: {error}") from None
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{source} is not a model: it has no config.json.")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise ValueError(f"{source} has no safetensors weights. Pickled weights (.bin, .pt) are never loaded.")
+    if weights and (index := folder / "model.safetensors.index.json").exists():
+        for name in set(read_json(index)["weight_map"].values()):
+            if not name.endswith(".safetensors") or not (folder / name).is_file():
+                raise ValueError(f"{index} names {name}, which is missing or is not a safetensors file.")
+    return folder
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """Tells models apart in a moment, from every tensor's name, shape and first values."""
+    marks = {}
+    for file in folder.glob("*.safetensors"):
+        try:
+            with safe_open(file, "pt") as tensors:
+                for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                    tensor = tensors.get_slice(name)
+                    marks[name] = tensor.get_shape(), tensor[:1].flatten()[:64].float().tolist()
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged or cut short: {error}") from None
+    return hashlib.sha256(repr(sorted(marks.items())).encode()).hexdigest()[:24]

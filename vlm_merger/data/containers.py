@@ -1,0 +1,74 @@
+"""Finds a source's annotation files, and reads the rows of each by its content."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vlm_merger.data.archives import unpack_advice
+from vlm_merger.data.json_rows import read_json_rows
+from vlm_merger.data.tables import is_table, read_table_rows
+from vlm_merger.data.webdataset import natural_order, read_shard_rows
+from vlm_merger.terminal import log
+
+# A folder often holds the same rows twice, so only the first of these kinds that it has is read.
+PREFERENCE = [(".parquet",), (".arrow",), (".json", ".jsonl"), (".tar",)]
+NOT_ROWS = re.compile(r"(_meta|dataset_infos?|dataset_dict|^state|^index|^manifest|^report)\.json$|^cache-.*\.arrow$")
+OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)")
+HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:/(.+))?")
+
+
+def find_files(source: str, start: Path) -> tuple[list[Path], Path]:
+    """The files of a path, folder, glob or hub id, and the folder that their media paths start from by default."""
+    path = start / Path(source).expanduser()
+    if path.is_file():
+        return [path], path.parent
+    if path.is_dir():
+        return files_in(path), path
+    if matches := [Path(name) for name in sorted(glob.glob(str(path), recursive=True), key=natural_order)]:
+        return [file for match in matches for file in ([match] if match.is_file() else files_in(match))], matches[0].parent
+    hub = HUB_ID.fullmatch(source)
+    looks_local = (start / source.partition("/")[0]).exists() or any(source.endswith(kind) for kind in PREFERENCE)
+    if hub and (source.startswith("hf://") or not looks_local):
+        folder = download(hub[1], hub[2])
+        return find_files(hub[2] or ".", folder)[0], folder
+    raise ValueError(f"{path} does not exist.")
+
+
+def download(repository: str, pattern: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = [pattern, f"{pattern}/*"] if pattern else None
+        return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        raise ValueError(f"{repository} is not a local path, and the hub does not serve it: {error}") from None
+
+
+def files_in(folder: Path) -> list[Path]:
+    names = [name for name in glob.iglob("**/*.*", root_dir=folder, recursive=True) if name.endswith(sum(PREFERENCE, ()))]
+    names = sorted((name for name in names if not NOT_ROWS.search(Path(name).name)), key=natural_order)
+    chosen = next((found for kind in PREFERENCE if (found := [name for name in names if name.endswith(kind)])), [])
+    if not chosen:
+        raise ValueError(f"{folder} holds no parquet, Arrow, JSON or tar files.")
+    chosen = [name for name in chosen if not OTHER_SPLITS.search(name)] or chosen
+    if others := sorted(set(names) - set(chosen)):
+        log.print(f"{folder}: reading {len(chosen)} files and not {len(others)} others, such as {others[0]}.")
+    return [folder / name for name in chosen]
+
+
+def read_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
+    """(line, row), where only text files have lines. A row that cannot be read is a `BadRow`."""
+    with path.open("rb") as file:
+        head = file.read(512)
+    if is_table(head):
+        yield from ((None, row) for row in read_table_rows(path))
+    elif head[257:262] == b"ustar":
+        yield from ((None, row) for row in read_shard_rows(path))
+    elif head.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh")):
+        raise ValueError(unpack_advice(path))
+    else:
+        for line, row in read_json_rows(path):
+            # qwen-vl-finetune's packed files hold lists of rows.
+            yield from ((line, item) for item in (row if isinstance(row, list) and row else [row]))

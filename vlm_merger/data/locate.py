@@ -1,0 +1,50 @@
+"""Decides where a row's paths point: to a file, an archive's member or a folder of frames."""
+
+import os
+import posixpath
+from dataclasses import replace
+from pathlib import Path
+
+from vlm_merger.data import limits
+from vlm_merger.data.archives import Archives
+from vlm_merger.data.conversations import STILLS_FPS
+from vlm_merger.data.sample import BadRow, Media, Place
+from vlm_merger.data.webdataset import PICTURE, natural_order
+
+
+def frame_folder(media: Media, places: list[Place]) -> Media:
+    pictures = [p for p in places if PICTURE.search(p["path"]) and not posixpath.basename(p["path"]).startswith(".")]
+    if not 0 < len(pictures) <= limits.MAX_STILLS:
+        raise BadRow("bad frame list", f"{media.places[0]['path']} must hold 1 to {limits.MAX_STILLS:,} pictures")
+    pictures.sort(key=lambda place: natural_order(place["path"]))
+    return replace(media, places=pictures, stills=True, frames=len(pictures), fps=STILLS_FPS)
+
+
+def with_frames(media: Media, root: Path) -> Media:
+    """A video whose path is a folder on disk becomes that folder's pictures."""
+    path = media.places[0].get("path")
+    if media.kind == "video" and not media.stills and path and os.path.isdir(root / path):
+        return frame_folder(media, [{"path": f"{path}/{name}"} for name in os.listdir(root / path)])
+    return media
+
+
+class Locator:
+    """Touches the disk only for paths that an archive also has: the workers find out what is missing."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.archives = root, Archives(root)
+        self.prefix = f"{os.path.abspath(root)}/"
+
+    def locate(self, media: Media) -> Media:
+        media.places = [self.place(place) if place.keys() == {"path"} else place for place in media.places]
+        first = media.places[0]
+        if media.kind == "video" and not media.stills and first.keys() == {"path"}:
+            inside = self.archives.folder(first["path"])
+            if inside and not (self.root / first["path"]).exists():
+                return frame_folder(media, inside)
+        return media
+
+    def place(self, place: Place) -> Place:
+        path = posixpath.normpath(place["path"].replace("\\", "/")).removeprefix(self.prefix)
+        member = self.archives.find(path) if self.archives.members else None
+        return {"path": path} if member is None or os.path.exists(self.prefix + path) else member

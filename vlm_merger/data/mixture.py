@@ -1,0 +1,79 @@
+"""Which sources make a data set, and how much of each."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, field_validator, model_validator
+
+from vlm_merger.settings import Settings, read_yaml, validate
+
+
+class Source(Settings):
+    path: str  # a file, a folder, a glob or a hub id
+    name: str | None = None
+    media_root: str | None = None
+    count: int | None = Field(None, ge=0)
+    share: float | None = Field(None, gt=0, le=1)  # of this source's usable rows
+    pick: Literal["random", "first", "end"] = "random"
+    exact: bool = True  # whether fewer usable rows than `count` is an error
+    held_out: float | None = Field(None, ge=0)  # rows, or a share if below 1
+    split: Literal["train", "held_out"] = "train"
+
+    @field_validator("share", mode="before")
+    @classmethod
+    def percent(cls, value: Any) -> Any:
+        return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+    @model_validator(mode="after")
+    def one_amount(self) -> Self:
+        if self.count is not None and self.share is not None:
+            raise ValueError("give count or share, not both")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or self.path
+
+    def draw(self, usable: int, held_out: float, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        """Positions among the usable rows, for training and held out. Held-out rows do not depend on the amount."""
+        order = random.permutation(usable)
+        held_out = held_out if self.held_out is None else self.held_out
+        aside = 0 if self.split == "held_out" else math.ceil(round(held_out * usable, 6) if held_out < 1 else held_out)
+        if aside and aside >= usable:
+            raise ValueError(f"{self.label} has {usable:,} usable rows, too few to hold out {aside:,}.")
+        held, rest = order[:aside], order[aside:]
+        wanted = math.ceil(round((self.share or 1) * len(rest), 6)) if self.count is None else self.count
+        if wanted > len(rest) and self.exact:
+            raise ValueError(f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}.")
+        ranked = {"random": rest, "first": np.sort(rest), "end": np.sort(rest)[::-1]}[self.pick]
+        chosen = np.sort(ranked[:wanted])
+        return (held, chosen) if self.split == "held_out" else (chosen, np.sort(held))
+
+
+class Mixture(Settings):
+    sources: list[Source] = Field(min_length=1)
+    seed: int = Field(0, ge=0, lt=2**32)
+    held_out: float = Field(0, ge=0)  # for each source that does not say
+    shuffle: bool = True
+
+
+def read_mixture(path: Path) -> Mixture:
+    content = read_yaml(path)
+    if isinstance(content.get("datasets"), list):
+        content["sources"] = [from_llava_next(path, entry) for entry in content.pop("datasets")]
+    return validate(Mixture, content, path)
+
+
+def from_llava_next(path: Path, entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    source = {("path" if key == "json_path" else key): value for key, value in entry.items()}
+    strategy = str(source.pop("sampling_strategy", "all")).replace(" ", "")
+    if match := re.fullmatch(r"(first|end|random):([\d.]+)(%?)", strategy):
+        return source | {"pick": match[1], "exact": False, "share" if match[3] else "count": match[2] + match[3]}
+    if strategy != "all":
+        raise ValueError(f"{path}: sampling_strategy {strategy!r} is not all, or first, end or random with :N or :N%.")
+    return source

@@ -1,0 +1,185 @@
+"""From annotation files to a prepared data set."""
+
+import multiprocessing
+import os
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlm_merger.data import report as reporting
+from vlm_merger.data.containers import find_files
+from vlm_merger.data.mixture import Mixture, Source, read_mixture
+from vlm_merger.data.places import Roots
+from vlm_merger.data.scan import Check, Scanner, digest
+from vlm_merger.data.store import FORMAT_VERSION, read_part, remember
+from vlm_merger.files import atomic_file, locked, read_json, write_json
+from vlm_merger.processes import available_cores, die_with_parent
+from vlm_merger.settings import CONFIGS, find_config
+from vlm_merger.terminal import log, progress_bar
+
+
+@dataclass
+class Options:
+    media_root: Path | None = None  # for sources that name none
+    check: Check = "headers"
+    fetch_urls: bool = False
+    strict: bool = False
+    min_kept: float = 0.25  # the share of each source that must be usable
+    workers: int | None = None
+
+
+@dataclass
+class Scanned:
+    """The parts of all sources, and what was rejected."""
+
+    files: list[dict[str, Any]] = field(default_factory=list)
+    parts: list[Path] = field(default_factory=list)
+    file_of_part: list[int] = field(default_factory=list)
+    source_of_part: list[int] = field(default_factory=list)
+    rejected: list[list[dict[str, Any]]] = field(default_factory=list)  # for each source
+    advice: list[str] = field(default_factory=list)
+    fresh_rows: int = 0
+
+
+class TooLittleLeft(ValueError):
+    def __init__(self, message: str, report: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def mixture_of(inputs: Sequence[str], root: Path | None = None) -> tuple[Mixture, Path]:
+    """A mixture file or plain sources, and the folder that their relative paths start from."""
+    shipped = {path.stem for path in (CONFIGS / "data").glob("*.yaml")}
+    files = [name for name in inputs if name.endswith((".yaml", ".yml")) or (name in shipped and not os.path.exists(name))]
+    if not files:
+        return Mixture(sources=[Source(path=name) for name in dict.fromkeys(inputs)], shuffle=False), root or Path()
+    if len(inputs) > 1:
+        raise ValueError(f"{files[0]} is a mixture, so it must be the only input. List the others in it.")
+    path = find_config(files[0], "data")
+    return read_mixture(path), root or (Path() if files[0] in shipped else path.parent)
+
+
+def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = None) -> dict[str, Any]:
+    """Writes the data set and its report, and returns the report. A set already in `out` stays whole until the end."""
+    options = options or Options()
+    located = [locate(source, start, options) for source in mixture.sources]
+    if not (out / "parts").is_dir() and any((out / name).exists() for name in ("manifest.json", "report.json")):
+        raise ValueError(f"{out} holds a manifest.json or report.json that is not ours. Choose another folder.")
+    with locked(out):
+        scanned = scan_all(mixture, located, out, options)
+        rejected = [entry for entries in scanned.rejected for entry in entries]
+        splits, summaries, faults = draw_all(mixture, scanned, options)
+        report = {
+            "format_version": reporting.FORMAT_VERSION,
+            **{key: sum(summary[key] for summary in summaries) for key in ("rows", "kept", "train", "held_out")},
+            "sources": summaries,
+            **reporting.describe_rows(scanned.parts, np.concatenate(list(splits.values()))),
+            "advice": scanned.advice if any(entry["reason"].startswith("missing") for entry in rejected) else [],
+            "rejected": rejected,
+        }
+        manifest = None if faults else manifest_of(scanned, splits, out)
+        if not scanned.fresh_rows and (out / "manifest.json").exists() and manifest == read_json(out / "manifest.json"):
+            log.print(f"Nothing has changed since {out} was prepared.")
+            stored = read_json(out / "report.json") if (out / "report.json").exists() else {}
+            if stored | {"advice": []} == report:
+                return stored
+        write_json(out / "report.json", report)
+        if manifest is None:
+            raise TooLittleLeft(f"{' '.join(faults)} {out / 'report.json'} lists every rejected row.", report)
+        write_json(out / "manifest.json", manifest)
+        used = {part.name for part in scanned.parts} | {split["index"] for split in manifest["splits"].values()}
+        for stale in (out / "parts").iterdir():
+            if stale.name not in used and stale.suffix in (".arrow", ".npy", ".partial"):
+                stale.unlink()
+    return report
+
+
+def locate(source: Source, start: Path, options: Options) -> tuple[list[Path], Path]:
+    files, folder = find_files(source.path, start)
+    root = start / Path(source.media_root).expanduser() if source.media_root else options.media_root or folder
+    if not root.exists():
+        raise ValueError(f"The media root {root} of {source.label} does not exist.")
+    return files, Path(os.path.abspath(root))
+
+
+def scan_all(mixture: Mixture, located: list[tuple[list[Path], Path]], out: Path, options: Options) -> Scanned:
+    scanned, workers = Scanned(rejected=[[] for _ in located]), options.workers or available_cores()
+    (out / "parts").mkdir(exist_ok=True)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
+    pool.submit(int).result()  # forks the workers now, while this process is small and has no threads
+    scanner = Scanner(out / "parts", pool, workers + 1, options.check, options.fetch_urls)
+
+    def finished(number: int, file: Path, part: Path) -> None:
+        found = reporting.rejections_in(part, str(file), mixture.sources[number].label)
+        if found and options.strict:
+            raise ValueError(" ".join([reporting.describe_rejection(found[0]), *scanner.advice]))
+        scanned.rejected[number] += found
+        progress.update(task, advance=len(read_part(part)), description=f"Checking {file.name}")
+
+    try:
+        with progress_bar() as progress:
+            task = progress.add_task("Checking", total=None)
+            for number, (source, (files, root)) in enumerate(zip(mixture.sources, located, strict=True)):
+                for position, file in enumerate(files):
+                    roots = Roots(root, file.parent, out / "downloads")
+                    parts = scanner.scan(file, roots, (number, position), partial(finished, number, file))
+                    scanned.parts += parts
+                    scanned.file_of_part += [len(scanned.files)] * len(parts)
+                    scanned.source_of_part += [number] * len(parts)
+                    paths = {"path": remember(file, out), "media_root": remember(root, out)}
+                    scanned.files.append({"name": str(file), "source": source.label, **paths})
+            scanner.drain()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    scanned.advice, scanned.fresh_rows = list(dict.fromkeys(scanner.advice)), scanner.scanned
+    return scanned
+
+
+def draw_all(mixture: Mixture, scanned: Scanned, options: Options) -> tuple[dict[str, np.ndarray], list[Any], list[str]]:
+    """Each split as (part, offset) pairs [rows,2]; a summary of each source; and why the set is unusable, if it is."""
+    drawn: dict[str, list[np.ndarray]] = {"train": [], "held_out": []}
+    summaries, faults = [], []
+    for number, (source, rejected) in enumerate(zip(mixture.sources, scanned.rejected, strict=True)):
+        parts = [part for part, owner in enumerate(scanned.source_of_part) if owner == number]
+        usable = np.concatenate([usable_rows(scanned.parts[part], part) for part in parts])
+        rows, kept = len(usable) + len(rejected), len(usable)
+        train = held_out = np.arange(0)
+        if not kept or kept < options.min_kept * rows:
+            lower = " If that is expected, lower --min-kept." if kept else ""
+            faults.append(f"Only {kept:,} of the {rows:,} rows of {source.label} are usable.{lower}")
+        else:
+            try:
+                train, held_out = source.draw(kept, mixture.held_out, np.random.RandomState([mixture.seed, number]))
+            except ValueError as error:
+                faults.append(str(error))
+        drawn["train"].append(usable[train])
+        drawn["held_out"].append(usable[held_out])
+        counts = {"rows": rows, "kept": kept, "rejected": len(rejected), "train": len(train), "held_out": len(held_out)}
+        summaries.append({"name": source.label, **counts, "reasons": reporting.count_reasons(rejected)})
+    splits = {name: np.concatenate(pieces) for name, pieces in drawn.items()}
+    if mixture.shuffle:
+        splits["train"] = splits["train"][np.random.RandomState(mixture.seed).permutation(len(splits["train"]))]
+    return splits, summaries, faults
+
+
+def usable_rows(path: Path, part: int) -> np.ndarray:
+    offsets = np.flatnonzero(read_part(path)["reason"].is_null().to_numpy())
+    return np.stack([np.full_like(offsets, part), offsets], axis=1).astype(np.int32)
+
+
+def manifest_of(scanned: Scanned, splits: dict[str, np.ndarray], out: Path) -> dict[str, Any]:
+    contents = [read_part(part).schema.metadata[b"content"].decode() for part in scanned.parts]
+    described = {}
+    for name, index in splits.items():
+        fingerprint = digest(contents, index.tobytes().hex())
+        described[name] = {"rows": len(index), "fingerprint": fingerprint, "index": f"{fingerprint}.npy"}
+        if not (path := out / "parts" / f"{fingerprint}.npy").exists():
+            with atomic_file(path) as scratch, scratch.open("wb") as file:
+                np.save(file, index)
+    parts = [{"name": part.name, "file": file} for part, file in zip(scanned.parts, scanned.file_of_part, strict=True)]
+    return {"format_version": FORMAT_VERSION, "splits": described, "files": scanned.files, "parts": parts}

@@ -1,0 +1,71 @@
+"""What preparing found: report.json, and its summary for the terminal."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from vlm_merger.data.store import read_part, row_name
+
+FORMAT_VERSION = 1
+SHOWN_REJECTIONS = 10
+
+
+def rejections_in(part: Path, file: str, source: str) -> list[dict[str, Any]]:
+    rejected = read_part(part).select(["row", "line", "reason"])
+    rejected = rejected.filter(rejected["reason"].is_valid())
+    return [{"file": file, **entry, "source": source} for entry in rejected.to_pylist()]
+
+
+def describe_rejection(entry: dict[str, Any]) -> str:
+    return f"{row_name(entry['file'], entry['row'], entry['line'])}: {entry['reason']}"
+
+
+def count_reasons(rejected: list[dict[str, Any]]) -> dict[str, int]:
+    return dict(Counter(entry["reason"].partition(":")[0] for entry in rejected).most_common())
+
+
+def describe_rows(parts: list[Path], index: np.ndarray) -> dict[str, Any]:
+    """Modalities and text lengths of the rows at `index` [rows,2]."""
+    modalities: Counter[str] = Counter()
+    lengths: Counter[int] = Counter()
+    untagged = 0
+    index = index[np.argsort(index[:, 0], kind="stable")]
+    for part, offsets in zip(parts, np.split(index[:, 1], np.searchsorted(index[:, 0], range(1, len(parts)))), strict=True):
+        table = read_part(part).select(["modality", "characters", "untagged"]).take(offsets)
+        modalities.update(table["modality"].to_pylist())
+        lengths.update(1 << max(5, (length - 1).bit_length()) for length in table["characters"].to_pylist())
+        untagged += sum(table["untagged"].to_pylist())
+    return {
+        "untagged": untagged,
+        "modalities": {name: {"rows": rows, "share": rows / len(index)} for name, rows in modalities.most_common()},
+        "lengths": [{"characters_up_to": bound, "rows": lengths[bound]} for bound in sorted(lengths)],
+    }
+
+
+def render(report: dict[str, Any]) -> RenderableType:
+    columns = ("rows", "kept", "rejected", "train", "held_out")
+    sources = Table("source", box=None, pad_edge=False)
+    sources.columns[0].overflow = "fold"
+    for column in columns:
+        sources.add_column(column.replace("_", " "), justify="right", no_wrap=True)
+    for source in report["sources"]:
+        sources.add_row(Text(source["name"]), *(f"{source[column]:,}" for column in columns))
+    lines = [f"{s['name']}: {n:,} × {reason}" for s in report["sources"] for reason, n in s["reasons"].items()]
+    lines += [f"  {describe_rejection(entry)}" for entry in report["rejected"][:SHOWN_REJECTIONS]]
+    if len(report["rejected"]) > SHOWN_REJECTIONS:
+        lines.append(f"  ... and {len(report['rejected']) - SHOWN_REJECTIONS:,} more in report.json")
+    lines += report["advice"]
+    if report["untagged"]:
+        lines.append(f"{report['untagged']:,} rows have media and no tag; their media go first.")
+    if report["lengths"]:
+        lines.append(", ".join(f"{name} {entry['share']:.1%}" for name, entry in report["modalities"].items()))
+        lines.append("Characters of text a row:")
+        most = max(bar["rows"] for bar in report["lengths"])
+        for bar in report["lengths"]:
+            lines.append(f"  ≤ {bar['characters_up_to']:>9,} {'█' * round(30 * bar['rows'] / most):<30} {bar['rows']:,}")
+    return Group(sources, *(Text(line) for line in lines))

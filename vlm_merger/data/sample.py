@@ -1,0 +1,80 @@
+"""What every data format becomes."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["image", "video"]
+Role = Literal["system", "user", "assistant"]
+
+# Where a file's bytes are: {"path"} below the media root, with "offset", "size" and "zip" for an archive's member;
+# {"table", "cell"} for a cell of a parquet or Arrow file; {"url"}; or {"base64"}.
+Place = dict[str, Any]
+
+
+class BadRow(ValueError):
+    """A row that cannot be used. The reason is a fixed phrase, by which the report groups rows."""
+
+    def __init__(self, reason: str, detail: object = "") -> None:
+        super().__init__(reason, str(detail)[:400])
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, self.args))
+
+
+@dataclass
+class Media:
+    kind: Kind
+    places: list[Place]  # one file, or a video's frames as pictures
+    stills: bool = False
+    height: int = 0
+    width: int = 0
+    frames: int = 1
+    fps: float = 0.0
+
+
+@dataclass
+class Turn:
+    role: Role
+    parts: list[str | None]  # None stands for the sample's next media item
+    supervised: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if part)
+
+
+@dataclass
+class Sample:
+    turns: list[Turn]
+    media: list[Media] = field(default_factory=list)
+
+    @property
+    def modality(self) -> str:
+        if any(item.kind == "video" for item in self.media):
+            return "video"
+        return ("text", "image", "multi-image")[min(len(self.media), 2)]
+
+    @property
+    def characters(self) -> int:
+        return sum(len(turn.text) for turn in self.turns)
+
+    @property
+    def answers(self) -> list[int]:
+        """The positions of the supervised turns."""
+        return [position for position, turn in enumerate(self.turns) if turn.supervised]
+
+    def first(self, turns: int) -> "Sample":
+        """The first turns, with their media."""
+        kept = self.turns[:turns]
+        return Sample(kept, self.media[: sum(turn.parts.count(None) for turn in kept)])
+
+    def to_json(self) -> str:
+        turns = [(turn.role, turn.parts, turn.supervised) for turn in self.turns]
+        content = {"turns": turns, "media": [vars(item) for item in self.media]}
+        return json.dumps(content, ensure_ascii=False, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Sample":
+        content = json.loads(text)
+        return cls([Turn(*turn) for turn in content["turns"]], [Media(**item) for item in content["media"]])

@@ -1,0 +1,182 @@
+"""Turns an annotation file into parts: Arrow files of checked rows. A part whose inputs are unchanged is kept."""
+
+import hashlib
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from vlm_merger.data.archives import archives_in
+from vlm_merger.data.containers import read_rows
+from vlm_merger.data.conversations import to_sample
+from vlm_merger.data.json_rows import depth_exceeds, too_deep
+from vlm_merger.data.locate import Locator, with_frames
+from vlm_merger.data.media import Reader, blaming
+from vlm_merger.data.places import Roots
+from vlm_merger.data.sample import BadRow, Sample
+from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part
+from vlm_merger.files import atomic_file
+
+PART_ROWS = 4096
+PART_BYTES = 32 * 2**20  # of embedded pictures, which travel to the worker
+Check = Literal["headers", "decode"]
+
+
+@dataclass
+class Pending:
+    row: int
+    line: int | None
+    sample: Sample | BadRow
+    untagged: bool = False
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:24]
+
+
+def stamp(path: str | Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def media_stamp(roots: Roots, watched: list[dict[str, Any]]) -> str:
+    return digest([stamp(roots.file_of(place) or "") for place in watched])
+
+
+def is_fresh(part: Path, roots: Roots) -> bool:
+    """Whether the part exists, and no file that its rows name has appeared, gone or changed."""
+    if not part.exists():
+        return False
+    table = read_part(part)
+    watched = [place for places in table["watched"].to_pylist() for place in json.loads(places)]
+    return table.schema.metadata[b"media"].decode() == media_stamp(roots, watched)
+
+
+def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: list[dict[str, Any]]) -> str:
+    """The sample as JSON, with its media's sizes. Adds the loose files that it depends on to `watched`."""
+    for position, media in enumerate(sample.media):
+        watched += [place for place in media.places if place.keys() in ({"path"}, {"url"})]
+        located = with_frames(media, reader.roots.media)
+        if located is not media:
+            watched += located.places
+        for place in (place for place in located.places if "url" in place):
+            if not fetch:
+                raise BadRow("remote file", f"{place['url']} is fetched only with --fetch-urls")
+            with blaming(place):
+                reader.roots.fetch(place)
+        sample.media[position] = reader.measure(located)
+        if check == "decode":
+            reader.verify(sample.media[position])
+        for place in located.places:
+            place.pop("data", None)
+    text = sample.to_json()
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow("not UTF-8", f"near {text[max(0, error.start - 20) : error.end + 20]!a}") from None
+    return text
+
+
+def write_part(part: Path, rows: list[Pending], last: bool, roots: Roots, check: Check, fetch: bool) -> None:
+    reader, records, all_watched = Reader(roots), [], []
+    for entry in rows:
+        record: dict[str, Any] = {"row": entry.row, "line": entry.line, "untagged": entry.untagged}
+        watched: list[dict[str, Any]] = []
+        try:
+            if isinstance(entry.sample, BadRow):
+                raise entry.sample
+            record["sample"] = measure(entry.sample, reader, check, fetch, watched)
+            record["modality"], record["characters"] = entry.sample.modality, entry.sample.characters
+        except BadRow as fault:
+            record["reason"] = str(fault).encode(errors="backslashreplace").decode()
+        records.append(record | {"watched": json.dumps(watched)})
+        all_watched += watched
+    content = digest([record.get("sample") for record in records])
+    metadata = {"media": media_stamp(roots, all_watched), "content": content, "last": str(int(last))}
+    table = pa.Table.from_pylist(records, SCHEMA.with_metadata(metadata))
+    with atomic_file(part) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+        writer.write_table(table)
+
+
+def batches(file: Path, locator: Locator) -> Iterator[tuple[list[Pending], bool]]:
+    """A part's worth of rows at a time, and whether they are the file's last."""
+    rows: list[Pending] = []
+    size = 0
+    for row, (line, content) in enumerate(read_rows(file)):
+        if len(rows) == PART_ROWS or size > PART_BYTES:
+            yield rows, False
+            rows, size = [], 0
+        try:
+            if isinstance(content, BadRow) or depth_exceeds(content):
+                raise content if isinstance(content, BadRow) else too_deep()
+            sample, untagged = to_sample(content)
+            places = (place for media in sample.media for place in media.places)
+            size += sample.characters + sum(len(place.get("data") or place.get("base64", "")) for place in places)
+            sample.media = [locator.locate(media) for media in sample.media]
+            rows.append(Pending(row, line, sample, untagged))
+        except BadRow as fault:
+            rows.append(Pending(row, line, BadRow(*fault.args)))  # a copy, without the frames that raised it
+    yield rows, True
+
+
+class Scanner:
+    """Parses in this process, and checks media in the pool."""
+
+    def __init__(self, folder: Path, pool: Executor, width: int, check: Check, fetch: bool) -> None:
+        self.folder, self.pool, self.width, self.check, self.fetch = folder, pool, width, check, fetch
+        self.running: deque[tuple[Future[None], Callable[[], None]]] = deque()
+        self.locator: Locator | None = None
+        self.scanned = 0  # rows that no earlier part covered
+        self.advice: list[str] = []
+        self.archives: dict[Path, list[Any]] = {}
+
+    def scan(self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None]) -> list[Path]:
+        """The file's parts. `finished` is called for each, in order, once it is on disk; `drain` waits for all."""
+        if roots.media not in self.archives:
+            self.archives[roots.media] = [(path.name, stamp(path)) for path in archives_in(roots.media)]
+        inputs = identity, file.name, stamp(file), self.archives[roots.media]
+        key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, inputs)
+        parts: list[Path] = []
+        for number in count():
+            part = self.folder / f"{key}-{number}.arrow"
+            if not is_fresh(part, roots):
+                break
+            parts.append(part)
+            self.drain()
+            finished(part)
+            if read_part(part).schema.metadata[b"last"] == b"1":
+                return parts
+
+        for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media))):
+            if number == len(parts):
+                parts.append(part := self.folder / f"{key}-{number}.arrow")
+                if is_fresh(part, roots):
+                    job = self.pool.submit(type(None))
+                else:
+                    self.scanned += len(rows)
+                    job = self.pool.submit(write_part, part, rows, last, roots, self.check, self.fetch)
+                self.running.append((job, lambda part=part: finished(part)))  # type: ignore[misc]
+                self.drain(self.width)
+        return parts
+
+    def locator_for(self, root: Path) -> Locator:
+        if self.locator is None or self.locator.root != root:
+            self.locator = Locator(root)
+            self.advice += self.locator.archives.advice
+        return self.locator
+
+    def drain(self, leave: int = 0) -> None:
+        while len(self.running) > leave:
+            job, finished = self.running.popleft()
+            job.result()
+            finished()

@@ -1,0 +1,105 @@
+"""A prepared data set: memory-mapped, so that any number of workers share one copy."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from vlm_merger.data.places import Roots
+from vlm_merger.data.sample import Sample
+from vlm_merger.files import read_versioned
+
+FORMAT_VERSION = 1
+Split = Literal["train", "held_out"]
+SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "line": pa.int64(),
+        "sample": pa.large_string(),  # JSON; null in a rejected row
+        "reason": pa.string(),
+        "modality": pa.string(),
+        "characters": pa.int64(),
+        "untagged": pa.bool_(),
+        "watched": pa.large_string(),
+    }
+)
+
+
+def read_part(path: Path) -> Any:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).read_all()
+
+
+def row_name(file: object, row: int, line: int | None) -> str:
+    return f"{file}, row {row}" + (f" (line {line})" if line else "")
+
+
+def remember(path: Path, home: Path) -> dict[str, str]:
+    """A path that `recall` finds again after `home` has moved, with it or without it."""
+    return {"absolute": os.path.abspath(path), "relative": os.path.relpath(path.parent.resolve() / path.name, home.resolve())}
+
+
+def recall(saved: dict[str, str], home: Path) -> Path:
+    beside = Path(os.path.normpath(home.resolve() / saved["relative"]))
+    return Path(saved["absolute"]) if os.path.exists(saved["absolute"]) or not beside.exists() else beside
+
+
+@dataclass(frozen=True)
+class Row:
+    sample: Sample
+    roots: Roots
+    source: str
+    name: str  # file and row, for messages
+
+
+class Store:
+    def __init__(self, folder: str | Path, split: Split = "train", media_root: str | Path | None = None) -> None:
+        self.folder, self.split = Path(folder), split
+        if not (self.folder / "manifest.json").is_file():
+            raise ValueError(f"{folder} is not a prepared data set. Make one with `vlm-merger data prepare`.")
+        manifest = read_versioned(self.folder / "manifest.json", FORMAT_VERSION)
+        self.files, self.parts = manifest["files"], manifest["parts"]
+        self.fingerprint: str = manifest["splits"][split]["fingerprint"]
+        self.index = np.load(self.folder / "parts" / manifest["splits"][split]["index"], mmap_mode="r")  # part, offset
+        # Mapped now, so that preparing the folder again cannot change a run that is under way.
+        self.tables = [read_part(self.folder / "parts" / part["name"]) for part in self.parts]
+        self.roots = [self.roots_of(file, media_root) for file in self.files]
+
+    def roots_of(self, file: dict[str, Any], media_root: str | Path | None) -> Roots:
+        media, rows = recall(file["media_root"], self.folder), recall(file["path"], self.folder).parent
+        if media_root is not None:  # it stands for the folder that held all the media roots
+            shared = os.path.commonpath([other["media_root"]["absolute"] for other in self.files])
+            media = Path(media_root) / os.path.relpath(file["media_root"]["absolute"], shared)
+            if not rows.exists():
+                rows = Path(media_root) / os.path.relpath(os.path.dirname(file["path"]["absolute"]), shared)
+        return Roots(media, rows, self.folder / "downloads")
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, position: int) -> Row:
+        part, offset = self.index[position].tolist()
+        table, number = self.tables[part], self.parts[part]["file"]
+        text, row, line = (table[column][offset].as_py() for column in ("sample", "row", "line"))
+        file = self.files[number]
+        return Row(Sample.from_json(text), self.roots[number], file["source"], row_name(file["name"], row, line))
+
+    def by_source(self) -> dict[str, list[int]]:
+        sources = np.array([self.files[part["file"]]["source"] for part in self.parts], dtype=object)[self.index[:, 0]]
+        return {source: np.flatnonzero(sources == source).tolist() for source in dict.fromkeys(sources)}
+
+    def require_media(self) -> None:
+        """Looks for the files of a few rows from every part, so that a moved folder is noticed at once."""
+        _, firsts = np.unique(self.index[:, 0], return_index=True)
+        for position in firsts.tolist():
+            part = self.index[position, 0]
+            rows = [self[p] for p in np.flatnonzero(self.index[:, 0] == part)[:4].tolist()]
+            files = [row.roots.file_of(media.places[0]) for row in rows for media in row.sample.media]
+            if any(files) and not any(os.path.exists(file) for file in files if file):
+                raise ValueError(
+                    f"{next(filter(None, files))} is gone, and so are other media of {self.folder}. If they have moved, "
+                    "give the new media root (media_root=DIR, or --media-root DIR), or prepare the data again."
+                )

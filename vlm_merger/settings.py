@@ -1,0 +1,102 @@
+"""YAML files with `key=value` overrides, checked against a schema."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+PACKAGE = Path(__file__).parent
+CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"  # wheel or checkout
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+Schema = TypeVar("Schema", bound=Settings)
+
+
+class UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated key win silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} stands twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def find_config(name: str | Path, folder: str = "") -> Path:
+    """A path, or the name of a shipped config."""
+    shipped = CONFIGS / folder
+    for path in (Path(name), shipped / f"{name}.yaml", CONFIGS / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    names = ", ".join(sorted(path.stem for path in shipped.glob("*.yaml")))
+    raise ValueError(f"{name} is neither a file nor a shipped config ({names}).")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = yaml.load(file, UniqueKeyLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold `key: value` lines.")
+    return content
+
+
+def override(content: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
+    """Applies `a.b=value`. Values stay text for the schema to read, except lists, mappings and `null`."""
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise ValueError(f"Expected key=value, got {assignment!r}.")
+        try:
+            value = yaml.safe_load(text) if text.startswith(("[", "{")) or text == "null" else text
+        except yaml.YAMLError as error:
+            raise ValueError(f"Cannot read the value of {key}: {error}") from None
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        content = merge(content, value)
+    return content
+
+
+def merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merge(base.get(key), value) for key, value in changes.items()}
+
+
+def validate(schema: type[Schema], content: dict[str, Any], source: object) -> Schema:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        raise ValueError(f"{source}: " + "; ".join(explain(schema, fault) for fault in error.errors())) from None
+
+
+def explain(schema: type[Settings], fault: Any) -> str:
+    parts = [str(part) for part in fault["loc"] if not str(part).startswith("<")]  # "<...>" tags a union's branch
+    key = ".".join(parts)
+    if fault["type"] == "extra_forbidden":
+        typed, keys = ".".join(part for part in parts if not part.isdigit()), all_keys(schema)
+        same_leaf = [known for known in keys if known.rpartition(".")[2] == parts[-1]]
+        nearest = same_leaf or get_close_matches(typed, keys, n=1, cutoff=0)
+        return f"unknown key {key!r}. Did you mean {nearest[0]!r}?"
+    if fault["type"] == "missing":
+        return f"{key} is not set"
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['ctx']['error']}" if key else str(fault["ctx"]["error"])
+    return f"{key}: {fault['msg']}, got {fault['input']!r:.80}"
+
+
+def all_keys(annotation: Any) -> list[str]:
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        fields = annotation.model_fields.items()
+        return [key for name, info in fields for key in (name, *(f"{name}.{k}" for k in all_keys(info.annotation)))]
+    return [key for inner in get_args(annotation) for key in all_keys(inner)]
