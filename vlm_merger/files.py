@@ -36,6 +36,13 @@ def require_empty(folder: Path) -> None:
         raise ValueError(f"{folder} already exists and is not an empty folder. Choose another, or delete it.")
 
 
+def require_writable(file: Path) -> None:
+    """Finds out before the long work, not after it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if file.is_dir() or not os.access(file.parent, os.W_OK):
+        raise ValueError(f"Cannot write the file {file}: it is a folder, or its folder is read-only.")
+
+
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder, which becomes `folder` if the block ends well. Nothing is ever overwritten."""

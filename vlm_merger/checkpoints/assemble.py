@@ -1,12 +1,14 @@
 """A vision tower, a language model and new mergers as one checkpoint."""
 
+import json
+from contextlib import suppress
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor
 
 from vlm_merger.checkpoints import custom
@@ -34,6 +36,15 @@ class Assembly(Settings):
     min_pixels: int | None = Field(None, gt=0)
     max_pixels: int | None = Field(None, gt=0)
     seed: int = 0
+
+    @field_validator("options")
+    @classmethod
+    def typed(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The command line gives text, and so does YAML for 1e-3."""
+        for key, value in options.items():
+            with suppress(ValueError, TypeError):
+                options[key] = json.loads(value)
+        return options
 
     def spec(self) -> MergerSpec:
         kind = custom.register(self.merger) if custom.is_custom(self.merger) else self.merger

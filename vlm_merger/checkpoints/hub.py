@@ -33,15 +33,16 @@ def model_folder(source: str | Path, weights: bool = True) -> Path:
     return folder
 
 
-def weights_fingerprint(folder: Path) -> str:
+def weights_fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
     """Tells models apart in a moment, from every tensor's name, shape and first values."""
     marks = {}
-    for file in folder.glob("*.safetensors"):
+    for file in folder.glob(pattern):
         try:
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)
                     tensor = tensors.get_slice(name)
-                    marks[name] = tensor.get_shape(), tensor[:1].flatten()[:64].float().tolist()
+                    first = tensor[:1] if len(tensor.get_shape()) > 1 else tensors.get_tensor(name)
+                    marks[name] = tensor.get_shape(), first.flatten()[:64].float().tolist()
         except SafetensorError as error:
             raise ValueError(f"{file} is damaged or cut short: {error}") from None
     return hashlib.sha256(repr(sorted(marks.items())).encode()).hexdigest()[:24]

@@ -1,23 +1,23 @@
 """Opens any model: ours, stock Qwen3-VL, the authors' layout, a run or a checkpoint. No remote code is needed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
 
 from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.hub import model_folder, weights_fingerprint
 from vlm_merger.checkpoints.lora import add_lora
-from vlm_merger.checkpoints.preprocessing import Preprocessing, load_tokenizer, read_pixels
+from vlm_merger.checkpoints.preprocessing import Pixels, Preprocessing, load_tokenizer, read_pixels
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint
 from vlm_merger.data import chat
 from vlm_merger.files import read_json
 from vlm_merger.model.configuration import MergerVLConfig
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
+from vlm_merger.model.sizing import Resolution
 
 TOKEN_KEYS = {
     "image_token_id": chat.IMAGE,
@@ -25,11 +25,6 @@ TOKEN_KEYS = {
     "vision_start_token_id": chat.VISION_START,
     "vision_end_token_id": chat.VISION_END,
 }
-
-
-def quiet_transformers() -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
 
 def merger_name(config: Any) -> str:
@@ -86,6 +81,12 @@ class ModelSource:
         return config
 
     @cached_property
+    def pixels(self) -> Pixels:
+        vision = self.config.vision_config
+        pixels = read_pixels(self.folder(weights=False), vision.patch_size * vision.spatial_merge_size)
+        return replace(pixels, resolution=Resolution(**self.checkpoint.info["resolution"])) if self.checkpoint else pixels
+
+    @cached_property
     def preprocessing(self) -> Preprocessing:
         folder, vision = self.folder(weights=False), self.config.vision_config
         patch, size = vision.patch_size, vision.spatial_merge_size
@@ -93,8 +94,7 @@ class ModelSource:
         for key, token in TOKEN_KEYS.items():
             if (found := tokenizer.convert_tokens_to_ids(token)) != getattr(self.config, key):
                 raise ValueError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
-        preprocessing = Preprocessing(tokenizer, read_pixels(folder, patch * size), patch, size)
-        return preprocessing.at(**self.checkpoint.info["resolution"]) if self.checkpoint else preprocessing
+        return Preprocessing(tokenizer, self.pixels, patch, size)
 
     @cached_property
     def fingerprint(self) -> str:

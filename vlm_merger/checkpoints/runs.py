@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vlm_merger.checkpoints.hub import weights_fingerprint
 from vlm_merger.data.store import recall
 from vlm_merger.files import read_versioned
 
@@ -41,6 +42,10 @@ class Checkpoint:
     def base(self) -> str:
         """The hub id or folder of the model that training began from."""
         return self.info["base"].get("hub") or str(recall(self.info["base"], self.folder))
+
+    @property
+    def fingerprint(self) -> str:
+        return weights_fingerprint(self.folder, "weights-*.safetensors")
 
     def tensors(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         """`kind` is "weights" or "optimizer". Tensors are read one at a time."""

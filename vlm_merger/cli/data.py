@@ -1,0 +1,96 @@
+"""vlm-merger data ..."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from vlm_merger.cli import options as shared
+from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, MediaRoot, OutFolder, SplitName, Trust
+from vlm_merger.terminal import out as terminal
+
+app = Typer(help="Prepare, look at and make data sets.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def prepare(
+    files: Annotated[list[str], Argument(help="Annotation files, folders, globs or hub ids; or one mixture.")],
+    out: OutFolder,
+    media_root: Annotated[Path | None, Option(help="A folder, zip or tar. The default is each file's folder.")] = None,
+    root: Annotated[Path | None, Option(help="Where a mixture's paths start. The default is its own folder.")] = None,
+    held_out: Annotated[float | None, Option(min=0, help="Rows of each source to hold out, or a share below 1.")] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="For drawing and shuffling rows.")] = None,
+    decode: Annotated[bool, Option("--decode", help="Decode the media, and not only their headers.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Fail on the first bad row.")] = False,
+    min_kept: Annotated[float, Option(min=0, max=1, help="Fail if less of a source than this is usable.")] = 0.25,
+    fetch_urls: Annotated[bool, Option("--fetch-urls", help="Download media that are given as URLs.")] = False,
+    workers: Annotated[int | None, Option(min=1, help="The default is one for each core.")] = None,
+) -> None:
+    """Check every row, and write a data set that training can use."""
+    from vlm_merger.data import prepare as preparing
+    from vlm_merger.data.report import render
+
+    mixture, start = preparing.mixture_of(files, root)
+    mixture = mixture.model_copy(update=shared.given(held_out=held_out, seed=seed))
+    options = preparing.Options(media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers)
+    try:
+        terminal.print(render(preparing.prepare(mixture, start, out, options)))
+    except preparing.TooLittleLeft as error:
+        terminal.print(render(error.report))
+        raise
+
+
+@app.command()
+def show(
+    data: Annotated[str, Argument(help="A prepared data set.")],
+    model: Annotated[str, Option(help="The model whose tokenizer and resolution to use.")],
+    row: Annotated[int, Option(min=0, help="The position in the prepared set, from 0.")] = 0,
+    split: SplitName = SplitName.train,
+    max_length: Annotated[int, Option(min=1, help="The length limit of training.")] = 16_384,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    media_root: MediaRoot = None,
+    as_json: Json = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Print a row as the model receives it, with its supervised part marked."""
+    from vlm_merger.data.store import Store
+
+    store = Store(data, split.value, media_root)  # type: ignore[arg-type]
+    if row >= len(store):
+        raise ValueError(f"There is no row {row}: {data} has {len(store):,} {split} rows, counted from 0.")
+
+    from vlm_merger.data.media import Reader
+    from vlm_merger.data.sample import BadRow
+    from vlm_merger.data.show import marked, summary
+
+    resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
+    encoder, found = shared.open_model(model, trust_remote_code).preprocessing.at(**resolution).encoder(), store[row]
+    try:
+        layout = encoder.layout(found.sample, max_length)
+        encoded = encoder.encode(layout, Reader(found.roots))
+    except BadRow as fault:
+        raise ValueError(f"{found.name}: {fault}") from None
+    facts = {"row": found.name, **summary(encoded, encoder.tokenizer), "shortened": layout.shortened}
+    if as_json:
+        shared.print_json(facts)
+    else:
+        terminal.print("{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧".format(**facts))
+        if layout.shortened:
+            terminal.print(f"To fit {max_length:,} tokens it lost {' and '.join(layout.shortened)}.")
+        terminal.print(marked(encoded, encoder.tokenizer))
+
+
+@app.command()
+def synth(
+    kind: Annotated[str, Argument(help="words, charts, pairs or videos.")],
+    rows: Annotated[int, Option(min=1, help="Training rows.")],
+    out: OutFolder,
+    held_out: Annotated[int | None, Option(min=1, help="Held-out rows. The default is a tenth as many.")] = None,
+    seed: int = 0,
+) -> None:
+    """Make a seeded synthetic set, already prepared."""
+    from vlm_merger.data.report import render
+    from vlm_merger.data.synth import synthesise
+
+    terminal.print(render(synthesise(kind, rows, out, held_out, seed)))

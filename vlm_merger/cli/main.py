@@ -1,0 +1,46 @@
+"""The command line. A user's mistake is a ValueError or an OSError, and ends in one message."""
+
+import logging
+import os
+import sys
+
+from typer import Typer
+
+from vlm_merger.cli import data, models, usage
+from vlm_merger.terminal import log
+
+app = Typer(
+    help="Train and compare the visual token merger of a vision-language model.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(data.app, name="data")
+for command in (models.demo, models.assemble, models.train, models.export, usage.ask):
+    app.command()(command)
+app.command("eval")(usage.evaluate)
+app.command()(usage.budget)
+
+
+def quiet_libraries() -> None:
+    """Through the environment, so that they need not be imported for it."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not log.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def main() -> None:
+    debug = os.environ.get("VLM_MERGER_DEBUG")
+    if not debug:
+        quiet_libraries()
+    try:
+        # The deepspeed launcher adds --local_rank; the environment says the same.
+        app([argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")], prog_name="vlm-merger")
+    except (ValueError, OSError) as error:
+        if debug:
+            raise
+        log.print(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,89 @@
+"""The commands that make models: demo, assemble, train and export."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vlm_merger.cli import options as shared
+from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, Model, OutFolder, Trust
+from vlm_merger.terminal import out as terminal
+
+
+class Layout(StrEnum):
+    auto = "auto"
+    authors = "authors"
+
+
+def demo(
+    out: OutFolder, tiny: Annotated[bool, Option("--tiny", help="Offline, with a tiny random model.")] = False
+) -> None:
+    """Run the whole job on small models and synthetic data."""
+    from vlm_merger.demo import run_demo
+
+    run_demo(out, tiny)
+
+
+def assemble(
+    vision: Annotated[str, Option(help="A Qwen3-VL or SigLIP model: a folder or a hub id.")],
+    out: OutFolder,
+    llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM. Without it, a Qwen3-VL keeps its own.")] = None,
+    merger: Annotated[str, Option(help="mlp, ttr, ttr_conv, or your own as FILE.py:CLASS.")] = "ttr_conv",
+    size: Annotated[int, Option(help="A block's side in patches, from 2 to 6.")] = 3,
+    projector_width: Annotated[int | None, Option(help="The hidden width. The default is the paper's.")] = None,
+    projector_init: Annotated[str | None, Option(help="torch or fan_in. The default is the paper's.")] = None,
+    option: Annotated[list[str] | None, Option(help="KEY=VALUE for the compressor, such as ridge_init=0.1.")] = None,
+    min_pixels: MinPixels = None,
+    max_pixels: MaxPixels = None,
+    seed: int = 0,
+) -> None:
+    """Join a vision tower, a language model and new mergers into one checkpoint."""
+    from vlm_merger.checkpoints import assemble as assembling
+    from vlm_merger.settings import override, validate
+
+    settings = shared.given(
+        vision=vision, llm=llm, merger=merger, size=size, projector_width=projector_width, projector_init=projector_init,
+        options=override({}, option or []), min_pixels=min_pixels, max_pixels=max_pixels, seed=seed,
+    )  # fmt: skip
+    assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)
+    terminal.print(f"Wrote {out}.")
+
+
+def train(
+    config: Annotated[str, Argument(help="A YAML file, or a shipped config such as stage1.")],
+    overrides: Annotated[list[str] | None, Argument(help="key=value, such as steps=100 or video.max_frames=32.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Estimate tokens, memory and hours; load no weights.")] = False,
+    gpu: Annotated[str, Option(help="The kind of GPU, for --dry-run.")] = "H100",
+    gpus: Annotated[int, Option(min=1, help="The number of GPUs, for --dry-run.")] = 8,
+    as_json: Json = False,
+) -> None:
+    """Run a training stage. The same command again resumes it."""
+    from vlm_merger.training import forecast
+    from vlm_merger.training import train as training
+    from vlm_merger.training.config import load_config
+
+    stage = load_config(config, overrides or [])
+    if not dry_run:
+        training.train(stage)
+    elif as_json:
+        shared.print_json(training.dry_run(stage, gpu, gpus))
+    else:
+        terminal.print(forecast.describe(training.dry_run(stage, gpu, gpus)))
+
+
+def export(
+    source: Model,
+    out: OutFolder,
+    dtype: Dtype = None,
+    layout: Annotated[Layout, Option(help="`authors` writes the layout of TTR's authors.")] = Layout.auto,
+    push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
+    public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write a run, a checkpoint or the authors' layout as a Hugging Face folder."""
+    from vlm_merger.checkpoints import export as exporting
+
+    exporting.export(shared.open_model(source, trust_remote_code), out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
+    terminal.print(f"Wrote {out}.")
+    if push_to_hub:
+        terminal.print(f"Uploaded to {exporting.upload(out, push_to_hub, private=not public)}")

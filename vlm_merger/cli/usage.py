@@ -1,0 +1,112 @@
+"""The commands that use models: ask, eval and budget."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vlm_merger.cli import options as shared
+from vlm_merger.cli.options import Dtype, Json, MaxFrames, MaxPixels, MediaRoot, Model, SplitName, Trust
+from vlm_merger.terminal import out as terminal
+
+MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
+
+
+def ask(
+    model: Model,
+    question: Annotated[str, Argument(help="It is read as plain text, after the pictures and videos.")],
+    image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
+    video: Annotated[list[str] | None, Option(help="A video, or a folder of frames.")] = None,
+    max_new_tokens: MaxNewTokens = 256,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Answer a question about pictures or a video."""
+    from vlm_merger.evaluation.answering import Answerer, question_about
+
+    sample = question_about(question, image or [], video or [])
+    resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
+    answerer = Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)
+    print(answerer.answer([answerer.encode(sample)], max_new_tokens)[0])
+
+
+def evaluate(
+    model: Model,
+    out: Annotated[Path, Option(help="The JSON file to write.")],
+    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    tasks: Annotated[str | None, Option(help="lmms-eval tasks, with commas; `paper` is the paper's ten.")] = None,
+    split: Annotated[SplitName | None, Option(help="The default is held_out, if the set has such rows.")] = None,
+    blind: Annotated[bool, Option("--blind", help="Also ask with the media shuffled between rows.")] = False,
+    limit: Annotated[int | None, Option(min=1, help="Use only this many rows.")] = None,
+    include_path: Annotated[Path | None, Option(help="A folder of your own lmms-eval tasks.")] = None,
+    batch_size: Annotated[int, Option(min=1)] = 16,
+    max_new_tokens: MaxNewTokens = 128,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    media_root: MediaRoot = None,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Score a model on a prepared set, or on benchmarks through lmms-eval."""
+    if (data is None) == (tasks is None):
+        raise ValueError("Give either --data DIR or --tasks NAMES.")
+    if tasks and (blind or split or media_root):
+        raise ValueError("--blind, --split and --media-root go with --data.")
+    from vlm_merger.evaluation import benchmarks, scoring
+    from vlm_merger.evaluation.answering import Answerer
+    from vlm_merger.files import require_writable, write_json
+
+    require_writable(out)
+    resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
+
+    def load() -> Answerer:
+        return Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)
+
+    if data:
+        store = scoring.evaluation_split(data, split and split.value, media_root)
+        result = scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
+    else:
+        result = benchmarks.run_tasks(load, tasks or "", include_path, limit, batch_size)
+    write_json(out, result)
+    terminal.print(scoring.render(result) if data else benchmarks.render(result))
+
+
+def budget(
+    image: Annotated[str | None, Option(help="WxH.")] = None,
+    video: Annotated[str | None, Option(help="WxHxFRAMES, where FRAMES are those sampled.")] = None,
+    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    model: Annotated[str | None, Option(help="Take the shapes and caps from here. The default is the 4B recipe.")] = None,
+    size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated; default 2, 3 and 4.")] = None,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    as_json: Json = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare the mergers' tokens, parameters, prefill FLOPs and KV cache, with no weights."""
+    if len(shared.given(image=image, video=video, data=data)) != 1:
+        raise ValueError("Give one of --image WxH, --video WxHxFRAMES and --data DIR.")
+    from vlm_merger.comparison import budget as budgeting
+    from vlm_merger.costs import Shapes
+    from vlm_merger.data.store import Store
+    from vlm_merger.model.sizing import Resolution
+
+    shapes, resolution = Shapes(), Resolution()
+    if model:
+        source = shared.open_model(model, trust_remote_code)
+        shapes, resolution = Shapes.of(source.config), source.pixels.resolution
+    resolution = replace(resolution, **shared.given(max_pixels=max_pixels, max_frames=max_frames))
+    if data:
+        stores = Store(data, "train"), Store(data, "held_out")
+        store = stores[0] if len(stores[0]) else stores[1]
+        workload = budgeting.Workload.of(store[position].sample.media for position in range(len(store)))
+    else:
+        media = budgeting.parse_size(image or video or "", "video" if image is None else "image", resolution.fps)
+        workload = budgeting.Workload.of([[media]])
+    rows = budgeting.budget(workload, shapes, resolution, size or (2, 3, 4))
+    if as_json:
+        shared.print_json(rows)
+    else:
+        terminal.print(budgeting.render(rows))

@@ -1,0 +1,124 @@
+"""The whole job at a small scale: assemble, both stages, export, evaluate."""
+
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger.checkpoints.export import export
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
+from vlm_merger.comparison import budget
+from vlm_merger.data import synth
+from vlm_merger.data.mixture import Mixture
+from vlm_merger.data.prepare import prepare
+from vlm_merger.data.store import Store
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.scoring import Protocol, evaluate
+from vlm_merger.files import atomic_folder, read_json, require_empty, write_json
+from vlm_merger.settings import Settings, find_config, merge, read_yaml, validate
+from vlm_merger.terminal import log, out
+from vlm_merger.training.config import StageConfig
+from vlm_merger.training.train import train
+
+
+class DemoStage(Settings):
+    rows: dict[str, int]  # by kind of synthetic set
+    changes: dict[str, Any]  # to the paper's config
+
+
+class Demo(Settings):
+    model: Assembly
+    held_out: dict[str, int]
+    stage1: DemoStage
+    stage2: DemoStage
+
+
+@dataclass
+class Headings:
+    began: float
+
+    def __call__(self, text: str) -> None:
+        log.print(f"\n[{time.monotonic() - self.began:4.0f} s] {text}", style="bold")
+
+
+def fast_dtype() -> str:
+    """Without hardware for it, bfloat16 is far slower than float32."""
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:
+    """The same call again goes on where it stopped."""
+    path, heading = find_config("demo/tiny" if tiny else "demo/small"), Headings(time.monotonic())
+    demo = validate(Demo, read_yaml(path), path)
+    if not (folder / "demo.json").exists() or read_json(folder / "demo.json") != demo.model_dump():
+        require_empty(folder)
+        write_json(folder / "demo.json", demo.model_dump())
+    dtype = "float32" if tiny else fast_dtype()
+
+    heading("Assembling the model")
+    model = folder / "model"
+    if tiny:
+        demo.model.vision = str(folder / "random-qwen3-vl")
+        write_tiny_source(Path(demo.model.vision))
+    if not model.exists():
+        assemble(demo.model, model)
+
+    for seed, (name, stage) in enumerate([("stage1", demo.stage1), ("stage2", demo.stage2)]):
+        heading(f"Making the data for {name}")
+        data = write_data(folder / "data", name, stage.rows, demo.held_out, seed)
+        heading(f"Training {name}")
+        places = {"model": str(model), "data": str(data), "out": str(folder / name), "dtype": dtype}
+        train(validate(StageConfig, merge(read_yaml(find_config(name)), stage.changes | places), path))
+        model = folder / name
+        if not (checkpoint := ModelSource(str(model)).checkpoint) or not checkpoint.finished:
+            raise ValueError("The demo was stopped. The same command resumes it.")
+
+    heading("Exporting")
+    if not (folder / "export").exists():
+        export(ModelSource(str(model)), folder / "export")
+    heading("Evaluating the export on held-out rows")
+    answerer = Answerer(ModelSource(str(folder / "export")), getattr(torch, dtype))
+    result = evaluate(answerer, Store(data, "held_out"), Protocol(batch_size=32, max_new_tokens=8, blind=True))
+    write_json(folder / "eval.json", result)
+    heading("Done")
+    show(result, folder)
+    return result
+
+
+def write_tiny_source(folder: Path) -> None:
+    if not folder.exists():
+        scenes = [kind(random.Random(0)) for kind in synth.KINDS.values()]
+        texts = [*synth.WORDS, *synth.COLOURS, *(question for scene in scenes for question, _ in scene.rounds)]
+        with atomic_folder(folder) as scratch:
+            write_random_qwen3_vl(scratch, texts)
+
+
+def write_data(folder: Path, name: str, rows: dict[str, int], held_out: dict[str, int], seed: int) -> Path:
+    sources = []
+    for kind, count in rows.items():
+        if not (synthetic := folder / f"{name}-{kind}").exists():
+            synth.synthesise(kind, count, synthetic, held_out[kind], seed)
+        sources += synth.sources_of(synthetic, kind)
+    report = prepare(Mixture(sources=sources), Path(), folder / name)
+    log.print(f"{report['train']:,} rows: " + ", ".join(f"{count:,} {kind}" for kind, count in rows.items()))
+    return folder / name
+
+
+def show(result: dict[str, Any], folder: Path) -> None:
+    for source, scores in result["sources"].items():
+        out.print(f"{source}: {scores['accuracy']:.2f} on {scores['questions']} questions")
+        for row in [row for row in result["rows"] if row["source"] == source][:3]:
+            verdict = "right" if row["exact_match"] else f"wrong: {row['reference']}"
+            out.print(f"  {row['question']} → {row['answer']} ({verdict})")
+    out.print(f"accuracy {result['accuracy']:.3f}; with the media shuffled between rows, {result['blind_accuracy']:.3f}")
+    out.print("\nAt the 4B model's shapes, a picture of 1152×1152 costs:")
+    out.print(budget.render(budget.budget(budget.Workload.of([[budget.parse_size("1152x1152", "image", 0)]]))))
+    picture = folder / "data" / "stage2-words" / "media" / "held_out-0-0.png"
+    out.print(f'\nTry: vlm-merger ask {folder / "export"} --image {picture} "What is the word?"')

@@ -1,0 +1,70 @@
+"""Greedy answers to conversations, in batches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.preprocessing import Preprocessing
+from vlm_merger.data import chat
+from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.data.locate import with_frames
+from vlm_merger.data.media import Reader
+from vlm_merger.data.sample import Kind, Media, Sample, Turn
+
+PIXEL_KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+
+
+def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> dict[str, Tensor]:
+    """What the exported processor gives for the same conversations, padded on the left."""
+
+    def padded(rows: list[Tensor], value: int) -> Tensor:
+        return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")
+
+    inputs = {
+        "input_ids": padded([sample.input_ids for sample in samples], preprocessing.tokenizer.pad_token_id),
+        "attention_mask": padded([torch.ones_like(sample.input_ids) for sample in samples], 0),
+        "mm_token_type_ids": padded([sample.types for sample in samples], 0),
+    }
+    media = [item for sample in samples for item in zip(sample.kinds, sample.patches, sample.grids, strict=True)]
+    for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
+        if items := [item for item in media if item[0] == kind]:
+            patches = torch.cat([patches for _, patches, _ in items])
+            inputs[pixels_key] = normalise(patches, preprocessing.pixels.mean, preprocessing.pixels.std)
+            inputs[grid_key] = torch.tensor([grid for _, _, grid in items])
+    return inputs
+
+
+def question_about(text: str, images: Sequence[str] = (), videos: Sequence[str] = ()) -> Sample:
+    """The files come first, and the text stays text."""
+    files: list[tuple[Kind, Sequence[str]]] = [("image", images), ("video", videos)]
+    media = [with_frames(Media(kind, [{"path": str(path)}]), Path()) for kind, paths in files for path in paths]
+    return Sample([Turn("user", [*[None] * len(media), text])], [Reader().measure(item) for item in media])
+
+
+class Answerer:
+    def __init__(
+        self, source: ModelSource, dtype: torch.dtype | None = None, device: str | None = None, **resolution: Any
+    ) -> None:
+        self.source, self.preprocessing = source, source.preprocessing.at(**resolution)
+        self.encoder = self.preprocessing.encoder()
+        self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        self.end = self.encoder.ids[chat.TURN_END]
+        # A source's own settings may sample, or penalise repeats.
+        self.model.generation_config = GenerationConfig(eos_token_id=self.end, pad_token_id=self.encoder.tokenizer.pad_token_id)
+
+    def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
+        return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)
+
+    @torch.inference_mode()
+    def answer(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
+        inputs = {key: value.to(self.model.device) for key, value in model_inputs(prompts, self.preprocessing).items()}
+        written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
+        answers = written[:, inputs["input_ids"].shape[1] :]
+        decode = self.encoder.tokenizer.batch_decode
+        return [text.strip() for text in decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)]

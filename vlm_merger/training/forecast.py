@@ -1,0 +1,86 @@
+"""What a run will need: for `train --dry-run`, and for the checks before step 1. These are estimates."""
+
+import shutil
+from collections import Counter
+from statistics import mean
+from typing import Any
+
+from vlm_merger.checkpoints.loading import merger_name
+from vlm_merger.checkpoints.runs import complete_checkpoints
+from vlm_merger.training.job import Job
+from vlm_merger.training.loader import training_flops
+from vlm_merger.training.memory import GIB, GPUS, MEMORY_ADVICE, find_gpu
+
+ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
+
+
+def forecast(job: Job, gpu_name: str) -> dict[str, Any]:
+    if (gpu := find_gpu(gpu_name)) is None:
+        raise ValueError(f"Unknown GPU {gpu_name!r}. Choose from {', '.join(GPUS)}.")
+    epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
+    samples = epochs * len(job.store) + steps * job.config.batch_size
+    layouts = [layout for _, layout in job.survey if layout]
+    kept = samples * len(layouts) / len(job.survey)
+    flops = kept * mean(training_flops(layout, job.shapes, job.config) for layout in layouts)
+    recomputed = job.memory.layers_to_recompute(job.largest_pack, gpu.memory)
+    shortened = Counter(loss for layout in layouts for loss in layout.shortened)
+    return {
+        "merger": merger_name(job.source.config),
+        "parameters": job.memory.parameters,
+        "trainable_parameters": job.memory.trainable,
+        "steps": job.steps,
+        "samples": samples,
+        "surveyed_rows": len(job.survey),
+        "tokens": round(kept * mean(layout.tokens for layout in layouts)),
+        "visual_tokens": round(kept * mean(job.shapes.visual_tokens(layout.grids) for layout in layouts)),
+        "supervised_tokens": round(kept * mean(layout.supervised for layout in layouts)),
+        "shortened_share": {loss: rows / len(job.survey) for loss, rows in shortened.items()},
+        "too_long_share": 1 - len(layouts) / len(job.survey),
+        "gpu": gpu_name,
+        "gpus": job.ranks,
+        "gpu_memory_gib": gpu.memory / GIB,
+        "memory_gib": job.memory.peak(job.largest_pack, recomputed) / GIB,
+        "recomputed_layers": recomputed,
+        "disk_gib": disk_needed(job) / GIB,
+        "assumed_utilisation": ASSUMED_UTILISATION,
+        "hours": flops / (job.ranks * gpu.flops * ASSUMED_UTILISATION) / 3600,
+    }
+
+
+def describe(found: dict[str, Any]) -> str:
+    lost = [f"{share:.1%} lose {loss}" for loss, share in found["shortened_share"].items()]
+    fits = found["memory_gib"] <= found["gpu_memory_gib"]
+    lines = [
+        "Model     {merger}: {trainable_parameters:,} of {parameters:,} parameters train",
+        "Steps     {steps:,} ({samples:,} samples)",
+        "Estimates, from {surveyed_rows:,} rows:",
+        "Tokens    {tokens:,}: {visual_tokens:,} visual, {supervised_tokens:,} supervised",
+        "Too long  " + ", ".join([*lost, "{too_long_share:.1%} are left out"]),
+        "Memory    {memory_gib:.1f} of {gpu_memory_gib:.0f} GiB per GPU, with {recomputed_layers} layers recomputed",
+        *([] if fits else [f"          That does not fit. {MEMORY_ADVICE}"]),
+        "Disk      {disk_gib:.1f} GiB for checkpoints",
+        "Time      {hours:.2f} hours on {gpus} × {gpu}, assuming {assumed_utilisation:.0%} utilisation",
+    ]
+    return "\n".join(lines).format(**found)
+
+
+def disk_needed(job: Job) -> float:
+    """A new checkpoint is whole before an old one goes. The last one has no optimizer state."""
+    with_optimizer = (job.steps - 1) // job.config.save_every
+    return job.memory.checkpoint_bytes * min(job.config.keep + 1, with_optimizer + 1 / 3)
+
+
+def require_room(job: Job, capacity: int) -> None:
+    stored = sum(size for checkpoint in complete_checkpoints(job.out) for size in checkpoint.info["files"].values())
+    free, needed = shutil.disk_usage(job.out).free, disk_needed(job) - stored
+    if needed > free:
+        raise ValueError(
+            f"The checkpoints need {needed / GIB:.2f} GiB more in {job.out}, and {free / GIB:.2f} GiB is free. "
+            "Free some space, lower keep, or choose another out."
+        )
+    needed = job.memory.peak(job.largest_pack, job.memory.layers_to_recompute(job.largest_pack, capacity))
+    if job.config.check_memory and needed > capacity:
+        raise ValueError(
+            f"A rank would need about {needed / GIB:.0f} GiB of memory and has {capacity / GIB:.0f}. {MEMORY_ADVICE} "
+            "To try all the same, set check_memory=false."
+        )

@@ -1,0 +1,79 @@
+"""Turns a step's rows into one rank's packs. Every rank lays out the whole step, and decodes only its share."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from vlm_merger.costs import Shapes
+from vlm_merger.data.encoding import Encoder, Layout
+from vlm_merger.data.media import Reader
+from vlm_merger.data.plan import spread_step
+from vlm_merger.data.sample import BadRow
+from vlm_merger.data.store import Store
+from vlm_merger.training.config import StageConfig
+from vlm_merger.training.packs import Pack, pack
+
+
+@dataclass
+class Share:
+    """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
+
+    packs: list[Pack] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # rows that did not decode, with the reason
+    rows: list[str] = field(default_factory=list)
+    too_long: list[str] = field(default_factory=list)
+    shortened: Counter[str] = field(default_factory=Counter)
+    flops: float = 0.0
+    largest_pack: int = 0  # in tokens, over all ranks
+
+    def pin_memory(self) -> "Share":
+        return replace(self, packs=[item.map(Tensor.pin_memory) for item in self.packs])
+
+
+def training_flops(layout: Layout, shapes: Shapes, config: StageConfig) -> float:
+    flops = shapes.flops(layout.grids, layout.tokens, layout.supervised)
+    return flops.training("llm" in config.train and not config.lora, "vision" in config.train)
+
+
+@dataclass(eq=False)
+class Steps(Dataset[Share]):
+    store: Store
+    rows_of: Callable[[int], list[int]]
+    numbers: range
+    encoder: Encoder
+    shapes: Shapes
+    config: StageConfig
+    rank: int = 0
+    ranks: int = 1
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, position: int) -> Share:
+        share, usable = Share(), []
+        for row in map(self.store.__getitem__, self.rows_of(self.numbers[position])):
+            share.rows.append(row.name)
+            try:
+                usable.append((row, self.encoder.layout(row.sample, self.config.max_length)))
+            except BadRow as fault:
+                share.too_long.append(f"{row.name}: {fault}")
+        costs = [training_flops(layout, self.shapes, self.config) for _, layout in usable]
+        tokens = [layout.tokens for _, layout in usable]
+        spread = spread_step(costs, tokens, self.ranks, self.config.pack_tokens)
+        share.shortened.update(loss for _, layout in usable for loss in layout.shortened)
+        share.flops = sum(costs)
+        share.largest_pack = max(sum(tokens[item] for item in items) for packs in spread for items in packs)
+
+        for items in spread[self.rank]:
+            samples = []
+            for row, layout in map(usable.__getitem__, items):
+                try:
+                    reader = Reader(row.roots, self.config.video.backend, self.config.video.timeout)
+                    samples.append(self.encoder.encode(layout, reader))
+                except BadRow as fault:
+                    share.skipped.append(f"{row.name}: {fault}")
+            share.packs.append(pack(samples, self.encoder))
+        return share

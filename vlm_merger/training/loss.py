@@ -1,0 +1,51 @@
+"""Cross-entropy over a large vocabulary, with only a chunk of logits alive at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+CHUNK = 2048  # positions
+
+
+class ChunkedCrossEntropy(torch.autograd.Function):
+    """hidden [S,h], weight [V,h], targets [S] → `scale` × the summed loss.
+
+    The gradients are taken in the forward pass, while each chunk's logits are at hand.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, grad: bool) -> Tensor:
+        total = hidden.new_zeros((), dtype=torch.float32)
+        grad_hidden = torch.empty_like(hidden) if grad else None
+        grad_weight = torch.zeros_like(weight) if grad and weight.requires_grad else None
+        for start in range(0, len(hidden), CHUNK):
+            states, wanted = hidden[start : start + CHUNK], targets[start : start + CHUNK].unsqueeze(1)
+            log_p = (states @ weight.T).log_softmax(-1, dtype=torch.float32)
+            right = log_p.gather(1, wanted)
+            total -= right.sum()
+            if grad_hidden is not None:
+                grad_logits = log_p.exp_().scatter_(1, wanted, right.expm1()).mul_(scale).to(hidden.dtype)
+                grad_hidden[start : start + CHUNK] = grad_logits @ weight
+                if grad_weight is not None:
+                    grad_weight.addmm_(grad_logits.T, states)
+        ctx.gradients = grad_hidden, grad_weight
+        return total * scale
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None, None
+
+
+class HeadLoss(nn.Module):
+    """A module that shares the head's weight, so that ZeRO-3 gathers it exactly once for each pack."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.weight = head.weight
+
+    def forward(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
+        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, scale, torch.is_grad_enabled())

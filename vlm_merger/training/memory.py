@@ -1,0 +1,91 @@
+"""An estimate of a rank's memory, and from it how many layers must recompute their activations."""
+
+from dataclasses import dataclass
+
+from vlm_merger.costs import Shapes
+from vlm_merger.training.config import StageConfig
+from vlm_merger.training.loss import CHUNK
+
+GIB = 2**30
+USABLE = 0.85  # of a device's memory; the rest goes to its runtime, communication and fragmentation
+MEMORY_ADVICE = "Lower pack_tokens and max_length, or image.max_pixels and video.max_frames; or set checkpoint_layers=all, a higher zero, or lora.rank=64."
+
+
+@dataclass(frozen=True)
+class Device:
+    memory: int
+    flops: float  # the maker's figure for dense bfloat16
+
+
+# Matched against a device's name in this order.
+GPUS = {
+    "H100 PCIe": Device(80 * GIB, 756e12),
+    "H100 NVL": Device(93 * GIB, 835e12),
+    "H100": Device(80 * GIB, 989e12),
+    "H200": Device(140 * GIB, 989e12),
+    "B200": Device(179 * GIB, 2250e12),
+    "A100 40GB": Device(40 * GIB, 312e12),
+    "A100": Device(80 * GIB, 312e12),
+    "L40S": Device(45 * GIB, 362e12),
+    "RTX 4090": Device(24 * GIB, 165e12),
+}
+
+
+def find_gpu(name: str) -> Device | None:
+    return next((gpu for key, gpu in GPUS.items() if all(word in name.upper() for word in key.upper().split())), None)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """All in bytes."""
+
+    shapes: Shapes
+    config: StageConfig
+    parameters: int
+    trainable: int
+    ranks: int
+
+    @property
+    def width(self) -> int:
+        return 2 if self.config.dtype == "bfloat16" else 4
+
+    @property
+    def states(self) -> float:
+        """Weights, gradients, and the float32 master weights with Adam's two moments."""
+        weights = self.width * self.parameters / (self.ranks if self.config.zero == 3 else 1)
+        gradients = self.width * self.trainable / (self.ranks if self.config.zero >= 2 else 1)
+        return weights + gradients + 12 * self.trainable / self.ranks
+
+    @property
+    def layer_activations(self) -> int:
+        """What one LM layer keeps for one token."""
+        text = self.shapes.text
+        queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
+        normed = 2 * text.hidden_size + queries + keys  # each norm keeps a float32 copy
+        kept = 4 * queries + 3 * text.intermediate_size
+        if "llm" in self.config.train:  # the inputs of the norms' gains and of the linears
+            kept += normed + 2 * text.hidden_size + text.intermediate_size
+        return 4 * normed + self.width * kept
+
+    def peak(self, tokens: int, recomputed: int) -> float:
+        """For a pack of `tokens` tokens, taken to be all visual."""
+        text, vision = self.shapes.text, self.shapes.vision
+        patch_values = tokens * vision.spatial_merge_size**2 * vision.hidden_size
+        kept_values = 2 * (1 + len(vision.deepstack_visual_indexes)) + vision.depth * ("vision" in self.config.train)
+        tower = patch_values * (24 + 12 * self.width)  # one block at work
+        layers = tokens * (
+            (text.num_hidden_layers - recomputed + 1) * self.layer_activations + recomputed * self.width * text.hidden_size
+        )
+        logits = text.vocab_size * (min(tokens, CHUNK) * (8 + self.width) + self.width * text.hidden_size)
+        update = (4 + self.width) * self.trainable / self.ranks  # the gradient's float32 copy
+        return self.states + max(patch_values * kept_values * self.width + max(tower, layers + logits), update)
+
+    def layers_to_recompute(self, tokens: int, capacity: float) -> int:
+        layers, wanted = self.shapes.text.num_hidden_layers, self.config.checkpoint_layers
+        if wanted == "auto":
+            return next((n for n in range(layers) if self.peak(tokens, n) <= USABLE * capacity), layers)
+        return layers if wanted == "all" else min(wanted, layers)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.trainable

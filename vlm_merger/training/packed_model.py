@@ -1,0 +1,69 @@
+"""The model as training runs it: a pack in, its loss out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vlm_merger.checkpoints.preprocessing import Pixels
+from vlm_merger.data.encoding import normalise
+from vlm_merger.training import attention
+from vlm_merger.training.attention import Segments
+from vlm_merger.training.loss import HeadLoss
+from vlm_merger.training.packs import Pack
+
+
+class PackedModel(nn.Module):
+    """Takes over `vlm`, which then runs only through this."""
+
+    def __init__(self, vlm: Any, pixels: Pixels, backend: str = "sdpa") -> None:
+        super().__init__()
+        self.vlm, self.pixels, self.backend = vlm, pixels, backend
+        self.head_loss = HeadLoss(vlm.lm_head)
+        self.recomputed_layers = 0  # the LM's first layers, which keep only their input
+        tower, language = vlm.model.visual, vlm.model.language_model
+        tower.config._attn_implementation = language.config._attn_implementation = attention.NAME
+        for number, layer in enumerate(language.layers):
+            recompute(layer, lambda number=number: number < self.recomputed_layers)  # type: ignore[misc]
+        for block in tower.blocks:
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                recompute(block, lambda: True)
+
+    def hidden_states(self, pack: Pack) -> Tensor:
+        """[L,h]."""
+        tower, language, device = self.vlm.model.visual, self.vlm.model.language_model, pack.input_ids.device
+        frames = [h * w for t, h, w in pack.grids for _ in range(t)]
+        seen = tower(
+            normalise(pack.patches, self.pixels.mean, self.pixels.std),
+            torch.tensor(pack.grids, device=device),
+            # The stock ViT would call attention once a frame. Told of one long frame, it leaves that to us.
+            cu_seqlens=torch.tensor([0, len(pack.patches)]),
+            segments=Segments.of(frames, self.backend, device),
+        )
+        embeddings = language.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen.pooler_output)
+        return language(
+            inputs_embeds=embeddings.unsqueeze(0),
+            position_ids=pack.positions.unsqueeze(1),
+            visual_pos_masks=pack.visual.unsqueeze(0),
+            deepstack_visual_embeds=seen.deepstack_features,
+            use_cache=False,
+            segments=Segments.of(pack.lengths, self.backend, device),
+        ).last_hidden_state.squeeze(0)
+
+    def forward(self, pack: Pack, scale: float = 1.0) -> Tensor:
+        """`scale` × the loss summed over the supervised tokens."""
+        return self.head_loss(self.hidden_states(pack).index_select(0, pack.predicting), pack.targets, scale)
+
+
+def recompute(layer: nn.Module, wanted: Callable[[], bool]) -> None:
+    forward = layer.forward
+
+    def maybe_checkpointed(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if wanted() and torch.is_grad_enabled():
+            # Reentrant, since ZeRO-3 empties the weights that the other kind compares when it recomputes.
+            return checkpoint(lambda x: forward(x, *args, **kwargs), hidden, use_reentrant=True)
+        return forward(hidden, *args, **kwargs)
+
+    layer.forward = maybe_checkpointed

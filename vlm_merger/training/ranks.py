@@ -1,0 +1,118 @@
+"""This process among the others: under torchrun, under deepspeed, or alone."""
+
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from vlm_merger.processes import available_cores, die_with_parent
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    on_node: int
+    device: torch.device
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        rank, local, count = (int(os.environ.get(key, n)) for key, n in [("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", 1)])
+        on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+        return cls(rank, count, on_node, torch.device("cuda", local) if torch.cuda.is_available() else torch.device("cpu"))
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def connect(self) -> None:
+        import deepspeed
+
+        if dist.is_initialized():
+            return
+        if "RANK" in os.environ:
+            die_with_parent()
+        else:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+            os.environ.update(address, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        else:
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, for two minutes
+        deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
+
+    def total(self, *values: Any) -> list[float]:
+        """Each number summed over the ranks."""
+        numbers = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values])
+        dist.all_reduce(numbers)
+        return numbers.tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all ranks at the end, and gives all of them the first user's error that any of them met."""
+        message = None
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            message = str(error)
+        if failure := next(filter(None, self.gather(message)), None):
+            raise ValueError(failure)
+
+    @property
+    def capacity(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total // self.on_node
+
+    @property
+    def peak_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    @property
+    def default_workers(self) -> int:
+        """On a CPU the cores are better spent on the model."""
+        return min(8, max(1, available_cores() // self.on_node - 1)) if self.device.type == "cuda" else 0
+
+
+class StopRequest:
+    """Notes SIGTERM and SIGUSR1 while it is entered, so that the step can end and be saved."""
+
+    received = False
+
+    def __enter__(self) -> "StopRequest":
+        self.previous = {number: signal.signal(number, self.note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
+
+    def note(self, *signal_and_frame: object) -> None:
+        self.received = True
+
+
+def start_worker(number: int) -> None:
+    """Schedulers signal every process of a job, and a worker that died would take the step with it."""
+    for stop in STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_IGN)
+    die_with_parent()

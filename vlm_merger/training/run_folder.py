@@ -1,0 +1,80 @@
+"""A run's folder: whose it is (run.json), and what each step did (metrics.jsonl)."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger.checkpoints.runs import checkpoint_folders, complete_checkpoints
+from vlm_merger.files import atomic_file, read_json, read_versioned, write_json
+from vlm_merger.training.config import StageConfig
+
+FORMAT_VERSION = 1
+
+
+def differences(before: Any, now: Any, key: str = "") -> list[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        # A key that only the newer release knows was at its default.
+        return [found for name in before for found in differences(before[name], now.get(name), f"{key}.{name}".lstrip("."))]
+    if before == now:
+        return []
+    return [f"the {key} is another" if key in ("model", "data") else f"{key} was {before} and is now {now}"]
+
+
+def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Until its first checkpoint a run has nothing to lose, and may start over."""
+    if (changed := differences(before, now)) and checkpoint_folders(out):
+        raise ValueError(f"{out} cannot be resumed: {'; '.join(changed)}. Restore that, or choose another out.")
+
+
+def model_in(out: Path, assembly: Assembly) -> None:
+    """Assembles `out/base`, once."""
+    base, note = out / "base", out / "assembly.json"
+    wanted = assembly.model_dump(mode="json") | {"merger": assembly.spec().kind}
+    if note.exists() and (before := read_json(note)) != wanted:
+        require_same(out, {"model": before}, {"model": wanted})
+        shutil.rmtree(base, ignore_errors=True)
+    elif base.exists() and not note.exists():
+        raise ValueError(f"{base} was not made by this run. Choose another out.")
+    write_json(note, wanted)
+    if not base.exists():
+        assemble(assembly, base)
+
+
+def claim(out: Path, identity: dict[str, Any], config: StageConfig) -> None:
+    """Refuses another run's folder, and clears what a killed run left half done."""
+    if (out / "run.json").exists():
+        require_same(out, read_versioned(out / "run.json", FORMAT_VERSION)["identity"], identity)
+    elif checkpoint_folders(out) or any((out / name).exists() for name in ("config.json", "metrics.jsonl")):
+        raise ValueError(f"{out} holds a model or another tool's run. Choose another out.")
+    write_json(out / "run.json", {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()})
+    for leftover in out.glob(".checkpoint-*"):
+        shutil.rmtree(leftover)
+
+
+def prune(out: Path, keep: int) -> None:
+    for checkpoint in list(complete_checkpoints(out))[keep:]:
+        discard(checkpoint.folder)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a kill leaves no half of it under its name."""
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    path = out / "metrics.jsonl"
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith(b"}\n")]  # a kill may cut the last one short
+
+
+def rewind_metrics(out: Path, step: int) -> None:
+    """Drops the steps that will be run again."""
+    with atomic_file(out / "metrics.jsonl") as scratch:
+        scratch.write_text("".join(json.dumps(line) + "\n" for line in read_metrics(out) if line["step"] <= step))
+
+
+def append_metrics(out: Path, metrics: dict[str, Any]) -> None:
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(metrics, allow_nan=False) + "\n")
