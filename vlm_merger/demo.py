@@ -28,6 +28,7 @@ from vlm_merger.training.train import train
 
 class DemoStage(Settings):
     rows: dict[str, int]  # by kind of synthetic set
+    captions: bool = False
     changes: dict[str, Any]  # to the paper's config
 
 
@@ -72,7 +73,7 @@ def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:
 
     for seed, (name, stage) in enumerate([("stage1", demo.stage1), ("stage2", demo.stage2)]):
         heading(f"Making the data for {name}")
-        data = write_data(folder / "data", name, stage.rows, demo.held_out, seed)
+        data = write_data(folder / "data", name, stage, demo.held_out, seed)
         heading(f"Training {name}")
         places = {"model": str(model), "data": str(data), "out": str(folder / name), "dtype": dtype}
         train(validate(StageConfig, merge(read_yaml(find_config(name)), stage.changes | places), path))
@@ -100,11 +101,11 @@ def write_tiny_source(folder: Path) -> None:
             write_random_qwen3_vl(scratch, texts)
 
 
-def write_data(folder: Path, name: str, rows: dict[str, int], held_out: dict[str, int], seed: int) -> Path:
-    sources = []
+def write_data(folder: Path, name: str, stage: DemoStage, held_out: dict[str, int], seed: int) -> Path:
+    sources, rows = [], stage.rows
     for kind, count in rows.items():
         if not (synthetic := folder / f"{name}-{kind}").exists():
-            synth.synthesise(kind, count, synthetic, held_out[kind], seed)
+            synth.synthesise(kind, count, synthetic, held_out[kind], seed, stage.captions)
         sources += synth.sources_of(synthetic, kind)
     report = prepare(Mixture(sources=sources), Path(), folder / name)
     log.print(f"{report['train']:,} rows: " + ", ".join(f"{count:,} {kind}" for kind, count in rows.items()))
@@ -117,8 +118,10 @@ def show(result: dict[str, Any], folder: Path) -> None:
         for row in [row for row in result["rows"] if row["source"] == source][:3]:
             verdict = "right" if row["exact_match"] else f"wrong: {row['reference']}"
             out.print(f"  {row['question']} → {row['answer']} ({verdict})")
-    out.print(f"accuracy {result['accuracy']:.3f}; with the media shuffled between rows, {result['blind_accuracy']:.3f}")
+    out.print(
+        f"accuracy {result['accuracy']:.3f}; with the media shuffled between rows, {result['blind_accuracy']:.3f}"
+    )
     out.print("\nAt the 4B model's shapes, a picture of 1152×1152 costs:")
     out.print(budget.render(budget.budget(budget.Workload.of([[budget.parse_size("1152x1152", "image", 0)]]))))
     picture = folder / "data" / "stage2-words" / "media" / "held_out-0-0.png"
-    out.print(f'\nTry: vlm-merger ask {folder / "export"} --image {picture} "What is the word?"')
+    out.print(f'\nTry: vlm-merger ask {folder / "export"} --image {picture} "What word?"')

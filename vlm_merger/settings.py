@@ -10,6 +10,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 PACKAGE = Path(__file__).parent
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"  # wheel or checkout
+# What other trainers call our keys.
+SYNONYMS = {
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "output_dir": "out",
+    "dataset": "data",
+    "save_steps": "save_every",
+    "save_total_limit": "keep",
+    "gradient_accumulation_steps": "pack_tokens",
+    "gradient_checkpointing": "checkpoint_layers",
+}
 
 
 class Settings(BaseModel):
@@ -80,14 +92,17 @@ def validate(schema: type[Schema], content: dict[str, Any], source: object) -> S
         raise ValueError(f"{source}: " + "; ".join(explain(schema, fault) for fault in error.errors())) from None
 
 
+def nearest(word: str, choices: Sequence[str]) -> str:
+    return get_close_matches(word, choices, n=1, cutoff=0)[0]
+
+
 def explain(schema: type[Settings], fault: Any) -> str:
     parts = [str(part) for part in fault["loc"] if not str(part).startswith("<")]  # "<...>" tags a union's branch
     key = ".".join(parts)
     if fault["type"] == "extra_forbidden":
         typed, keys = ".".join(part for part in parts if not part.isdigit()), all_keys(schema)
         same_leaf = [known for known in keys if known.rpartition(".")[2] == parts[-1]]
-        nearest = same_leaf or get_close_matches(typed, keys, n=1, cutoff=0)
-        return f"unknown key {key!r}. Did you mean {nearest[0]!r}?"
+        return f"unknown key {key!r}. Did you mean {SYNONYMS.get(typed) or nearest(typed, same_leaf or keys)!r}?"
     if fault["type"] == "missing":
         return f"{key} is not set"
     if fault["type"] == "value_error":

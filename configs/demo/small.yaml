@@ -11,8 +11,9 @@ model:
   max_pixels: 147456
 held_out: {words: 120, charts: 40, pairs: 40, videos: 40}
 stage1:
-  rows: {words: 2700, charts: 500}
+  rows: {words: 2100, charts: 380}
+  captions: true
   changes: {batch_size: 8, lr: 1.0e-3, min_lr: 1.0e-4}
 stage2:
-  rows: {words: 400, charts: 240, pairs: 240, videos: 240}
+  rows: {words: 160, charts: 96, pairs: 112, videos: 112}
   changes: {batch_size: 8, lr: 1.0e-4, part_lr: {mergers: 2.0e-4}}

@@ -4,7 +4,9 @@ import re
 from typing import Any
 
 TTR_TENSOR = r"(value_weight|ridge_rho|value_conv_weight)$"
-TO_OUR_NAMES = {rf"(merger|merger_list\.\d+)\.{name}$": rf"\1.compressor.{name}" for name in TTR_TENSOR[1:-2].split("|")}
+TO_OUR_NAMES = {
+    rf"(merger|merger_list\.\d+)\.{name}$": rf"\1.compressor.{name}" for name in TTR_TENSOR[1:-2].split("|")
+}
 RIDGE_KEYS = {"merger_ttr_ridge_floor": "ridge_floor", "merger_ttr_ridge_init": "ridge_init"}
 
 

@@ -68,7 +68,9 @@ class ModelSource:
         except ValueError as error:
             if self.checkpoint is None:
                 raise
-            raise ValueError(f"{self.name} holds only what trained, and needs the model it began from. {error}") from None
+            raise ValueError(
+                f"{self.name} holds only what trained, and needs the model it began from. {error}"
+            ) from None
 
     @cached_property
     def config(self) -> MergerVLConfig:
@@ -84,7 +86,9 @@ class ModelSource:
     def pixels(self) -> Pixels:
         vision = self.config.vision_config
         pixels = read_pixels(self.folder(weights=False), vision.patch_size * vision.spatial_merge_size)
-        return replace(pixels, resolution=Resolution(**self.checkpoint.info["resolution"])) if self.checkpoint else pixels
+        return (
+            replace(pixels, resolution=Resolution(**self.checkpoint.info["resolution"])) if self.checkpoint else pixels
+        )
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

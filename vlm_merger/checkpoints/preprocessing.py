@@ -26,7 +26,8 @@ def read_pixels(folder: Path, block: int) -> Pixels:
     """What a folder's processor files do not say is Qwen3-VL's. `block` is a block's side in pixels."""
     joint = read_json(folder / "processor_config.json") if (folder / "processor_config.json").exists() else {}
     images, videos = (
-        joint.get(part) or (read_json(folder / name) if (folder / name).exists() else {}) for part, name in FILES.items()
+        joint.get(part) or (read_json(folder / name) if (folder / name).exists() else {})
+        for part, name in FILES.items()
     )
     image_size, video_size = images.get("size") or {}, videos.get("size") or {}
     stated = {
@@ -49,7 +50,9 @@ def load_tokenizer(folder: Path) -> Any:
     # Given a config, AutoTokenizer does not look for the model's, which may be remote code.
     config = PreTrainedConfig()
     tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in chat.CONTROL_TOKENS], special_tokens=True)
+    tokenizer.add_tokens(
+        [AddedToken(t, special=True, normalized=False) for t in chat.CONTROL_TOKENS], special_tokens=True
+    )
     pieces = [chat.TURN_START, "user\nOne, two", chat.TURN_END]
     apart = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
     if apart != tokenizer.encode("".join(pieces), add_special_tokens=False):

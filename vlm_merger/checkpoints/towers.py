@@ -84,7 +84,9 @@ def from_siglip(model: Any) -> Vision:
         for part in ("weight", "bias"):
             theirs, ours = f"encoder.layers.{layer}", f"blocks.{layer}"
             weights |= {f"{ours}.{new}.{part}": source[f"{theirs}.{old}.{part}"] for old, new in SIGLIP_NAMES.items()}
-            weights[f"{ours}.attn.qkv.{part}"] = torch.cat([source[f"{theirs}.self_attn.{x}_proj.{part}"] for x in "qkv"])
+            weights[f"{ours}.attn.qkv.{part}"] = torch.cat(
+                [source[f"{theirs}.self_attn.{x}_proj.{part}"] for x in "qkv"]
+            )
     shapes = {
         "depth": depth,
         "num_heads": config.num_attention_heads,

@@ -18,7 +18,9 @@ def prepare(
     out: OutFolder,
     media_root: Annotated[Path | None, Option(help="A folder, zip or tar. The default is each file's folder.")] = None,
     root: Annotated[Path | None, Option(help="Where a mixture's paths start. The default is its own folder.")] = None,
-    held_out: Annotated[float | None, Option(min=0, help="Rows of each source to hold out, or a share below 1.")] = None,
+    held_out: Annotated[
+        float | None, Option(min=0, help="Rows of each source to hold out, or a share below 1.")
+    ] = None,
     seed: Annotated[int | None, Option(min=0, max=2**32 - 1, help="For drawing and shuffling rows.")] = None,
     decode: Annotated[bool, Option("--decode", help="Decode the media, and not only their headers.")] = False,
     strict: Annotated[bool, Option("--strict", help="Fail on the first bad row.")] = False,
@@ -75,7 +77,11 @@ def show(
     if as_json:
         shared.print_json(facts)
     else:
-        terminal.print("{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧".format(**facts))
+        terminal.print(
+            "{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧".format(
+                **facts
+            )
+        )
         if layout.shortened:
             terminal.print(f"To fit {max_length:,} tokens it lost {' and '.join(layout.shortened)}.")
         terminal.print(marked(encoded, encoder.tokenizer))
@@ -87,10 +93,11 @@ def synth(
     rows: Annotated[int, Option(min=1, help="Training rows.")],
     out: OutFolder,
     held_out: Annotated[int | None, Option(min=1, help="Held-out rows. The default is a tenth as many.")] = None,
+    captions: Annotated[bool, Option("--captions", help="Descriptions in place of questions.")] = False,
     seed: int = 0,
 ) -> None:
     """Make a seeded synthetic set, already prepared."""
     from vlm_merger.data.report import render
     from vlm_merger.data.synth import synthesise
 
-    terminal.print(render(synthesise(kind, rows, out, held_out, seed)))
+    terminal.print(render(synthesise(kind, rows, out, held_out, seed, captions)))

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, Model, OutFolder, Trust
+from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
 
 
@@ -51,13 +52,16 @@ def assemble(
 
 def train(
     config: Annotated[str, Argument(help="A YAML file, or a shipped config such as stage1.")],
-    overrides: Annotated[list[str] | None, Argument(help="key=value, such as steps=100 or video.max_frames=32.")] = None,
+    overrides: Annotated[
+        list[str] | None, Argument(help="key=value, such as steps=100 or video.max_frames=32.")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Estimate tokens, memory and hours; load no weights.")] = False,
     gpu: Annotated[str, Option(help="The kind of GPU, for --dry-run.")] = "H100",
     gpus: Annotated[int, Option(min=1, help="The number of GPUs, for --dry-run.")] = 8,
     as_json: Json = False,
 ) -> None:
     """Run a training stage. The same command again resumes it."""
+    die_with_launcher()  # before the slow imports
     from vlm_merger.training import forecast
     from vlm_merger.training import train as training
     from vlm_merger.training.config import load_config

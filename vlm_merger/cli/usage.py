@@ -69,7 +69,7 @@ def evaluate(
         store = scoring.evaluation_split(data, split and split.value, media_root)
         result = scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
     else:
-        result = benchmarks.run_tasks(load, tasks or "", include_path, limit, batch_size)
+        result = benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size)
     write_json(out, result)
     terminal.print(scoring.render(result) if data else benchmarks.render(result))
 
@@ -78,7 +78,9 @@ def budget(
     image: Annotated[str | None, Option(help="WxH.")] = None,
     video: Annotated[str | None, Option(help="WxHxFRAMES, where FRAMES are those sampled.")] = None,
     data: Annotated[str | None, Option(help="A prepared data set.")] = None,
-    model: Annotated[str | None, Option(help="Take the shapes and caps from here. The default is the 4B recipe.")] = None,
+    model: Annotated[
+        str | None, Option(help="Take the shapes and caps from here. The default is the 4B recipe.")
+    ] = None,
     size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated; default 2, 3 and 4.")] = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,

@@ -33,7 +33,9 @@ class Workload:
 def parse_size(text: str, kind: Kind, fps: float) -> Media:
     """WxH, or WxHxFRAMES for a video at `fps`."""
     form = "WxH, such as 1152x1152" if kind == "image" else "WxHxFRAMES, such as 1920x1080x64"
-    numbers = [int(piece) if re.fullmatch(r"[0-9]{1,9}", piece) else 0 for piece in re.split(r"\s*[xX×]\s*", text.strip())]
+    numbers = [
+        int(piece) if re.fullmatch(r"[0-9]{1,9}", piece) else 0 for piece in re.split(r"\s*[xX×]\s*", text.strip())
+    ]
     if len(numbers) != (2 if kind == "image" else 3) or 0 in numbers:
         raise ValueError(f"--{kind} takes {form}, not {text!r}.")
     width, height, frames = [*numbers, 1][:3]
@@ -72,7 +74,10 @@ def measure(workload: Workload, shapes: Shapes, resolution: Resolution) -> dict[
 
 
 def budget(
-    workload: Workload, model: Shapes = Shapes(), resolution: Resolution = Resolution(), sizes: Sequence[int] = (2, 3, 4)  # noqa: B008
+    workload: Workload,
+    model: Shapes = Shapes(),
+    resolution: Resolution = Resolution(),
+    sizes: Sequence[int] = (2, 3, 4),  # noqa: B008
 ) -> list[dict[str, Any]]:
     rows = [measure(workload, shapes, resolution) for shapes in arms(model, sizes)]
     if not rows[0]["visual_tokens"]:

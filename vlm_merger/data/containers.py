@@ -1,6 +1,7 @@
 """Finds a source's annotation files, and reads the rows of each by its content."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,20 +20,21 @@ OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([
 HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:/(.+))?")
 
 
-def find_files(source: str, start: Path) -> tuple[list[Path], Path]:
-    """The files of a path, folder, glob or hub id, and the folder that their media paths start from by default."""
-    path = start / Path(source).expanduser()
-    if path.is_file():
-        return [path], path.parent
-    if path.is_dir():
-        return files_in(path), path
-    if matches := [Path(name) for name in sorted(glob.glob(str(path), recursive=True), key=natural_order)]:
-        return [file for match in matches for file in ([match] if match.is_file() else files_in(match))], matches[0].parent
+def find_files(source: str, start: Path) -> list[tuple[Path, Path]]:
+    """The files of a path, folder, glob or hub id, each with the folder that its media paths start from by default."""
+    pattern = os.path.expanduser(source)
+    path = start / pattern
+    matches = [path] if path.exists() else [start / name for name in glob.glob(pattern, root_dir=start, recursive=True)]
+    if matches:
+        found = [(match, files_in(match)) if match.is_dir() else (match.parent, [match]) for match in matches]
+        return sorted(
+            ((file, root) for root, files in found for file in files), key=lambda pair: natural_order(str(pair[0]))
+        )
     hub = HUB_ID.fullmatch(source)
     looks_local = (start / source.partition("/")[0]).exists() or any(source.endswith(kind) for kind in PREFERENCE)
     if hub and (source.startswith("hf://") or not looks_local):
         folder = download(hub[1], hub[2])
-        return find_files(hub[2] or ".", folder)[0], folder
+        return [(file, folder) for file, _ in find_files(f"./{hub[2] or ''}", folder)]
     raise ValueError(f"{path} does not exist.")
 
 
@@ -47,7 +49,9 @@ def download(repository: str, pattern: str | None) -> Path:
 
 
 def files_in(folder: Path) -> list[Path]:
-    names = [name for name in glob.iglob("**/*.*", root_dir=folder, recursive=True) if name.endswith(sum(PREFERENCE, ()))]
+    names = [
+        name for name in glob.iglob("**/*.*", root_dir=folder, recursive=True) if name.endswith(sum(PREFERENCE, ()))
+    ]
     names = sorted((name for name in names if not NOT_ROWS.search(Path(name).name)), key=natural_order)
     chosen = next((found for kind in PREFERENCE if (found := [name for name in names if name.endswith(kind)])), [])
     if not chosen:

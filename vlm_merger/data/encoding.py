@@ -102,7 +102,9 @@ class Encoder:
         views = [view_of(media, resolution, self.patch * self.size) for media in sample.media]
         grids = [view.grid(self.patch) for view in views]
         # No frame is later than the video's end, so no time marker is longer than this one.
-        times = [[m.frames / m.fps] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)]
+        times = [
+            [m.frames / m.fps] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)
+        ]
         spans = self._spans(sample, grids, times, prompt=False)
         supervised = sum(len(span.ids) for span in spans if span.supervised)
         return Layout(sample, views, grids, sum(len(span.ids) for span in spans), supervised)

@@ -111,7 +111,9 @@ class Reader:
             count = Resolution().frame_count(media.frames, media.fps)
         self.decode(media, count, lambda frame: None)
 
-    def decode(self, media: Media, count: int, shrink: Callable[[np.ndarray], Result]) -> tuple[list[Result], list[float]]:
+    def decode(
+        self, media: Media, count: int, shrink: Callable[[np.ndarray], Result]
+    ) -> tuple[list[Result], list[float]]:
         """Up to `count` evenly spaced frames, and their times. Each [H,W,3] frame is shrunk before the next is read."""
         if media.kind == "image" or media.stills:
             indices, frames = spread(len(media.places), count), []

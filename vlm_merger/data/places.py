@@ -39,11 +39,12 @@ class Roots:
 
     def open(self, place: Place) -> str | IO[bytes]:
         """A path, or the bytes in memory."""
-        file = self.file_of(place)
-        if file is None:
+        if "data" in place:  # at hand already
+            data = place["data"]
+        elif (file := self.file_of(place)) is None:
             data = base64.b64decode(place["base64"])
         elif "cell" in place:
-            data = place.get("data") or read_cell(Path(file), place["cell"])
+            data = read_cell(Path(file), place["cell"])
         elif "offset" in place:
             data = read_member(Path(file), place)
         elif os.path.getsize(file):  # zero for pipes and devices too, which must not be opened

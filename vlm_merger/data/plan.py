@@ -30,7 +30,13 @@ class Plan:
     """
 
     def __init__(
-        self, rows: int, batch_size: int, seed: int, window: int = 0, group: int = 16, cost: Callable[[int], float] = float
+        self,
+        rows: int,
+        batch_size: int,
+        seed: int,
+        window: int = 0,
+        group: int = 16,
+        cost: Callable[[int], float] = float,
     ) -> None:
         self.rows, self.batch_size, self.seed, self.window, self.cost = rows, batch_size, seed, window, cost
         self.group = math.gcd(group, batch_size)

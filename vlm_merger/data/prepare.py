@@ -55,7 +55,9 @@ class TooLittleLeft(ValueError):
 def mixture_of(inputs: Sequence[str], root: Path | None = None) -> tuple[Mixture, Path]:
     """A mixture file or plain sources, and the folder that their relative paths start from."""
     shipped = {path.stem for path in (CONFIGS / "data").glob("*.yaml")}
-    files = [name for name in inputs if name.endswith((".yaml", ".yml")) or (name in shipped and not os.path.exists(name))]
+    files = [
+        name for name in inputs if name.endswith((".yaml", ".yml")) or (name in shipped and not os.path.exists(name))
+    ]
     if not files:
         return Mixture(sources=[Source(path=name) for name in dict.fromkeys(inputs)], shuffle=False), root or Path()
     if len(inputs) > 1:
@@ -99,15 +101,16 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
     return report
 
 
-def locate(source: Source, start: Path, options: Options) -> tuple[list[Path], Path]:
-    files, folder = find_files(source.path, start)
-    root = start / Path(source.media_root).expanduser() if source.media_root else options.media_root or folder
-    if not root.exists():
+def locate(source: Source, start: Path, options: Options) -> list[tuple[Path, Path]]:
+    """Each of the source's files, with its media root."""
+    root = start / Path(source.media_root).expanduser() if source.media_root else options.media_root
+    files = find_files(source.path, start)
+    if root and not root.exists():
         raise ValueError(f"The media root {root} of {source.label} does not exist.")
-    return files, Path(os.path.abspath(root))
+    return [(file, Path(os.path.abspath(root or folder))) for file, folder in files]
 
 
-def scan_all(mixture: Mixture, located: list[tuple[list[Path], Path]], out: Path, options: Options) -> Scanned:
+def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path, options: Options) -> Scanned:
     scanned, workers = Scanned(rejected=[[] for _ in located]), options.workers or available_cores()
     (out / "parts").mkdir(exist_ok=True)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
@@ -124,8 +127,8 @@ def scan_all(mixture: Mixture, located: list[tuple[list[Path], Path]], out: Path
     try:
         with progress_bar() as progress:
             task = progress.add_task("Checking", total=None)
-            for number, (source, (files, root)) in enumerate(zip(mixture.sources, located, strict=True)):
-                for position, file in enumerate(files):
+            for number, (source, files) in enumerate(zip(mixture.sources, located, strict=True)):
+                for position, (file, root) in enumerate(files):
                     roots = Roots(root, file.parent, out / "downloads")
                     parts = scanner.scan(file, roots, (number, position), partial(finished, number, file))
                     scanned.parts += parts
@@ -140,7 +143,9 @@ def scan_all(mixture: Mixture, located: list[tuple[list[Path], Path]], out: Path
     return scanned
 
 
-def draw_all(mixture: Mixture, scanned: Scanned, options: Options) -> tuple[dict[str, np.ndarray], list[Any], list[str]]:
+def draw_all(
+    mixture: Mixture, scanned: Scanned, options: Options
+) -> tuple[dict[str, np.ndarray], list[Any], list[str]]:
     """Each split as (part, offset) pairs [rows,2]; a summary of each source; and why the set is unusable, if it is."""
     drawn: dict[str, list[np.ndarray]] = {"train": [], "held_out": []}
     summaries, faults = [], []

@@ -35,7 +35,9 @@ def describe_rows(parts: list[Path], index: np.ndarray) -> dict[str, Any]:
     lengths: Counter[int] = Counter()
     untagged = 0
     index = index[np.argsort(index[:, 0], kind="stable")]
-    for part, offsets in zip(parts, np.split(index[:, 1], np.searchsorted(index[:, 0], range(1, len(parts)))), strict=True):
+    for part, offsets in zip(
+        parts, np.split(index[:, 1], np.searchsorted(index[:, 0], range(1, len(parts)))), strict=True
+    ):
         table = read_part(part).select(["modality", "characters", "untagged"]).take(offsets)
         modalities.update(table["modality"].to_pylist())
         lengths.update(1 << max(5, (length - 1).bit_length()) for length in table["characters"].to_pylist())
@@ -67,5 +69,7 @@ def render(report: dict[str, Any]) -> RenderableType:
         lines.append("Characters of text a row:")
         most = max(bar["rows"] for bar in report["lengths"])
         for bar in report["lengths"]:
-            lines.append(f"  ≤ {bar['characters_up_to']:>9,} {'█' * round(30 * bar['rows'] / most):<30} {bar['rows']:,}")
+            lines.append(
+                f"  ≤ {bar['characters_up_to']:>9,} {'█' * round(30 * bar['rows'] / most):<30} {bar['rows']:,}"
+            )
     return Group(sources, *(Text(line) for line in lines))

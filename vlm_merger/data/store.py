@@ -39,7 +39,10 @@ def row_name(file: object, row: int, line: int | None) -> str:
 
 def remember(path: Path, home: Path) -> dict[str, str]:
     """A path that `recall` finds again after `home` has moved, with it or without it."""
-    return {"absolute": os.path.abspath(path), "relative": os.path.relpath(path.parent.resolve() / path.name, home.resolve())}
+    return {
+        "absolute": os.path.abspath(path),
+        "relative": os.path.relpath(path.parent.resolve() / path.name, home.resolve()),
+    }
 
 
 def recall(saved: dict[str, str], home: Path) -> Path:

@@ -3,7 +3,7 @@
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ Rounds = list[tuple[str, str]]
 
 @dataclass
 class Scene:
+    caption: str
     rounds: Rounds
     pictures: list[Image.Image]
     video: bool = False
@@ -47,8 +48,8 @@ def card(rng: random.Random, lines: list[str], colour: str) -> Image.Image:
 
 def words(rng: random.Random) -> Scene:
     colour, word, number = rng.choice(list(COLOURS)), rng.choice(WORDS), str(rng.randint(100, 999))
-    rounds = [("What colour is it?", colour), ("What is the word?", word), ("What is the number?", number)]
-    return Scene(rounds, [card(rng, [word, number], colour)])
+    rounds = [("What colour?", colour), ("What word?", word), ("What number?", number)]
+    return Scene(f"{colour} {word} {number}", rounds, [card(rng, [word, number], colour)])
 
 
 def charts(rng: random.Random) -> Scene:
@@ -60,24 +61,31 @@ def charts(rng: random.Random) -> Scene:
     for place, colour, height in zip(rng.sample(range(bars), bars), colours, heights, strict=True):
         draw.rectangle((10 + place * slot, 92 - height, 2 + (place + 1) * slot, 92), fill=COLOURS[colour])
     draw.line([(4, 2), (4, 93), (WIDTH - 4, 93)], fill="grey")
-    return Scene([("Which bar is tallest?", colours[0]), ("How many bars are there?", str(bars))], [picture])
+    rounds = [("Which bar is tallest?", colours[0]), ("How many bars?", str(bars))]
+    return Scene(f"{bars} bars, {colours[0]} tallest", rounds, [picture])
 
 
-def two_cards(rng: random.Random, questions: tuple[str, str]) -> tuple[Rounds, list[Image.Image]]:
+def two_cards(rng: random.Random, questions: tuple[str, str]) -> Scene:
     shown = rng.sample(WORDS, 2)
-    return list(zip(questions, shown, strict=True)), [card(rng, [word], rng.choice(list(COLOURS))) for word in shown]
+    cards = [card(rng, [word, str(rng.randint(100, 999))], rng.choice(list(COLOURS))) for word in shown]
+    return Scene(", then ".join(shown), list(zip(questions, shown, strict=True)), cards)
 
 
 def pairs(rng: random.Random) -> Scene:
-    return Scene(*two_cards(rng, ("What is the word in the first picture?", "What is the word in the second picture?")))
+    return two_cards(rng, ("What is the first word?", "What is the second word?"))
 
 
 def videos(rng: random.Random) -> Scene:
-    rounds, cards = two_cards(rng, ("Which word comes first?", "Which word comes last?"))
-    return Scene(rounds, [picture for picture in cards for _ in range(FPS * SECONDS // 2)], video=True)
+    scene = two_cards(rng, ("Which word comes first?", "Which word comes last?"))
+    return replace(scene, pictures=[card for card in scene.pictures for _ in range(FPS * SECONDS // 2)], video=True)
 
 
-KINDS: dict[str, Callable[[random.Random], Scene]] = {"words": words, "charts": charts, "pairs": pairs, "videos": videos}
+KINDS: dict[str, Callable[[random.Random], Scene]] = {
+    "words": words,
+    "charts": charts,
+    "pairs": pairs,
+    "videos": videos,
+}
 
 
 def write_video(path: Path, frames: list[Image.Image], fps: int = FPS) -> None:
@@ -109,10 +117,13 @@ def sources_of(folder: Path, name: str, **amount: Any) -> list[Source]:
     return [train, Source(path=str(folder / "held_out.jsonl"), name=name, split="held_out")]
 
 
-def synthesise(kind: str, rows: int, out: Path, held_out: int | None = None, seed: int = 0) -> dict[str, Any]:
+def synthesise(
+    kind: str, rows: int, out: Path, held_out: int | None = None, seed: int = 0, captions: bool = False
+) -> dict[str, Any]:
     """Writes train.jsonl, held_out.jsonl and media/, and prepares them in the same folder. Returns the report.
 
-    A training row asks all of its scene's questions; a held-out row asks one.
+    A training row asks all of its scene's questions; a held-out row asks one. With `captions`, a row asks
+    only for a description, as the first stage's data does.
     """
     if kind not in KINDS:
         raise ValueError(f"Unknown kind {kind!r}. Choose from {', '.join(KINDS)}.")
@@ -123,8 +134,7 @@ def synthesise(kind: str, rows: int, out: Path, held_out: int | None = None, see
                 for number in range(count):
                     rng = random.Random(f"{kind} {seed} {split} {number}")
                     scene = KINDS[kind](rng)
-                    rounds = rng.sample(scene.rounds, len(scene.rounds))
-                    if split == "held_out":
-                        rounds = [scene.rounds[number % len(rounds)]]
+                    asked = [("Describe.", scene.caption)] if captions else scene.rounds
+                    rounds = rng.sample(asked, len(asked)) if split == "train" else [asked[number % len(asked)]]
                     file.write(write_row(scene, rounds, folder, f"{split}-{number}"))
     return prepare(Mixture(sources=sources_of(out, kind), shuffle=False), Path(), out)

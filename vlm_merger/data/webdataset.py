@@ -61,4 +61,6 @@ def rows_of(shard: tarfile.TarFile, name: str, members: list[tarfile.TarInfo]) -
     prompts, captions = content.get("prompts"), content["captions"]
     if not (isinstance(prompts, list) and isinstance(captions, list) and len(prompts) == len(captions) == len(images)):
         raise BadRow("tags and media differ", f"{note.name} needs a prompt and a caption for {len(images)} pictures")
-    return [{"query": q, "response": a, "images": [image]} for q, a, image in zip(prompts, captions, images, strict=True)]
+    return [
+        {"query": q, "response": a, "images": [image]} for q, a, image in zip(prompts, captions, images, strict=True)
+    ]

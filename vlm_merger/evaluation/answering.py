@@ -1,6 +1,6 @@
 """Greedy answers to conversations, in batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Kind, Media, Sample, Turn
 
+BATCH_TOKENS = 32_768  # padding included
 PIXEL_KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
 
 
@@ -47,6 +48,19 @@ def question_about(text: str, images: Sequence[str] = (), videos: Sequence[str] 
     return Sample([Turn("user", [*[None] * len(media), text])], [Reader().measure(item) for item in media])
 
 
+def batches(prompts: Iterator[tuple[Any, Encoded]], size: int) -> Iterator[list[tuple[Any, Encoded]]]:
+    """Each prompt comes with a tag of the caller's."""
+    batch: list[tuple[Any, Encoded]] = []
+    for item in prompts:
+        longest = max(len(prompt.input_ids) for _, prompt in [*batch, item])
+        if batch and (len(batch) == size or longest * (len(batch) + 1) > BATCH_TOKENS):
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
+
+
 class Answerer:
     def __init__(
         self, source: ModelSource, dtype: torch.dtype | None = None, device: str | None = None, **resolution: Any
@@ -56,7 +70,9 @@ class Answerer:
         self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self.end = self.encoder.ids[chat.TURN_END]
         # A source's own settings may sample, or penalise repeats.
-        self.model.generation_config = GenerationConfig(eos_token_id=self.end, pad_token_id=self.encoder.tokenizer.pad_token_id)
+        self.model.generation_config = GenerationConfig(
+            eos_token_id=self.end, pad_token_id=self.encoder.tokenizer.pad_token_id
+        )
 
     def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
         return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)

@@ -15,13 +15,12 @@ from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Row, Store
-from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.answering import Answerer, batches
 from vlm_merger.evaluation.metrics import METRICS
 from vlm_merger.model.sizing import spread
 from vlm_merger.terminal import log, progress_bar
 
 FORMAT_VERSION = 1
-BATCH_TOKENS = 32_768  # padding included
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,13 @@ def answer_all(answerer: Answerer, rows: list[Row], protocol: Protocol, title: s
         for row in progress.track(rows, description=title):
             for turn in row.sample.answers:
                 question, reference = row.sample.turns[turn - 1].text, row.sample.turns[turn].text
-                record = {"row": row.name, "turn": turn, "source": row.source, "question": question, "reference": reference}
+                record = {
+                    "row": row.name,
+                    "turn": turn,
+                    "source": row.source,
+                    "question": question,
+                    "reference": reference,
+                }
                 records.append(record := record | {"answer": None, "visual_tokens": 0} | dict.fromkeys(METRICS, 0.0))
                 try:
                     yield record, answerer.encode(row.sample.first(turn), Reader(row.roots))
@@ -123,15 +128,3 @@ def answer_all(answerer: Answerer, rows: list[Row], protocol: Protocol, title: s
                 record |= {"answer": answer, "visual_tokens": int((prompt.types != TEXT).sum())}
                 record |= {name: metric(answer, record["reference"]) for name, metric in METRICS.items()}
     return records
-
-
-def batches(prompts: Iterator[tuple[Any, Encoded]], size: int) -> Iterator[list[tuple[Any, Encoded]]]:
-    batch: list[tuple[Any, Encoded]] = []
-    for item in prompts:
-        longest = max(len(prompt.input_ids) for _, prompt in [*batch, item])
-        if batch and (len(batch) == size or longest * (len(batch) + 1) > BATCH_TOKENS):
-            yield batch
-            batch = []
-        batch.append(item)
-    if batch:
-        yield batch

@@ -17,7 +17,11 @@ from .tower import Tower
 
 def require_exact_weights(source: object, info: dict[str, Any]) -> None:
     """transformers only warns when it leaves a weight random or unused. `info` is its loading info."""
-    for key, fault in [("missing_keys", "lacks"), ("unexpected_keys", "has unused"), ("mismatched_keys", "has ill-shaped")]:
+    for key, fault in [
+        ("missing_keys", "lacks"),
+        ("unexpected_keys", "has unused"),
+        ("mismatched_keys", "has ill-shaped"),
+    ]:
         if names := sorted(map(str, info[key])):
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
             raise ValueError(f"{source} {fault} weights: {', '.join(names[:4])}{more}. They do not fit its config.")

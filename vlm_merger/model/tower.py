@@ -6,19 +6,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.qwen3_vl.modeling_qwen3_vl import (
     Qwen3VLVisionModel,
-    Qwen3VLVisionPatchEmbed,
     Qwen3VLVisionRotaryEmbedding,
 )
 
 from .merger import Merger, MergerSpec, build_mergers
 
 
-class LinearPatchEmbed(Qwen3VLVisionPatchEmbed):
-    """The kernel covers exactly one patch, so the Conv3d is a linear, which is several times faster."""
+class PatchProjection(nn.Conv3d):
+    """The kernel covers exactly one patch, so the convolution is a linear, which is several times faster."""
 
     def forward(self, patches: Tensor) -> Tensor:
-        weight = self.proj.weight
-        return F.linear(patches.to(weight.dtype), weight.flatten(1), self.proj.bias)
+        """[N,3,2,p,p] → [N,d]."""
+        return F.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
 
 
 class NoRotation(nn.Module):
@@ -30,7 +29,8 @@ class NoRotation(nn.Module):
 class Tower(Qwen3VLVisionModel):
     def __init__(self, config: Any, spec: MergerSpec, rope: bool) -> None:
         super().__init__(config)
-        self.patch_embed = LinearPatchEmbed(config)
+        stock = self.patch_embed.proj
+        self.patch_embed.proj = PatchProjection(stock.in_channels, stock.out_channels, stock.kernel_size, stock.stride)
         self.merger, *deepstack = build_mergers(spec, config)
         self.deepstack_merger_list = nn.ModuleList(deepstack)
         for name, child in list(self.named_children()):  # its name differs between transformers releases

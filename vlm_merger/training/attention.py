@@ -35,7 +35,9 @@ def by_runs(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def backend(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, scale: float) -> Tensor:
         runs = [(len(list(run)), length) for length, run in groupby(segments.lengths)]
         pieces = zip(runs, *(x.split([count * length for count, length in runs]) for x in (q, k, v)), strict=True)
-        results = [attend(*(x.unflatten(0, shape).transpose(1, 2) for x in qkv), causal, scale) for shape, *qkv in pieces]
+        results = [
+            attend(*(x.unflatten(0, shape).transpose(1, 2) for x in qkv), causal, scale) for shape, *qkv in pieces
+        ]
         return torch.cat([result.transpose(1, 2).flatten(0, 1) for result in results])
 
     return backend
@@ -74,11 +76,24 @@ def flash(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, sca
     return flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, softmax_scale=scale, causal=causal)
 
 
-BACKENDS: dict[str, Callable[..., Tensor]] = {"sdpa": by_runs(sdpa), "eager": by_runs(eager), "varlen": varlen, "flash": flash}
+BACKENDS: dict[str, Callable[..., Tensor]] = {
+    "sdpa": by_runs(sdpa),
+    "eager": by_runs(eager),
+    "varlen": varlen,
+    "flash": flash,
+}
 
 
 def attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, *, segments: Segments, scaling: float, **kwargs: Any
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None,
+    *,
+    segments: Segments,
+    scaling: float,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """transformers' interface: [1,heads,L,e] → [1,L,heads,e]."""
     if kwargs.get("dropout"):

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.data import limits
@@ -73,7 +82,8 @@ class Recipe(Settings):
     balance: Balance = Balance()
     seed: int = Field(0, ge=0, lt=2**32)
     dtype: Annotated[
-        Literal["bfloat16", "float32"], BeforeValidator(lambda name: {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name))
+        Literal["bfloat16", "float32"],
+        BeforeValidator(lambda name: {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name)),
     ] = "bfloat16"
 
     @model_validator(mode="after")
@@ -99,7 +109,9 @@ class StageConfig(Recipe):
     zero: int = Field(1, ge=1, le=3)
     deepspeed: str | None = None
     pack_tokens: PositiveInt = 16_384
-    checkpoint_layers: Annotated[Literal["auto", "all"], Tag("<word>")] | Annotated[NonNegativeInt, Tag("<number>")] = "auto"
+    checkpoint_layers: Annotated[Literal["auto", "all"], Tag("<word>")] | Annotated[NonNegativeInt, Tag("<number>")] = (
+        "auto"
+    )
     attention: Attention = "auto"
     ttr_kernel: Kernel = "fused"
     workers: NonNegativeInt | None = None

@@ -85,7 +85,9 @@ class Job:
             raise ValueError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
         too_long = [row.name for row, layout in self.survey if layout is None]
         if 2 * len(too_long) > len(self.survey):
-            raise ValueError(f"Most rows do not fit max_length={config.max_length}, {too_long[0]} among them. Raise it.")
+            raise ValueError(
+                f"Most rows do not fit max_length={config.max_length}, {too_long[0]} among them. Raise it."
+            )
         for extra in [*config.report_to, *{config.video.backend} - {"pyav"}]:
             if not find_spec(extra):
                 raise ValueError(f"{extra} is not installed. In the checkout, run: pip install '.[{extra}]'")

@@ -74,7 +74,8 @@ class Memory:
         kept_values = 2 * (1 + len(vision.deepstack_visual_indexes)) + vision.depth * ("vision" in self.config.train)
         tower = patch_values * (24 + 12 * self.width)  # one block at work
         layers = tokens * (
-            (text.num_hidden_layers - recomputed + 1) * self.layer_activations + recomputed * self.width * text.hidden_size
+            (text.num_hidden_layers - recomputed + 1) * self.layer_activations
+            + recomputed * self.width * text.hidden_size
         )
         logits = text.vocab_size * (min(tokens, CHUNK) * (8 + self.width) + self.width * text.hidden_size)
         update = (4 + self.width) * self.trainable / self.ranks  # the gradient's float32 copy

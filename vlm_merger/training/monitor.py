@@ -44,7 +44,9 @@ class Monitor:
         if self.counts["steps were not finite"] < self.job.config.max_bad_steps:
             return None
         advice = "To leave such steps out, raise max_bad_steps."
-        return f"The {what} of step {step} is not finite; the weights are untouched. Its rows: {'; '.join(rows)}. {advice}"
+        return (
+            f"The {what} of step {step} is not finite; the weights are untouched. Its rows: {'; '.join(rows)}. {advice}"
+        )
 
     def record(self, metrics: dict[str, Any]) -> None:
         self.count(metrics)
@@ -60,7 +62,10 @@ class Monitor:
         if "not_finite" in metrics:
             log.print(f"step {step}: not finite, and left out. Its rows: {'; '.join(metrics['not_finite'])}")
         if "validation" in metrics:
-            log.print(f"step {step}: validation loss " + ", ".join(f"{k} {number(v)}" for k, v in metrics["validation"].items()))
+            log.print(
+                f"step {step}: validation loss "
+                + ", ".join(f"{k} {number(v)}" for k, v in metrics["validation"].items())
+            )
         self.recent.append(metrics["seconds"])
         if step == self.job.steps or time.monotonic() - self.printed > SECONDS_BETWEEN_LINES:
             self.printed = time.monotonic()

@@ -14,9 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from vlm_merger.processes import available_cores, die_with_parent
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+from vlm_merger.processes import STOP_SIGNALS, available_cores, die_with_parent
 
 
 @dataclass(frozen=True)
@@ -28,9 +26,13 @@ class Ranks:
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        rank, local, count = (int(os.environ.get(key, n)) for key, n in [("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", 1)])
+        rank, local, count = (
+            int(os.environ.get(key, n)) for key, n in [("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", 1)]
+        )
         on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-        return cls(rank, count, on_node, torch.device("cuda", local) if torch.cuda.is_available() else torch.device("cpu"))
+        return cls(
+            rank, count, on_node, torch.device("cuda", local) if torch.cuda.is_available() else torch.device("cpu")
+        )
 
     @property
     def first(self) -> bool:
@@ -41,9 +43,7 @@ class Ranks:
 
         if dist.is_initialized():
             return
-        if "RANK" in os.environ:
-            die_with_parent()
-        else:
+        if "RANK" not in os.environ:
             with socket.socket() as probe:
                 probe.bind(("127.0.0.1", 0))
                 address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
@@ -92,23 +92,6 @@ class Ranks:
     def default_workers(self) -> int:
         """On a CPU the cores are better spent on the model."""
         return min(8, max(1, available_cores() // self.on_node - 1)) if self.device.type == "cuda" else 0
-
-
-class StopRequest:
-    """Notes SIGTERM and SIGUSR1 while it is entered, so that the step can end and be saved."""
-
-    received = False
-
-    def __enter__(self) -> "StopRequest":
-        self.previous = {number: signal.signal(number, self.note) for number in STOP_SIGNALS}
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self.previous.items():
-            signal.signal(number, handler)
-
-    def note(self, *signal_and_frame: object) -> None:
-        self.received = True
 
 
 def start_worker(number: int) -> None:

@@ -16,7 +16,9 @@ FORMAT_VERSION = 1
 def differences(before: Any, now: Any, key: str = "") -> list[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         # A key that only the newer release knows was at its default.
-        return [found for name in before for found in differences(before[name], now.get(name), f"{key}.{name}".lstrip("."))]
+        return [
+            found for name in before for found in differences(before[name], now.get(name), f"{key}.{name}".lstrip("."))
+        ]
     if before == now:
         return []
     return [f"the {key} is another" if key in ("model", "data") else f"{key} was {before} and is now {now}"]
@@ -48,7 +50,9 @@ def claim(out: Path, identity: dict[str, Any], config: StageConfig) -> None:
         require_same(out, read_versioned(out / "run.json", FORMAT_VERSION)["identity"], identity)
     elif checkpoint_folders(out) or any((out / name).exists() for name in ("config.json", "metrics.jsonl")):
         raise ValueError(f"{out} holds a model or another tool's run. Choose another out.")
-    write_json(out / "run.json", {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()})
+    write_json(
+        out / "run.json", {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()}
+    )
     for leftover in out.glob(".checkpoint-*"):
         shutil.rmtree(leftover)
 

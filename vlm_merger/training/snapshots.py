@@ -121,7 +121,9 @@ def load_optimizer(engine: Any, parameters: Parameters, checkpoint: Checkpoint, 
         parameter, tensor = parameters[name], tensor.to(ranks.device)
         if hasattr(parameter, "ds_tensor"):  # ZeRO-3's own setter fails on a shard that is padded
             size = parameter.ds_tensor.numel()
-            shard = F.pad(tensor.flatten(), (0, size * ranks.count - tensor.numel())).view(ranks.count, size)[ranks.rank]
+            shard = F.pad(tensor.flatten(), (0, size * ranks.count - tensor.numel())).view(ranks.count, size)[
+                ranks.rank
+            ]
             if moment:
                 zero.safe_set_local_optimizer_state(parameter, shard, moment)
             else:

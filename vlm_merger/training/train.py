@@ -3,9 +3,11 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import torch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from vlm_merger.checkpoints.loading import plain_name
 from vlm_merger.checkpoints.runs import Checkpoint, complete_checkpoints
@@ -15,6 +17,7 @@ from vlm_merger.data.scan import digest
 from vlm_merger.data.show import marked
 from vlm_merger.files import locked
 from vlm_merger.model.ttr import TTR
+from vlm_merger.processes import STOP_SIGNALS, handling
 from vlm_merger.terminal import log
 from vlm_merger.training import run_folder
 from vlm_merger.training.attention import choose_backend
@@ -25,7 +28,7 @@ from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.parts import choose_trainable
-from vlm_merger.training.ranks import Ranks, StopRequest
+from vlm_merger.training.ranks import Ranks
 
 SHOWN_CHARACTERS = 2000
 
@@ -40,9 +43,9 @@ def dry_run(config: StageConfig, gpu: str, gpus: int) -> dict[str, Any]:
 
 def train(config: StageConfig) -> None:
     """Every rank calls this."""
-    ranks, out = Ranks.from_environment(), Path(config.out)
+    ranks, out, stop = Ranks.from_environment(), Path(config.out), Event()
     deepspeed_settings(config)
-    with StopRequest() as stop, ExitStack() as held:
+    with handling(STOP_SIGNALS, lambda *_: stop.set()), ExitStack() as held:
         ranks.connect()
         with ranks.together():
             if ranks.first:
@@ -77,7 +80,7 @@ def agreed_checkpoint(out: Path, ranks: Ranks) -> Checkpoint | None:
     return newest
 
 
-def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: StopRequest) -> None:
+def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None:
     from vlm_merger.training import snapshots
     from vlm_merger.training.trainer import StageTrainer
 
@@ -97,6 +100,7 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: StopRequest) -
         os.environ.setdefault("WANDB_RUN_ID", digest(job.out.resolve(), job.identity))
         os.environ.setdefault("WANDB_RESUME", "allow")
     trainer = StageTrainer(PackedModel(vlm, job.preprocessing.pixels, backend), job, ranks, saved, resumed, stop)
+    unset_hf_deepspeed_config()  # or ZeRO-3 would shard the next model that this process loads
     say(
         ranks,
         f"{job.identity['merger']}: training {', '.join(config.train)} "
@@ -124,7 +128,11 @@ def show_first_sample(job: Job, step: int) -> None:
             continue
         text = marked(encoded, job.encoder.tokenizer)
         log.print(f"{row.name}, with the supervised part in ⟦ ⟧:")
-        log.print(text if len(text) <= SHOWN_CHARACTERS else text[: SHOWN_CHARACTERS // 2] + " … " + text[-SHOWN_CHARACTERS // 2 :])
+        log.print(
+            text
+            if len(text) <= SHOWN_CHARACTERS
+            else text[: SHOWN_CHARACTERS // 2] + " … " + text[-SHOWN_CHARACTERS // 2 :]
+        )
         return
 
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from threading import Event
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from vlm_merger.training.monitor import Monitor
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.packs import Pack, pack
 from vlm_merger.training.parts import build_optimizer, lr_factor
-from vlm_merger.training.ranks import Ranks, StopRequest, start_worker
+from vlm_merger.training.ranks import Ranks, start_worker
 from vlm_merger.training.run_folder import prune
 
 
@@ -58,7 +59,7 @@ class StageTrainer(Trainer):
         ranks: Ranks,
         saved: snapshots.Parameters,
         resumed: Checkpoint | None,
-        stop: StopRequest,
+        stop: Event,
     ) -> None:
         super().__init__(model=model, args=arguments(job, ranks), callbacks=[Hooks(self)])
         self.remove_callback(PrinterCallback)
@@ -93,7 +94,9 @@ class StageTrainer(Trainer):
     def get_train_dataloader(self) -> DataLoader[Share]:
         return self.loader(self.job.store, self.job.plan.rows_of, range(self.first_step, self.job.steps))
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Share], num_batches: int, device: Any) -> tuple[list[Share], None]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Share], num_batches: int, device: Any
+    ) -> tuple[list[Share], None]:
         self.step_began = time.perf_counter()
         share = next(epoch_iterator)
         self.waited = time.perf_counter() - self.step_began
@@ -105,7 +108,9 @@ class StageTrainer(Trainer):
     def training_step(self, engine: Any, share: Share, num_items_in_batch: Any = None) -> Tensor:
         step, config = self.state.global_step + 1, self.job.config
         counts = [(len(p.targets), len(p.input_ids), self.job.shapes.visual_tokens(p.grids)) for p in share.packs]
-        supervised, tokens, visual, skips = map(int, self.ranks.total(*map(sum, zip(*counts, strict=True)), len(share.skipped)))
+        supervised, tokens, visual, skips = map(
+            int, self.ranks.total(*map(sum, zip(*counts, strict=True)), len(share.skipped))
+        )
         skipped = [row for rows in self.ranks.gather(share.skipped) for row in rows] if skips else []
         if skipped and (fault := self.monitor.skip_fault(skipped)):
             self.give_up(fault)
@@ -117,7 +122,7 @@ class StageTrainer(Trainer):
             self.model.recomputed_layers = self.job.memory.layers_to_recompute(share.largest_pack, self.capacity)
             # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
             loss = self.update(engine, share.packs, self.ranks.count / supervised)
-        sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.received)
+        sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set())
         if supervised and engine.was_step_applied():
             metrics |= {"loss": sums[0], "grad_norm": float(engine.get_global_grad_norm())}
         elif supervised:
@@ -174,7 +179,9 @@ class StageTrainer(Trainer):
     def report_latest(self) -> None:
         """To TensorBoard and W&B."""
         logs = {key: value for key, value in self.latest.items() if isinstance(value, int | float) and key != "step"}
-        logs |= {f"eval_loss/{name}": loss for name, loss in self.latest.get("validation", {}).items() if loss is not None}
+        logs |= {
+            f"eval_loss/{name}": loss for name, loss in self.latest.get("validation", {}).items() if loss is not None
+        }
         self.callback_handler.on_log(self.args, self.state, self.control, logs)
 
     @torch.no_grad()

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OUT ?= runs/demo
+OLDEST := .venv/oldest-transformers
+
+.PHONY: install demo test lint
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/vlm-merger demo --out $(OUT)
+
+test: .venv/.developing
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# Exports are also tested on the oldest transformers that they support, which is kept apart.
+# decord has a Linux wheel only for x86-64.
+.venv/.developing: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(OLDEST) transformers==5.17.0
+	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/pip install --quiet decord
+	touch $@ .venv/.installed

@@ -1,0 +1,12 @@
+# The paper's second stage: 780K image, 200K multi-image and 400K video rows. Paths start at --root.
+# The counts come from the name of the authors' file; that the first and last are these two sets is inferred.
+# The rows are our own seeded draw. authors-stage2.yaml takes theirs.
+sources:
+  - name: LLaVA-NeXT
+    path: LLaVA-NeXT-Data/data
+  - name: M4-Instruct
+    path: M4-Instruct-Data/m4_instruct_annotations.json
+    count: 200000
+  - name: LLaVA-Video
+    path: LLaVA-Video-178K/*/*_processed.json  # each file's folder is its media root
+    count: 400000

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Usage: data_prep/download.sh (stage1 | stage2 | lists) ROOT
+# Fetches the paper's data into ROOT. It can be run again after a break. docs/data.md gives the disk needs.
+set -euo pipefail
+shopt -s nullglob
+PATH=$(dirname "$0")/../.venv/bin:$PATH
+root=${2:?give stage1, stage2 or lists, and a folder}
+
+fetch() { hf download --repo-type dataset --local-dir "$root/${1#*/}" "$@"; }
+
+case $1 in
+stage1) fetch liuhaotian/LLaVA-Pretrain ;;
+lists) fetch sihany/ttr_vl_data_jsonl ;;
+stage2)
+  fetch lmms-lab/LLaVA-NeXT-Data --include 'data/*'
+  fetch lmms-lab/M4-Instruct-Data
+  fetch lmms-lab/LLaVA-Video-178K
+  # Plain zips and parquet are read in place. A split zip has to be joined, and a tar.gz unpacked.
+  for first in "$root"/M4-Instruct-Data/*.z01; do
+    joined=${first%.z01}-joined.zip
+    [[ -e $joined ]] || { zip -s 0 "${first%.z01}.zip" --out "$root/joining.zip" && mv "$root/joining.zip" "$joined"; }
+  done
+  for archive in "$root"/LLaVA-Video-178K/*/*.tar.gz; do
+    [[ -e $archive.unpacked ]] || { tar -xf "$archive" -C "$(dirname "$archive")" && touch "$archive.unpacked"; }
+  done
+  ;;
+*) echo "Give stage1, stage2 or lists, not $1." >&2 && exit 1 ;;
+esac

@@ -1,0 +1,86 @@
+import os
+
+import pytest
+import torch
+
+from tests.helpers import chat, noise, prepared, write_clip, write_rows
+from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
+from vlm_merger.training.config import load_config
+from vlm_merger.training.train import train
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def stock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    write_random_qwen3_vl(folder, ["What is this? A red cat sat on the mat."])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(stock, tmp_path_factory):
+    """TTR+conv 3×3."""
+    folder = tmp_path_factory.mktemp("assembled") / "model"
+    assemble(Assembly(vision=str(stock)), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def encoder(model):
+    return ModelSource(str(model)).preprocessing.encoder()
+
+
+@pytest.fixture(scope="session")
+def media(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    for seed, (name, size) in enumerate({"a": (96, 48), "b": (100, 150), "c": (200, 90)}.items()):
+        noise(*size, seed).save(folder / f"{name}.png")
+    write_clip(folder / "clip.mp4", frames=25)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def mixed(media, tmp_path_factory):
+    """Ten prepared rows of every modality, whose answers differ widely in length."""
+    rows = [
+        chat("<image>What is this?", "A red cat.", images=["a.png"]),
+        chat("Hello", "The cat sat on the mat. " * 6),
+        chat("<image> or <video>?", "Both", images=["b.png"], videos=["clip.mp4"]),
+        chat("One", "1", "Two", "2", "Three", "3"),
+        chat("<video>What moves?", "Bars, from left to right.", videos=["clip.mp4"]),
+        chat("<image><image>Same?", "No", "And <image>?", "Not that either.", images=["a.png", "b.png", "c.png"]),
+        chat("What is this?<image>", "Noise", images=["c.png"]),
+        chat("Say no", "no"),
+        chat("<image>Colour?", "Many of them, blurred into each other.", images=["b.png"]),
+        chat("Count", "1 2 3 4 5 6 7 8 9"),
+    ]
+    folder = tmp_path_factory.mktemp("mixed")
+    prepared(write_rows(folder / "rows.jsonl", rows), folder / "data", media_root=media)
+    return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def settings(model, mixed):
+    """Overrides for a short run: three steps make an epoch, and its last one is short."""
+    return [f"model={model}", f"data={mixed}", "batch_size=4", "steps=4", "dtype=float32", "lr=1e-3", "workers=0"]
+
+
+@pytest.fixture(scope="session")
+def trained(settings, tmp_path_factory):
+    """A finished second stage."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    train(load_config("stage2", [*settings, f"out={out}", "save_every=2", "image.max_pixels=20000"]))
+    return out

@@ -1,0 +1,41 @@
+import random
+
+import pytest
+from qwen_vl_utils import smart_resize
+from transformers import Qwen3VLVideoProcessor
+
+from vlm_merger.model.sizing import Resolution, fit
+
+
+def test_ordinary_pictures_follow_qwens_rule():
+    rng = random.Random(0)
+    for _ in range(3000):
+        height, width, block = rng.randint(100, 5000), rng.randint(100, 5000), 16 * rng.randint(2, 6)
+        cap = rng.choice([1_000_000, 16_777_216])
+        assert fit(height, width, block, 65_536, cap) == smart_resize(height, width, block, 65_536, cap)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_ordinary_videos_follow_the_stock_processor(size):
+    resolution, rng, block = Resolution(), random.Random(0), 16 * size
+    stock = Qwen3VLVideoProcessor(
+        size={"shortest_edge": resolution.min_video_pixels, "longest_edge": resolution.max_video_pixels},
+        merge_size=size,
+        cap_pixels_per_frame=True,
+        max_video_tokens=resolution.max_frame_pixels // block**2,
+    )
+    for _ in range(500):
+        frames, height, width = rng.randint(2, 64), rng.randint(120, 2200), rng.randint(120, 4000)
+        h, w = resolution.frame_size(frames, height, width, block)
+        assert (frames + 1) // 2 * h * w // 256 == stock.get_num_of_video_patches(frames, height, width, {})
+
+
+def test_any_shape_gets_whole_blocks_under_the_cap():
+    rng = random.Random(0)
+    shapes = [(10, 2010), (40, 6000), (6000, 40), (1, 1), (1, 100_000)]
+    shapes += [(int(10 ** rng.uniform(0, 4)), int(10 ** rng.uniform(0, 4))) for _ in range(500)]
+    for height, width in shapes:
+        for block, cap in [(32, 131_072), (48, 131_072), (48, 4_000), (96, 65_536)]:
+            resolution = Resolution(max_pixels=cap, max_frame_pixels=cap)
+            for h, w in (resolution.image_size(height, width, block), resolution.frame_size(3, height, width, block)):
+                assert min(h, w) >= block and h % block == w % block == 0 and h * w <= cap

@@ -1,0 +1,55 @@
+"""Training in plain PyTorch: one padded batch a step through transformers' own forward, with the direct TTR."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import encode
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.plan import Plan
+from vlm_merger.data.store import Store
+from vlm_merger.evaluation.answering import model_inputs
+from vlm_merger.model.ttr import TTR
+
+
+def load_plain(model):
+    source = ModelSource(str(model))
+    vlm = source.load(torch.float32)
+    for module in vlm.modules():
+        if isinstance(module, TTR):
+            module.kernel = "reference"
+    return vlm, source.preprocessing
+
+
+def mean_loss(vlm, samples, preprocessing):
+    inputs = model_inputs(samples, preprocessing)
+    width = inputs["input_ids"].shape[1]
+    supervised = torch.stack([F.pad(sample.supervised, (width - len(sample.supervised), 0)) for sample in samples])
+    logits = vlm(**inputs, use_cache=False).logits
+    return F.cross_entropy(logits[:, :-1][supervised[:, 1:]], inputs["input_ids"][supervised])
+
+
+def train_plainly(config):
+    """Each step's loss and gradient norm, and the final model."""
+    vlm, preprocessing = load_plain(config.model)
+    store, encoder, groups = Store(config.data), preprocessing.encoder(), []
+    for name, parameter in vlm.named_parameters():
+        part = "mergers" if "merger" in name else "vision" if "visual" in name else "llm"
+        if parameter.requires_grad_(part in config.train).requires_grad:
+            decay = 0 if "norm" in name or "bias" in name else config.weight_decay
+            groups.append(
+                {"params": [parameter], "weight_decay": decay, "peak": getattr(config.part_lr, part) or config.lr}
+            )
+    optimizer, plan, history = torch.optim.AdamW(groups, betas=(0.9, 0.95)), Plan(len(store), config.batch_size, 0), []
+    for step in range(config.steps):
+        cosine = (1 + math.cos(math.pi * max(0, step - 1) / (config.steps - 1))) / 2  # after one step of warm-up
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * (cosine + (1 - cosine) * config.min_lr / config.lr)
+            group["params"][0].grad = torch.zeros_like(group["params"][0])  # ZeRO steps unused weights too
+        loss = mean_loss(vlm, [encode(encoder, store[row]) for row in plan.rows_of(step)], preprocessing)
+        if loss.requires_grad:
+            loss.backward()
+        history.append((loss.item(), torch.nn.utils.clip_grad_norm_(vlm.parameters(), 1.0).item()))
+        optimizer.step()
+    return history, vlm

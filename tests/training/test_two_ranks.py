@@ -1,0 +1,156 @@
+"""Two CPU ranks through the real DeepSpeed engine, against plain PyTorch."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.helpers import chat, cli, metrics, picture_bytes, prepared, run, write_rows
+from tests.training.reference import train_plainly
+from tests.training.test_train import assert_same_run, poisoned, weights
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.training.config import load_config
+from vlm_merger.training.train import train
+
+ZERO = [1, 2, 3]
+
+
+@pytest.fixture(scope="module")
+def runs(settings, media, model, tmp_path_factory):
+    """The folder of all runs, and each one's settings."""
+    folder = tmp_path_factory.mktemp("two-ranks")
+    lopsided = [
+        chat("Text", "only, and quite a bit of it"),
+        chat("<image><video>", "a", images=["a.png"], videos=["clip.mp4"]),
+    ]
+    prepared(write_rows(folder / "lopsided.jsonl", lopsided), folder / "lopsided", media_root=media)
+    (folder / "cut.jpg").write_bytes(picture_bytes(300, 300, kind="JPEG")[:2000])
+    prepared(
+        write_rows(folder / "cut.jsonl", [chat("Text", "only"), chat("<image>", "a", images=["cut.jpg"])]),
+        folder / "cut",
+    )
+    broken, nan_data = poisoned(model, folder)
+
+    plans = {}
+    for zero in ZERO:
+        packing = [f"zero={zero}", "pack_tokens=90", "checkpoint_layers=2"]
+        plans[f"stage2-{zero}"] = packing
+        plans[f"stage1-{zero}"] = [*packing, "train=mergers"]
+        plans[f"lopsided-{zero}"] = [
+            f"zero={zero}",
+            f"data={folder / 'lopsided'}",
+            "steps=2",
+            "train=mergers,llm,vision",
+        ]
+        plans[f"bf16-{zero}"] = [*packing, "dtype=bfloat16", "steps=5", "save_every=1", "keep=9"]
+        plans[f"resumed-{zero}"] = plans[f"bf16-{zero}"]
+        plans[f"nan-{zero}"] = [
+            f"zero={zero}",
+            f"model={broken}",
+            f"data={nan_data}",
+            "steps=2",
+            "dtype=bfloat16",
+            "max_bad_steps=1",
+        ]
+    plans["cut"] = ["zero=3", f"data={folder / 'cut'}", "steps=2"]
+    plans["lora"] = ["zero=3", "lora.rank=3", "steps=3", "save_every=1", "keep=9", "checkpoint_layers=all"]
+    plans["lora-resumed"] = plans["lora"]
+    plans["elastic"] = ["zero=3", "save_every=2", "keep=9"]
+    plans = {name: [*settings, f"out={folder / name}", *changes] for name, changes in plans.items()}
+
+    copies = {f"resumed-{zero}": f"bf16-{zero}/checkpoint-{zero + 1}" for zero in ZERO} | {
+        "lora-resumed": "lora/checkpoint-1"
+    }
+    listed = [
+        {"settings": s} | ({"copy": str(folder / copies[name])} if name in copies else {}) for name, s in plans.items()
+    ]
+    (folder / "runs.json").write_text(json.dumps(listed))
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    run(
+        sys.executable,
+        *launcher,
+        "--nproc-per-node=2",
+        Path(__file__).with_name("many_runs.py"),
+        folder / "runs.json",
+        CUDA_VISIBLE_DEVICES="",
+    )
+    return folder, plans
+
+
+def outcome(folder):
+    return json.loads((folder / "outcome.json").read_text())
+
+
+@pytest.mark.parametrize("zero", ZERO)
+@pytest.mark.parametrize("name", ["stage1", "stage2", "lopsided"])
+def test_losses_norms_and_weights_are_plain_pytorchs(runs, name, zero):
+    out, config = runs[0] / f"{name}-{zero}", load_config("stage2", runs[1][f"{name}-{zero}"])
+    optimizer = "DeepSpeedZeroOptimizer" + "_Stage3" * (zero == 3)
+    assert outcome(out) == {"steps": [[optimizer, zero, 2]] * config.steps, "error": None}
+    history, expected = train_plainly(config)
+    torch.testing.assert_close(metrics(out, "loss", "grad_norm"), history, rtol=2e-4, atol=0)
+
+    before, after = (dict(ModelSource(str(source)).load().named_parameters()) for source in (config.model, out))
+    declared = {name for name, parameter in expected.named_parameters() if parameter.requires_grad}
+    assert {name for name in before if not torch.equal(before[name], after[name])} == declared == weights(out).keys()
+    moves = [
+        torch.cat([(end[name] - before[name]).flatten() for name in declared])
+        for end in (after, dict(expected.named_parameters()))
+    ]
+    assert (moves[0] - moves[1]).norm() < 0.02 * moves[1].norm()
+
+
+@pytest.mark.parametrize("zero", ZERO)
+def test_bfloat16_follows_float32(runs, zero):
+    found, expected = (metrics(runs[0] / f"{name}-{zero}", "loss", "grad_norm")[:3] for name in ("bf16", "stage2"))
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize(
+    "unbroken, resumed", [*((f"bf16-{zero}", f"resumed-{zero}") for zero in ZERO), ("lora", "lora-resumed")]
+)
+def test_resuming_is_exact_before_at_and_after_an_epochs_end(runs, unbroken, resumed):
+    assert len(outcome(runs[0] / resumed)["steps"]) <= len(outcome(runs[0] / unbroken)["steps"])
+    assert_same_run(runs[0] / unbroken, runs[0] / resumed)
+
+
+def test_one_rank_at_zero_1_resumes_two_at_zero_3(runs, tmp_path):
+    shutil.copytree(runs[0] / "elastic", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-4"))
+    train(load_config("stage2", [*runs[1]["elastic"], "zero=1", f"out={tmp_path / 'run'}"]))
+    torch.testing.assert_close(
+        *(metrics(out, "loss", "grad_norm") for out in (tmp_path / "run", runs[0] / "elastic")), rtol=1e-5, atol=0
+    )
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(runs[0] / "elastic"), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("zero", ZERO)
+def test_one_ranks_nan_reaches_no_weights(runs, zero):
+    out = runs[0] / f"nan-{zero}"
+    assert "step 2 is not finite" in outcome(out)["error"] and "nan.jsonl, row 1" in outcome(out)["error"]
+    assert metrics(out, "step", "loss") == [(1, None)]
+    before = ModelSource(load_config("stage2", runs[1][f"nan-{zero}"]).model).load(torch.bfloat16).state_dict()
+    assert all(torch.equal(tensor, before[name].float()) for name, tensor in weights(out).items())
+
+
+def test_ranks_stay_in_step_when_one_skips_its_only_row(runs):
+    lines = metrics(runs[0] / "cut")
+    assert [line["samples"] for line in lines] == [1, 1] and "cut.jsonl, row 1" in lines[0]["skipped"][0]
+
+
+def test_a_mid_run_zero_3_checkpoint_exports_with_the_right_names(runs, model, tmp_path):
+    cli("export", runs[0] / "elastic/checkpoint-2", "--out", tmp_path / "export")
+    exported = load_file(tmp_path / "export/model.safetensors")
+    assert exported.keys() == load_file(model / "model.safetensors").keys()
+    assert all(
+        torch.equal(exported[name], tensor) for name, tensor in weights(runs[0] / "elastic/checkpoint-2").items()
+    )
