@@ -6,6 +6,7 @@ import torch
 from tests.helpers import chat, noise, prepared, write_clip, write_rows
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.saving import save_model
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
@@ -35,6 +36,17 @@ def model(stock, tmp_path_factory):
     """TTR+conv 3×3."""
     folder = tmp_path_factory.mktemp("assembled") / "model"
     assemble(Assembly(vision=str(stock)), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def talkative(model, tmp_path_factory):
+    """With small random weights a model says the same to everything. This one's answers follow its input."""
+    folder, source = tmp_path_factory.mktemp("talkative") / "model", ModelSource(str(model))
+    vlm = source.load()
+    for parameter in vlm.model.language_model.layers.parameters():
+        parameter.data *= 8 if parameter.ndim == 2 else 1
+    save_model(vlm, source.preprocessing, folder, history=None)
     return folder
 
 

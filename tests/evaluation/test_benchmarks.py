@@ -33,7 +33,7 @@ def broken(doc): return ["gone.mp4"]
 
 
 @pytest.fixture(scope="module")
-def tasks(model, media, tmp_path_factory):
+def tasks(talkative, media, tmp_path_factory):
     """In each, one of four references is what `ask` answers."""
     folder = tmp_path_factory.mktemp("tasks")
     (folder / "media.py").write_text(MEDIA)
@@ -42,7 +42,7 @@ def tasks(model, media, tmp_path_factory):
         ("clips", "--video", "clip.mp4"),
         ("broken", "--image", "a.png"),
     ]:
-        said = cli("ask", model, kind, media / file, "--max-new-tokens", 3, "What?").strip()
+        said = cli("ask", talkative, kind, media / file, "--max-new-tokens", 3, "What?").strip()
         rows = [
             {"question": "What?", "answer": answer, "file": str(media / file)} for answer in ("no", said, "no", "no")
         ]
@@ -50,8 +50,8 @@ def tasks(model, media, tmp_path_factory):
     return folder
 
 
-def test_lmms_evals_own_command_finds_the_adapter(model, tasks, tmp_path):
-    options = "--model", "vlm_merger", "--model_args", f"pretrained={model},max_frames=8", "--include_path", tasks
+def test_lmms_evals_own_command_finds_the_adapter(talkative, tasks, tmp_path):
+    options = "--model", "vlm_merger", "--model_args", f"pretrained={talkative},max_frames=8", "--include_path", tasks
     run(
         sys.executable,
         "-m",
@@ -67,11 +67,11 @@ def test_lmms_evals_own_command_finds_the_adapter(model, tasks, tmp_path):
     assert {task: found["exact_match,none"] for task, found in results.items()} == {"pictures": 0.25, "clips": 0.25}
 
 
-def test_eval_stores_scores_answers_and_settings_and_fails_with_lmms_eval(model, tasks, tmp_path):
+def test_eval_stores_scores_answers_and_settings_and_fails_with_lmms_eval(talkative, tasks, tmp_path):
     def evaluate(names, check):
         command = (
             "eval",
-            model,
+            talkative,
             "--include-path",
             tasks,
             "--limit",
@@ -105,7 +105,7 @@ def test_the_known_tasks_and_their_keys_exist():
     for task, benchmark in KNOWN_TASKS.items():
         config, (metric, _, filter_name) = manager._get_config(task), benchmark.key.partition(",")
         assert (
-            metric in [entry["metric"] for entry in config["metric_list"]] and config["output_type"] == "generate_until"
+            metric in [entry["metric"] for entry in config["metric_list"]] and config.get("output_type", "generate_until") == "generate_until"
         )
         assert filter_name in [entry["name"] for entry in config.get("filter_list", [{"name": "none"}])]
 

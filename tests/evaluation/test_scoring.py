@@ -33,22 +33,20 @@ def test_metrics(answer, reference, scores):
     ) == pytest.approx(scores)
 
 
-def test_batches_answer_as_single_rows_do(model, mixed):
-    answerer = Answerer(ModelSource(str(model)))
-    for parameter in answerer.model.parameters():
-        parameter.data *= 4  # or a random model says the same to everything
+def test_batches_answer_as_single_rows_do(talkative, mixed):
+    answerer = Answerer(ModelSource(str(talkative)))
     batched, single = (evaluate(answerer, Store(mixed), Protocol(size, max_new_tokens=5)) for size in (16, 1))
     assert batched["rows"] == single["rows"] and len({row["answer"] for row in batched["rows"]}) > 5
     assert [row["question"] for row in batched["rows"]][3:6] == ["One", "Two", "Three"] and batched["questions"] == 13
 
 
-def test_the_scores_follow_the_answers(model, media, tmp_path):
-    said = cli("ask", model, "--image", media / "a.png", "--max-new-tokens", 3, "What?").strip()
+def test_the_scores_follow_the_answers(talkative, media, tmp_path):
+    said = cli("ask", talkative, "--image", media / "a.png", "--max-new-tokens", 3, "What?").strip()
     (tmp_path / "cut.jpg").write_bytes(picture_bytes(300, 300, kind="JPEG")[:2000])
     rows = [chat("What?", answer, images=[str(media / "a.png")]) for answer in (said, said, "something else")]
     prepared(write_rows(tmp_path / "rows.jsonl", [*rows, chat("What?", said, images=["cut.jpg"])]), tmp_path / "data")
     assert "0.500" in cli(
-        "eval", model, "--data", tmp_path / "data", "--max-new-tokens", 3, "--blind", "--out", tmp_path / "a/eval.json"
+        "eval", talkative, "--data", tmp_path / "data", "--max-new-tokens", 3, "--blind", "--out", tmp_path / "a/eval.json"
     )
     result = json.loads((tmp_path / "a/eval.json").read_text())
     assert (result["accuracy"], result["unreadable"], result["split"]) == (

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 from tests.model.primal import errors_against_primal, mixed_grids, perturbed, primal_solve
 from vlm_merger import build_compressor, ridge_compress
@@ -94,10 +95,10 @@ def test_backward_keeps_little_more_than_the_input(size):
 
 
 def test_nothing_is_read_back_from_the_device():
-    """A meta tensor has no values, so reading one would raise."""
-    compressor = build_compressor("ttr_conv", 32, 3).to("meta")
-    x = torch.empty(54, 32, device="meta", requires_grad=True)
-    compressor(x, torch.empty(2, 3, dtype=torch.long, device="meta")).sum().backward()
+    """A fake tensor has no values, so reading one would raise."""
+    with FakeTensorMode():
+        x = torch.empty(54, 32, requires_grad=True)
+        build_compressor("ttr_conv", 32, 3)(x, torch.empty(2, 3, dtype=torch.long)).sum().backward()
     assert x.grad.shape == x.shape
 
 

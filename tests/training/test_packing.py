@@ -62,7 +62,7 @@ def gpu_kernels_as_documented(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
 
 
-@pytest.mark.parametrize("recomputed", [0, 3])
+@pytest.mark.parametrize("recomputed", [0, 4])
 @pytest.mark.parametrize("backend", attention.BACKENDS)
 def test_a_packed_sample_is_as_if_alone(model, encoder, samples, backend, recomputed, request):
     packed, (vlm, preprocessing) = packed_model(model, backend=backend), load_plain(model)

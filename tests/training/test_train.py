@@ -235,7 +235,7 @@ def test_too_little_room_is_found_before_step_1(stage, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="would need about .* pack_tokens"):
         stage()
     assert not (tmp_path / "run/metrics.jsonl").exists()
-    assert metrics(stage("check_memory=false").out, "recomputed_layers") == [(3,)] * 4
+    assert metrics(stage("check_memory=false").out, "recomputed_layers") == [(4,)] * 4
 
 
 def test_running_out_of_memory_names_the_settings(stage, monkeypatch):

@@ -74,11 +74,9 @@ def assemble(assembly: Assembly, out: Path) -> None:
 
 
 def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int, **token_ids: int) -> MergerVLConfig:
-    # Each DeepStack output is added after one LM layer, so there can be no more of them than layers.
-    deepstack = list(vision.config["deepstack_visual_indexes"])[: language.config["num_hidden_layers"]]
     merged = {"spatial_merge_size": size, "out_hidden_size": language.config["hidden_size"]}
     return MergerVLConfig(
-        vision_config=vision.config | merged | {"deepstack_visual_indexes": deepstack},
+        vision_config=vision.config | merged,
         text_config=language.config | {"tie_word_embeddings": language.head is None},
         tie_word_embeddings=language.head is None,
         merger=asdict(spec),

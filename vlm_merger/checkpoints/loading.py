@@ -119,12 +119,12 @@ class ModelSource:
 
     def load_with_changes(self, dtype: torch.dtype | None = None) -> tuple[Any, set[str]]:
         """The model on the CPU, and the names of the parameters that differ from the base model's."""
-        folder, _ = self.folder(weights=True), self.fingerprint
+        config, folder, _ = self.config, self.folder(weights=True), self.fingerprint  # each checks the base model
         theirs = "vision_merger_variant" in read_json(folder / "config.json")["vision_config"]
         try:
             model = MergerVLForConditionalGeneration.from_pretrained(
                 folder,
-                config=self.config,
+                config=config,
                 dtype=dtype or self.dtype,
                 use_safetensors=True,
                 key_mapping=authors.TO_OUR_NAMES if theirs else None,

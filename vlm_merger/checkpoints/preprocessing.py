@@ -50,6 +50,7 @@ def load_tokenizer(folder: Path) -> Any:
     # Given a config, AutoTokenizer does not look for the model's, which may be remote code.
     config = PreTrainedConfig()
     tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    tokenizer.init_kwargs.pop("auto_map", None)  # it would be saved again, without the code that it names
     tokenizer.add_tokens(
         [AddedToken(t, special=True, normalized=False) for t in chat.CONTROL_TOKENS], special_tokens=True
     )

@@ -18,7 +18,7 @@ VISION = {
     "deepstack_visual_indexes": [0, 1, 2],
 }  # fmt: skip
 TEXT = {
-    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4,
+    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 16,
 }  # fmt: skip
 

@@ -36,6 +36,7 @@ def quiet_libraries() -> None:
 
 def main() -> None:
     debug = os.environ.get("VLM_MERGER_DEBUG")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large CPU tensors: fewer page faults
     if not debug:
         quiet_libraries()
     try:

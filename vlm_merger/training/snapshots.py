@@ -27,7 +27,12 @@ Parameters = dict[str, nn.Parameter]
 
 
 def adam_states(engine: Any) -> list[dict[str, Tensor]]:
-    return [state for state in engine.optimizer.optimizer.state.values() if state]
+    """Also makes them reachable by parameter, which ZeRO-1 and 2 do for the first parameter group only."""
+    sharded, states = engine.optimizer, engine.optimizer.optimizer.state
+    if engine.zero_optimization_stage() < 3:
+        for parameters, flat in zip(sharded.bit16_groups, sharded.single_partition_of_fp32_groups, strict=True):
+            zero.lazy_init_hp_params_optimizer_state(parameters, flat, states)
+    return [state for state in states.values() if state]
 
 
 def whole_weights(parameters: Parameters) -> Iterator[tuple[str, Tensor]]:
@@ -133,11 +138,11 @@ def load_optimizer(engine: Any, parameters: Parameters, checkpoint: Checkpoint, 
         else:
             zero.safe_set_full_fp32_param(parameter, tensor)
 
+    for state in adam_states(engine):
+        state["step"].fill_(checkpoint.info["updates"])
     for name, tensor in checkpoint.tensors("weights"):
         if parameters[name].requires_grad:
             put(name, tensor)
     for key, tensor in checkpoint.tensors("optimizer"):
         name, _, moment = key.partition(":")
         put(name, tensor, moment)
-    for state in adam_states(engine):
-        state["step"].fill_(checkpoint.info["updates"])
