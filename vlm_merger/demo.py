@@ -13,6 +13,7 @@ from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
 from vlm_merger.comparison import budget
+from vlm_merger.costs import Shapes
 from vlm_merger.data import synth
 from vlm_merger.data.mixture import Mixture
 from vlm_merger.data.prepare import prepare
@@ -20,6 +21,7 @@ from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.scoring import Protocol, evaluate
 from vlm_merger.files import atomic_folder, read_json, require_empty, write_json
+from vlm_merger.model.sizing import Resolution
 from vlm_merger.settings import Settings, find_config, merge, read_yaml, validate
 from vlm_merger.terminal import log, out
 from vlm_merger.training.config import StageConfig
@@ -122,6 +124,7 @@ def show(result: dict[str, Any], folder: Path) -> None:
         f"accuracy {result['accuracy']:.3f}; with the media shuffled between rows, {result['blind_accuracy']:.3f}"
     )
     out.print("\nAt the 4B model's shapes, a picture of 1152×1152 costs:")
-    out.print(budget.render(budget.budget(budget.Workload.of([[budget.parse_size("1152x1152", "image", 0)]]))))
+    workload = budget.Workload.of([[budget.parse_size("1152x1152", "image", 0)]])
+    out.print(budget.render(budget.budget(workload, Shapes(), Resolution())))
     picture = folder / "data" / "stage2-words" / "media" / "held_out-0-0.png"
     out.print(f'\nTry: vlm-merger ask {folder / "export"} --image {picture} "What word?"')

@@ -6,10 +6,11 @@ import torch
 import transformers
 from einops import rearrange
 from safetensors.torch import load_file, save_file
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from tests.helpers import cli, noise
 from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger.checkpoints.hub import model_folder
 from vlm_merger.checkpoints.loading import ModelSource
 
 SHAPES = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 3}
@@ -158,3 +159,22 @@ def test_a_sources_own_code_never_runs(stock, tmp_path):
         (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | {"auto_map": entry}))
     assemble(Assembly(vision=str(source)), tmp_path / "out")
     assert not (tmp_path / "ran").exists() and "theirs" not in (tmp_path / "out/tokenizer_config.json").read_text()
+
+
+def test_the_pretrained_pair_of_the_demo(tmp_path):
+    vision, llm = "google/siglip2-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        folders = model_folder(vision), model_folder(llm)
+    except ValueError:
+        pytest.skip("the hub cannot be reached")
+    assemble(Assembly(vision=vision, llm=llm, size=2), tmp_path / "out")
+    source, text = ModelSource(str(tmp_path / "out")), "In 1969,  12345 people saw\n\nit: 猫."
+    ids = torch.tensor([Tokenizer.from_file(str(folders[1] / "tokenizer.json")).encode(text).ids])
+    assert source.preprocessing.encoder().text(text) == ids[0].tolist()
+    vlm, pixels = source.load(), torch.randn(3, 224, 224)
+    with torch.no_grad():
+        lm = transformers.AutoModelForCausalLM.from_pretrained(folders[1], dtype=torch.float32)
+        torch.testing.assert_close(vlm(input_ids=ids).logits[..., :-4], lm(ids).logits)
+        expected = transformers.SiglipVisionModel.from_pretrained(folders[0])(pixels[None]).last_hidden_state[0]
+        found = vlm.model.visual.merger.input_norm(tower_features(vlm, pixels))
+    assert (found - expected).norm() < 1e-4 * expected.norm()

@@ -12,6 +12,7 @@ from PIL import Image
 from qwen_vl_utils import process_vision_info
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers.video_utils import load_video
 
 from tests.helpers import ROOT, cli, noise, run, write_clip
 from vlm_merger.checkpoints.assemble import Assembly, assemble
@@ -121,6 +122,18 @@ def test_exports_give_the_training_logits_without_our_package(runs, exports, pro
     for name in ("ttr", "custom"):
         assert facts[name]["base"] == "Merger" and "trust_remote_code=True" in facts[name]["stock"]
     assert ModelSource(f"{file}-ttr").pixels == ModelSource(str(runs["ttr"])).pixels  # saved again by transformers
+
+
+def test_the_stock_processor_gives_our_video_tensors(exports, media):
+    processor, answerer = (
+        transformers.AutoProcessor.from_pretrained(exports["mlp"]),
+        Answerer(ModelSource(str(exports["mlp"]))),
+    )
+    frames, metadata = load_video(str(media / "clip.mp4"), backend="pyav")
+    text = processor.apply_chat_template(messages_of([("video", "clip")]), add_generation_prompt=True)
+    inputs = processor(text=text, videos=[frames], video_metadata=[metadata], return_tensors="pt")
+    expected = model_inputs([encoded(answerer, [("video", media / "clip.mp4")])], answerer.preprocessing)
+    torch.testing.assert_close(dict(inputs), expected)
 
 
 def test_what_the_folders_hold(exports):

@@ -120,12 +120,12 @@ def test_decord_agrees_on_h264(tmp_path):
 
 def test_a_header_that_claims_too_many_frames(tmp_path):
     path = tmp_path / "a.mp4"
-    with av.open(str(write_clip(tmp_path / "whole.mp4", 60, options={"bf": "0"}))) as whole:
-        with av.open(str(path), "w", options={"movflags": "faststart"}) as copy:
-            stream = copy.add_stream_from_template(whole.streams.video[0])
-            for packet in list(whole.demux())[:-1]:
-                packet.stream = stream
-                copy.mux(packet)
+    source = write_clip(tmp_path / "whole.mp4", 60, options={"bf": "0"})
+    with av.open(str(source)) as whole, av.open(str(path), "w", options={"movflags": "faststart"}) as copy:
+        stream = copy.add_stream_from_template(whole.streams.video[0])
+        for packet in list(whole.demux())[:-1]:
+            packet.stream = stream
+            copy.mux(packet)
     data = path.read_bytes()
     path.write_bytes(data[: (data.index(b"mdat") + 3 * len(data)) // 4])
     media, frames, times = read(path, count=8)

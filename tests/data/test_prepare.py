@@ -93,7 +93,15 @@ def test_only_what_changed_is_scanned_again(pictures, tmp_path, monkeypatch):
 
     (tmp_path / "late").rename(late)
     assert prepared(pictures, out)[0]["kept"] == 8
-    assert [path.stem[-1] for path in out.glob("parts/*.arrow") if stamps(out)[path] != before[path]] == ["2"]
+    assert [path.stem.split("-")[1] for path in out.glob("parts/*.arrow") if stamps(out)[path] != before.get(path)] == [
+        "2"
+    ]
+
+    for picture in pictures.parent.glob("*.jpg"):
+        picture.unlink()
+    with pytest.raises(ValueError, match="Only 0 of"):
+        prepared(pictures, out)
+    assert [number for _, number in answers(out)] == list(range(8))  # a failed scan leaves the set whole
     write_rows(pictures, [chat("new", "1")])
     prepared(pictures, out)
     assert answers(out) == [("new", 1)] and len(list(out.glob("parts/*.arrow"))) == 1
@@ -145,7 +153,8 @@ def test_a_newer_format_is_refused(mixed, tmp_path):
 
 def test_a_mixture_draws_shuffles_and_holds_out(tmp_path):
     numbered(tmp_path, "a", 100), numbered(tmp_path, "数据", 50)
-    text = "\ufeff# mine\r\nseed: 3\r\n\r\nsources:\r\n- {path: a.jsonl, count: 30, held_out: 5}\r\n- {path: 数据.jsonl, share: 50%}\r\n"
+    lines = ["# mine", "seed: 3", "", "sources:", "- {path: a.jsonl, count: 30, held_out: 5}"]
+    text = "\ufeff" + "\r\n".join([*lines, "- {path: 数据.jsonl, share: 50%}"])
     (mixture := tmp_path / "mix.yaml").write_bytes(text.encode())
     for out, seed in [("one", []), ("two", []), ("other", ["--seed", 4])]:
         cli("data", "prepare", mixture, "--out", tmp_path / out, *seed)
@@ -216,6 +225,8 @@ def test_urls_are_fetched_only_on_request(pictures, tmp_path):
         path = write_rows(tmp_path / "remote.jsonl", [*(chat("q", "a", images=[url]) for url in urls), chat("q", "a")])
         assert "--fetch-urls" in prepared(path, tmp_path / "out")[0]["rejected"][0]["reason"] and not requests
         report, rows = prepared(path, tmp_path / "out", fetch_urls=True)
+        shutil.copy(pictures.parent / "1.jpg", pictures.parent / "gone.jpg")
+        assert prepared(path, tmp_path / "out", fetch_urls=True)[0]["kept"] == 3 and requests.count("/0.jpg") == 1
         server.shutdown()
     assert "gone.jpg" in report["rejected"][0]["reason"] and pixels(rows[0]).shape == (300, 300, 3)
 

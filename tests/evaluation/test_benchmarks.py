@@ -105,14 +105,15 @@ def test_the_known_tasks_and_their_keys_exist():
     for task, benchmark in KNOWN_TASKS.items():
         config, (metric, _, filter_name) = manager._get_config(task), benchmark.key.partition(",")
         assert (
-            metric in [entry["metric"] for entry in config["metric_list"]] and config.get("output_type", "generate_until") == "generate_until"
+            metric in [entry["metric"] for entry in config["metric_list"]]
+            and config.get("output_type", "generate_until") == "generate_until"
         )
         assert filter_name in [entry["name"] for entry in config.get("filter_list", [{"name": "none"}])]
 
 
 def test_scores_share_one_scale_beside_the_papers():
     samples = [{"doc_id": n, "filtered_resps": "a", "target": "a"} for n in range(50)]
-    raw = {task: 0.4 for task in PAPER_TASKS} | {"mmbench_en_dev_static": 40, "ocrbench": 20 / 1000}
+    raw = dict.fromkeys(PAPER_TASKS, 0.4) | {"mmbench_en_dev_static": 40, "ocrbench": 20 / 1000}
     scores = {task: score(task, {PAPER_TASKS[task].key: value}, samples) for task, value in raw.items()}
     assert [found["score"] for found in scores.values()] == pytest.approx([40] * 10)
     with pytest.raises(ValueError, match="gave no anls"):

@@ -46,7 +46,15 @@ def test_the_scores_follow_the_answers(talkative, media, tmp_path):
     rows = [chat("What?", answer, images=[str(media / "a.png")]) for answer in (said, said, "something else")]
     prepared(write_rows(tmp_path / "rows.jsonl", [*rows, chat("What?", said, images=["cut.jpg"])]), tmp_path / "data")
     assert "0.500" in cli(
-        "eval", talkative, "--data", tmp_path / "data", "--max-new-tokens", 3, "--blind", "--out", tmp_path / "a/eval.json"
+        "eval",
+        talkative,
+        "--data",
+        tmp_path / "data",
+        "--max-new-tokens",
+        3,
+        "--blind",
+        "--out",
+        tmp_path / "a/eval.json",
     )
     result = json.loads((tmp_path / "a/eval.json").read_text())
     assert (result["accuracy"], result["unreadable"], result["split"]) == (

@@ -79,6 +79,19 @@ def test_the_gpu_paths_give_plain_pytorchs_losses(stage, changes):
     torch.testing.assert_close(metrics(config.out, "loss", "grad_norm"), train_plainly(config)[0], rtol=0.03, atol=0)
 
 
+def test_the_engine_leaves_the_rotary_frequencies_in_float32(stage, monkeypatch):
+    """Rounded to bfloat16, they would give long samples other positions than the export does."""
+    forward, seen = PackedModel.forward, set()
+
+    def noting(self, *arguments):
+        seen.update(buffer.dtype for name, buffer in self.named_buffers() if "inv_freq" in name)
+        return forward(self, *arguments)
+
+    monkeypatch.setattr(PackedModel, "forward", noting)
+    stage("dtype=bfloat16", "steps=1")
+    assert seen == {torch.float32}
+
+
 def test_a_later_stage_needs_no_earlier_run(stage, tmp_path, capsys):
     stage(name="stage1", out="one")
     printed = capsys.readouterr().err
@@ -232,7 +245,7 @@ def test_too_little_room_is_found_before_step_1(stage, tmp_path, monkeypatch):
         patch.setattr(forecast.shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
         stage()
     monkeypatch.setattr(Ranks, "capacity", 10**6)
-    with pytest.raises(ValueError, match="would need about .* pack_tokens"):
+    with pytest.raises(ValueError, match=r"would need about .* pack_tokens"):
         stage()
     assert not (tmp_path / "run/metrics.jsonl").exists()
     assert metrics(stage("check_memory=false").out, "recomputed_layers") == [(4,)] * 4

@@ -58,6 +58,9 @@ def runs(settings, media, model, tmp_path_factory):
         ]
     plans["cut"] = ["zero=3", f"data={folder / 'cut'}", "steps=2"]
     plans["lora"] = ["zero=3", "lora.rank=3", "steps=3", "save_every=1", "keep=9", "checkpoint_layers=all"]
+    plans["lora"].append(
+        f"model={folder / 'stage2-1'}"
+    )  # so that it also saves frozen weights that differ from the base
     plans["lora-resumed"] = plans["lora"]
     plans["elastic"] = ["zero=3", "save_every=2", "keep=9"]
     plans = {name: [*settings, f"out={folder / name}", *changes] for name, changes in plans.items()}

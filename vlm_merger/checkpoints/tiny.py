@@ -38,7 +38,7 @@ def write_random_qwen3_vl(
     vision: dict[str, Any] = VISION,
     text: dict[str, Any] = TEXT,
     tied: bool = True,
-    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     tokenizer = small_tokenizer(texts)
     spatial = text["head_dim"] // 2 * 20 // 64
@@ -51,7 +51,7 @@ def write_random_qwen3_vl(
         **{key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKEN_KEYS.items()},
     )
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        Qwen3VLForConditionalGeneration(config).save_pretrained(out)
+        torch.manual_seed(0)
+        Qwen3VLForConditionalGeneration._from_config(config, dtype=dtype).save_pretrained(out)
     resolution = Resolution(min_pixels=1024, max_pixels=147_456, max_frame_pixels=36_864, max_frames=8)
     Preprocessing(tokenizer, Pixels(resolution), patch=16, size=2).save(out, remote_code=False)

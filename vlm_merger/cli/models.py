@@ -52,10 +52,8 @@ def assemble(
 
 def train(
     config: Annotated[str, Argument(help="A YAML file, or a shipped config such as stage1.")],
-    overrides: Annotated[
-        list[str] | None, Argument(help="key=value, such as steps=100 or video.max_frames=32.")
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Estimate tokens, memory and hours; load no weights.")] = False,
+    overrides: Annotated[list[str] | None, Argument(help="key=value, such as steps=100.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate tokens, memory and hours.")] = False,
     gpu: Annotated[str, Option(help="The kind of GPU, for --dry-run.")] = "H100",
     gpus: Annotated[int, Option(min=1, help="The number of GPUs, for --dry-run.")] = 8,
     as_json: Json = False,

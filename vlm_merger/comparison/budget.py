@@ -1,5 +1,6 @@
 """What each merger makes of the same pixels. No weights are read."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -75,9 +76,9 @@ def measure(workload: Workload, shapes: Shapes, resolution: Resolution) -> dict[
 
 def budget(
     workload: Workload,
-    model: Shapes = Shapes(),
-    resolution: Resolution = Resolution(),
-    sizes: Sequence[int] = (2, 3, 4),  # noqa: B008
+    model: Shapes,
+    resolution: Resolution,
+    sizes: Sequence[int] = (2, 3, 4),
 ) -> list[dict[str, Any]]:
     rows = [measure(workload, shapes, resolution) for shapes in arms(model, sizes)]
     if not rows[0]["visual_tokens"]:
@@ -89,10 +90,8 @@ def budget(
 
 
 def metric(value: float, unit: str = "", base: int = 1000) -> str:
-    for prefix in ("", "K", "M", "G", "T", "P", "E"):
-        if value < base:
-            break
-        value /= base
+    power = min(6, int(math.log(max(value, 1), base)))
+    value, prefix = value / base**power, " KMGTPE"[power].strip()
     return f"{value:.{1 if prefix else 0}f} {prefix}{'i' * bool(prefix and base == 1024)}{unit}".strip()
 
 

@@ -158,9 +158,10 @@ class Encoder:
             pieces.append("\n")
         if prompt:
             pieces += [start, "assistant\n"]
-        spans: list[Any] = []
+        spans: list[Span] = []
         for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-            spans += [Span(self.text("".join(map(str, run))))] if is_text else run
+            alike: list[Any] = list(run)
+            spans += [Span(self.text("".join(alike)))] if is_text else alike
         return spans
 
     def _visual(self, media: Media, grid: Grid, times: list[float]) -> list[str | Span]:

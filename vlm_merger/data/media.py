@@ -1,11 +1,13 @@
 """Measuring and decoding a sample's pictures and videos. Every fault is a `BadRow` that names the file."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from typing import IO, Literal, TypeVar
 
@@ -29,19 +31,21 @@ warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # the limit is 
 
 
 @contextmanager
-def blaming(place: Place) -> Iterator[None]:
+def blaming(place: Place, reason: str = "unreadable file") -> Iterator[None]:
     try:
         yield
     except (BadRow, MemoryError):
         raise
     except (FileNotFoundError, NotADirectoryError):
         raise BadRow("missing file", describe(place)) from None
+    except TimeoutError as error:
+        raise BadRow("timed out", f"{describe(place)}: {error}") from None
     except Image.DecompressionBombError:
         raise BadRow("too many pixels", f"{describe(place)}; the limit is {limits.MAX_PIXELS:,}") from None
     except UnidentifiedImageError:
         raise BadRow("unreadable file", f"{describe(place)}: it is not a picture") from None
     except Exception as error:  # decoders raise nearly anything on damaged files
-        raise BadRow("unreadable file", f"{describe(place)}: {getattr(error, 'strerror', None) or error}") from None
+        raise BadRow(reason, f"{describe(place)}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def within(seconds: float, work: Callable[[], Result]) -> Result:
@@ -87,6 +91,15 @@ def video_header(file: str | IO[bytes]) -> tuple[int, int, int, float]:
     return *size, frames, fps
 
 
+@lru_cache(maxsize=2**16)  # many rows ask about one video
+def remembered_header(path: str, modified: int) -> tuple[int, int, int, float]:
+    return video_header(path)
+
+
+def header_of(file: str | IO[bytes]) -> tuple[int, int, int, float]:
+    return remembered_header(file, os.stat(file).st_mtime_ns) if isinstance(file, str) else video_header(file)
+
+
 @dataclass(frozen=True)
 class Reader:
     roots: Roots = Roots()  # noqa: RUF009 (frozen)
@@ -97,7 +110,7 @@ class Reader:
         """With its size filled in, from the headers."""
         if media.kind == "video" and not media.stills:
             with blaming(place := media.places[0]):
-                height, width, frames, fps = within(self.timeout, lambda: video_header(self.roots.open(place)))
+                height, width, frames, fps = within(self.timeout, lambda: header_of(self.roots.open(place)))
             return replace(media, height=height, width=width, frames=frames, fps=fps)
         for place in reversed(media.places):  # the first one sets the size
             with blaming(place), open_picture(self.roots.open(place)) as image:

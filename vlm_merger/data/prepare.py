@@ -117,11 +117,14 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
     pool.submit(int).result()  # forks the workers now, while this process is small and has no threads
     scanner = Scanner(out / "parts", pool, workers + 1, options.check, options.fetch_urls)
 
-    def finished(number: int, file: Path, part: Path) -> None:
+    def finished(number: int, file: Path, file_number: int, part: Path) -> None:
         found = reporting.rejections_in(part, str(file), mixture.sources[number].label)
         if found and options.strict:
             raise ValueError(" ".join([reporting.describe_rejection(found[0]), *scanner.advice]))
         scanned.rejected[number] += found
+        scanned.parts.append(part)
+        scanned.file_of_part.append(file_number)
+        scanned.source_of_part.append(number)
         progress.update(task, advance=len(read_part(part)), description=f"Checking {file.name}")
 
     try:
@@ -130,10 +133,7 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
             for number, (source, files) in enumerate(zip(mixture.sources, located, strict=True)):
                 for position, (file, root) in enumerate(files):
                     roots = Roots(root, file.parent, out / "downloads")
-                    parts = scanner.scan(file, roots, (number, position), partial(finished, number, file))
-                    scanned.parts += parts
-                    scanned.file_of_part += [len(scanned.files)] * len(parts)
-                    scanned.source_of_part += [number] * len(parts)
+                    scanner.scan(file, roots, (number, position), partial(finished, number, file, len(scanned.files)))
                     paths = {"path": remember(file, out), "media_root": remember(root, out)}
                     scanned.files.append({"name": str(file), "source": source.label, **paths})
             scanner.drain()

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +25,7 @@ from vlm_merger.files import atomic_file
 
 PART_ROWS = 4096
 PART_BYTES = 32 * 2**20  # of embedded pictures, which travel to the worker
+PASSING_FAULTS = ("download failed", "timed out")
 Check = Literal["headers", "decode"]
 
 
@@ -54,10 +54,10 @@ def media_stamp(roots: Roots, watched: list[dict[str, Any]]) -> str:
 
 
 def is_fresh(part: Path, roots: Roots) -> bool:
-    """Whether the part exists, and no file that its rows name has appeared, gone or changed."""
-    if not part.exists():
-        return False
+    """Whether no file that its rows name has appeared, gone or changed, and no fault of theirs may have passed."""
     table = read_part(part)
+    if any(reason.startswith(PASSING_FAULTS) for reason in table["reason"].drop_null().to_pylist()):
+        return False
     watched = [place for places in table["watched"].to_pylist() for place in json.loads(places)]
     return table.schema.metadata[b"media"].decode() == media_stamp(roots, watched)
 
@@ -72,7 +72,7 @@ def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: 
         for place in (place for place in located.places if "url" in place):
             if not fetch:
                 raise BadRow("remote file", f"{place['url']} is fetched only with --fetch-urls")
-            with blaming(place):
+            with blaming(place, "download failed"):
                 reader.roots.fetch(place)
         sample.media[position] = reader.measure(located)
         if check == "decode":
@@ -87,7 +87,8 @@ def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: 
     return text
 
 
-def write_part(part: Path, rows: list[Pending], last: bool, roots: Roots, check: Check, fetch: bool) -> None:
+def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check: Check, fetch: bool) -> Path:
+    """The name ends in a digest of the content, so a part that a finished set uses is never overwritten."""
     reader, records, all_watched = Reader(roots), [], []
     for entry in rows:
         record: dict[str, Any] = {"row": entry.row, "line": entry.line, "untagged": entry.untagged}
@@ -104,8 +105,10 @@ def write_part(part: Path, rows: list[Pending], last: bool, roots: Roots, check:
     content = digest([record.get("sample") for record in records])
     metadata = {"media": media_stamp(roots, all_watched), "content": content, "last": str(int(last))}
     table = pa.Table.from_pylist(records, SCHEMA.with_metadata(metadata))
+    part = stem.with_name(f"{stem.name}-{digest(metadata)}.arrow")
     with atomic_file(part) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
         writer.write_table(table)
+    return part
 
 
 def batches(file: Path, locator: Locator) -> Iterator[tuple[list[Pending], bool]]:
@@ -134,40 +137,42 @@ class Scanner:
 
     def __init__(self, folder: Path, pool: Executor, width: int, check: Check, fetch: bool) -> None:
         self.folder, self.pool, self.width, self.check, self.fetch = folder, pool, width, check, fetch
-        self.running: deque[tuple[Future[None], Callable[[], None]]] = deque()
+        self.running: deque[tuple[Future[Path], Callable[[Path], None]]] = deque()
+        self.earlier: dict[str, list[Path]] = defaultdict(list)
+        for part in sorted(folder.glob("*.arrow")):
+            self.earlier[part.name.rpartition("-")[0]].append(part)
         self.locator: Locator | None = None
         self.scanned = 0  # rows that no earlier part covered
         self.advice: list[str] = []
         self.archives: dict[Path, list[Any]] = {}
 
-    def scan(self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None]) -> list[Path]:
-        """The file's parts. `finished` is called for each, in order, once it is on disk; `drain` waits for all."""
+    def scan(self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None]) -> None:
+        """Calls `finished` with each of the file's parts, in order, once it is on disk. `drain` waits for all."""
         if roots.media not in self.archives:
             self.archives[roots.media] = [(path.name, stamp(path)) for path in archives_in(roots.media)]
         inputs = identity, file.name, stamp(file), self.archives[roots.media]
         key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, inputs)
-        parts: list[Path] = []
-        for number in count():
-            part = self.folder / f"{key}-{number}.arrow"
-            if not is_fresh(part, roots):
-                break
-            parts.append(part)
-            self.drain()
-            finished(part)
-            if read_part(part).schema.metadata[b"last"] == b"1":
-                return parts
 
+        def reuse(number: int) -> Path | None:
+            part = next((part for part in self.earlier[f"{key}-{number}"] if is_fresh(part, roots)), None)
+            if part:
+                self.queue(self.pool.submit(Path, part), finished)
+            return part
+
+        reused = 0
+        while part := reuse(reused):
+            if read_part(part).schema.metadata[b"last"] == b"1":
+                return  # without reading the file at all
+            reused += 1
         for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media))):
-            if number == len(parts):
-                parts.append(part := self.folder / f"{key}-{number}.arrow")
-                if is_fresh(part, roots):
-                    job = self.pool.submit(type(None))
-                else:
-                    self.scanned += len(rows)
-                    job = self.pool.submit(write_part, part, rows, last, roots, self.check, self.fetch)
-                self.running.append((job, lambda part=part: finished(part)))  # type: ignore[misc]
-                self.drain(self.width)
-        return parts
+            if number >= reused and not reuse(number):
+                self.scanned += len(rows)
+                arguments = self.folder / f"{key}-{number}", rows, last, roots, self.check, self.fetch
+                self.queue(self.pool.submit(write_part, *arguments), finished)
+
+    def queue(self, job: Future[Path], finished: Callable[[Path], None]) -> None:
+        self.running.append((job, finished))
+        self.drain(self.width)
 
     def locator_for(self, root: Path) -> Locator:
         if self.locator is None or self.locator.root != root:
@@ -178,5 +183,4 @@ class Scanner:
     def drain(self, leave: int = 0) -> None:
         while len(self.running) > leave:
             job, finished = self.running.popleft()
-            job.result()
-            finished()
+            finished(job.result())

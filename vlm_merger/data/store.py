@@ -95,14 +95,14 @@ class Store:
         return {source: np.flatnonzero(sources == source).tolist() for source in dict.fromkeys(sources)}
 
     def require_media(self) -> None:
-        """Looks for the files of a few rows from every part, so that a moved folder is noticed at once."""
-        _, firsts = np.unique(self.index[:, 0], return_index=True)
-        for position in firsts.tolist():
-            part = self.index[position, 0]
-            rows = [self[p] for p in np.flatnonzero(self.index[:, 0] == part)[:4].tolist()]
+        """Looks for the media of a few rows from every file, so that a moved folder is noticed at once."""
+        owners = np.array([part["file"] for part in self.parts])[self.index[:, 0]]
+        order = np.argsort(owners, kind="stable")
+        for positions in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+            rows = [self[position] for position in positions[:: len(positions) // 16 + 1]]
             files = [row.roots.file_of(media.places[0]) for row in rows for media in row.sample.media]
             if any(files) and not any(os.path.exists(file) for file in files if file):
                 raise ValueError(
-                    f"{next(filter(None, files))} is gone, and so are other media of {self.folder}. If they have moved, "
+                    f"{next(filter(None, files))} is gone. If the media of {self.folder} have moved, "
                     "give the new media root (media_root=DIR, or --media-root DIR), or prepare the data again."
                 )

@@ -8,7 +8,10 @@ from vlm_merger.training.loss import CHUNK
 
 GIB = 2**30
 USABLE = 0.85  # of a device's memory; the rest goes to its runtime, communication and fragmentation
-MEMORY_ADVICE = "Lower pack_tokens and max_length, or image.max_pixels and video.max_frames; or set checkpoint_layers=all, a higher zero, or lora.rank=64."
+MEMORY_ADVICE = (
+    "Lower pack_tokens and max_length, or image.max_pixels and video.max_frames; "
+    "or set checkpoint_layers=all or a higher zero; or use more GPUs, or LoRA."
+)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from vlm_merger.checkpoints.runs import Checkpoint
 from vlm_merger.data.store import Store
-from vlm_merger.training.engine_settings import deepspeed_settings
 from vlm_merger.training import snapshots
+from vlm_merger.training.engine_settings import deepspeed_settings
 from vlm_merger.training.job import Job
 from vlm_merger.training.loader import Share, Steps
 from vlm_merger.training.memory import GIB, find_gpu
