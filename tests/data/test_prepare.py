@@ -305,3 +305,13 @@ def test_synthetic_sets_follow_their_seed(tmp_path, kind, modality):
     assert [row.sample.modality for row in Store(tmp_path / "a")] == [modality] * 4 and len(
         Store(tmp_path / "a", "held_out")
     ) == 2
+
+
+def test_a_replaced_container_is_noticed(tmp_path):
+    rows = [chat("<image>", str(n), images=[{"bytes": picture_bytes(seed=n)}]) for n in range(3)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    prepared(tmp_path / "a.parquet", tmp_path / "out")
+    Store(tmp_path / "out").require_media()
+    pq.write_table(pa.Table.from_pylist(rows[1:]), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match=r"a\.parquet has changed"):
+        Store(tmp_path / "out").require_media()

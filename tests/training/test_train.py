@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -122,6 +123,17 @@ def test_lora_is_merged_and_can_be_built_upon(stage, model, tmp_path):
     torch.testing.assert_close(
         ModelSource(str(tmp_path / "again")).load().state_dict()[f"{layer}.weight"], after[f"{layer}.weight"]
     )
+
+
+def test_recomputation_reaches_adapters_behind_frozen_inputs(stage):
+    kept, recomputed = (stage("train=llm", "lora.rank=4", f"checkpoint_layers={n}", out=f"run{n}") for n in (0, 2))
+    assert_same_run(kept.out, recomputed.out)
+
+
+@pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
+def test_decord_trains_as_pyav_does(stage):
+    losses = (metrics(stage(f"video.backend={name}", out=name).out, "loss") for name in ("pyav", "decord"))
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
 
 
 def test_validation_loss_per_source_reaches_tensorboard(stage, media, tmp_path):

@@ -9,10 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import chat, cli, metrics, picture_bytes, prepared, run, write_rows
-from tests.training.reference import train_plainly
+from tests.helpers import chat, cli, encode, metrics, picture_bytes, prepared, run, write_rows
+from tests.training.reference import load_plain, mean_loss, train_plainly
 from tests.training.test_train import assert_same_run, poisoned, weights
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.store import Store
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 
@@ -20,7 +21,7 @@ ZERO = [1, 2, 3]
 
 
 @pytest.fixture(scope="module")
-def runs(settings, media, model, tmp_path_factory):
+def runs(settings, media, mixed, model, tmp_path_factory):
     """The folder of all runs, and each one's settings."""
     folder = tmp_path_factory.mktemp("two-ranks")
     lopsided = [
@@ -35,7 +36,19 @@ def runs(settings, media, model, tmp_path_factory):
     )
     broken, nan_data = poisoned(model, folder)
 
-    plans = {}
+    cli(
+        "data",
+        "prepare",
+        mixed.parent / "rows.jsonl",
+        "--media-root",
+        media,
+        "--held-out",
+        5,
+        "--out",
+        folder / "split",
+    )
+
+    plans = {"validated": ["zero=3", f"data={folder / 'split'}", "validate_every=1", "steps=3"]}
     for zero in ZERO:
         packing = [f"zero={zero}", "pack_tokens=90", "checkpoint_layers=2"]
         plans[f"stage2-{zero}"] = packing
@@ -143,6 +156,15 @@ def test_one_ranks_nan_reaches_no_weights(runs, zero):
     assert metrics(out, "step", "loss") == [(1, None)]
     before = ModelSource(load_config("stage2", runs[1][f"nan-{zero}"]).model).load(torch.bfloat16).state_dict()
     assert all(torch.equal(tensor, before[name].float()) for name, tensor in weights(out).items())
+
+
+def test_validation_at_zero_3_is_right_and_leaves_training_alone(runs):
+    config = load_config("stage2", runs[1]["validated"])
+    torch.testing.assert_close(metrics(config.out, "loss", "grad_norm"), train_plainly(config)[0], rtol=2e-4, atol=0)
+    vlm, preprocessing = load_plain(config.out)
+    samples = [encode(preprocessing.encoder(), row) for row in Store(config.data, "held_out")]
+    (found,) = metrics(config.out)[-1]["validation"].values()
+    assert found == pytest.approx(mean_loss(vlm, samples, preprocessing).item(), rel=1e-5)
 
 
 def test_ranks_stay_in_step_when_one_skips_its_only_row(runs):

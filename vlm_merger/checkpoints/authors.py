@@ -31,3 +31,9 @@ def their_config(stock: dict[str, Any], kind: str, options: dict[str, Any]) -> d
     rope = dict(text.pop("rope_parameters"))
     text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
     return stock | {"vision_config": vision, "text_config": text}
+
+
+def their_tokenizer_config(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 has another name for the class, and takes `extra_special_tokens` only as a mapping."""
+    kept = {key: value for key, value in config.items() if key != "extra_special_tokens"}
+    return kept | {"tokenizer_class": "PreTrainedTokenizerFast"}

@@ -44,6 +44,7 @@ def read_config(folder: Path) -> MergerVLConfig:
         for key in ("attn_implementation", "_attn_implementation", "transformers_weights", "auto_map"):
             part.pop(key, None)
     content["vision_config"].pop("model_type", None)
+    content.setdefault("tie_word_embeddings", content["text_config"].get("tie_word_embeddings", False))
     return MergerVLConfig(**content)
 
 

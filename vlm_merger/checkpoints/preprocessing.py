@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, PreTrainedConfig, Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
+from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
 from vlm_merger.data import chat
 from vlm_merger.data.encoding import Encoder
@@ -45,11 +45,10 @@ def read_pixels(folder: Path, block: int) -> Pixels:
 
 def load_tokenizer(folder: Path) -> Any:
     """With the chat's control tokens added, where it lacks them."""
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+    if not (folder / "tokenizer.json").exists():
         raise ValueError(f"{folder} has no tokenizer.json.")
-    # Given a config, AutoTokenizer does not look for the model's, which may be remote code.
-    config = PreTrainedConfig()
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    # The file as it stands. AutoTokenizer would rebuild it from its class's rules, which SmolLM2's does not follow.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.init_kwargs.pop("auto_map", None)  # it would be saved again, without the code that it names
     tokenizer.add_tokens(
         [AddedToken(t, special=True, normalized=False) for t in chat.CONTROL_TOKENS], special_tokens=True

@@ -12,7 +12,7 @@ from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.card import model_card
 from vlm_merger.checkpoints.preprocessing import Preprocessing
 from vlm_merger.data import chat
-from vlm_merger.files import atomic_folder, write_json
+from vlm_merger.files import atomic_folder, read_json, write_json
 from vlm_merger.model.merger import MergerSpec
 
 Layout = Literal["auto", "authors"]
@@ -59,6 +59,8 @@ def save_model(
         write_json(folder / "config.json", content)
         save_torch_state_dict(weights, folder, max_shard_size="5GB", metadata={"format": "pt"})
         preprocessing.save(folder, remote_code)
+        if layout == "authors":
+            write_json(path := folder / "tokenizer_config.json", authors.their_tokenizer_config(read_json(path)))
         tokenizer = preprocessing.tokenizer
         end = tokenizer.convert_tokens_to_ids(chat.TURN_END)
         GenerationConfig(eos_token_id=end, pad_token_id=tokenizer.pad_token_id).save_pretrained(folder)

@@ -43,8 +43,8 @@ def assemble(
     from vlm_merger.settings import override, validate
 
     settings = shared.given(
-        vision=vision, llm=llm, merger=merger, size=size, projector_width=projector_width, projector_init=projector_init,
-        options=override({}, option or []), min_pixels=min_pixels, max_pixels=max_pixels, seed=seed,
+        vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), seed=seed,
+        projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
     )  # fmt: skip
     assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)
     terminal.print(f"Wrote {out}.")

@@ -15,11 +15,11 @@ class Source(Settings):
     path: str  # a file, a folder, a glob or a hub id
     name: str | None = None
     media_root: str | None = None
-    count: int | None = Field(None, ge=0)
-    share: float | None = Field(None, gt=0, le=1)  # of this source's usable rows
+    count: int | None = Field(default=None, ge=0)
+    share: float | None = Field(default=None, gt=0, le=1)  # of this source's usable rows
     pick: Literal["random", "first", "end"] = "random"
     exact: bool = True  # whether fewer usable rows than `count` is an error
-    held_out: float | None = Field(None, ge=0)  # rows, or a share if below 1
+    held_out: float | None = Field(default=None, ge=0)  # rows, or a share if below 1
     split: Literal["train", "held_out"] = "train"
 
     @field_validator("share", mode="before")
@@ -55,8 +55,8 @@ class Source(Settings):
 
 class Mixture(Settings):
     sources: list[Source] = Field(min_length=1)
-    seed: int = Field(0, ge=0, lt=2**32)
-    held_out: float = Field(0, ge=0)  # for each source that does not say
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    held_out: float = Field(default=0, ge=0)  # for each source that does not say
     shuffle: bool = True
 
 

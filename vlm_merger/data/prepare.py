@@ -15,7 +15,7 @@ from vlm_merger.data import report as reporting
 from vlm_merger.data.containers import find_files
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
 from vlm_merger.data.places import Roots
-from vlm_merger.data.scan import Check, Scanner, digest
+from vlm_merger.data.scan import Check, Scanner, digest, stamp
 from vlm_merger.data.store import FORMAT_VERSION, read_part, remember
 from vlm_merger.files import atomic_file, locked, read_json, write_json
 from vlm_merger.processes import available_cores, die_with_parent
@@ -135,7 +135,10 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
                     roots = Roots(root, file.parent, out / "downloads")
                     scanner.scan(file, roots, (number, position), partial(finished, number, file, len(scanned.files)))
                     paths = {"path": remember(file, out), "media_root": remember(root, out)}
-                    scanned.files.append({"name": str(file), "source": source.label, **paths})
+                    sizes = {
+                        name: found[0] for name, found in [(file.name, stamp(file)), *scanner.archives[root]] if found
+                    }
+                    scanned.files.append({"name": str(file), "source": source.label, **paths, "sizes": sizes})
             scanner.drain()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -95,14 +95,21 @@ class Store:
         return {source: np.flatnonzero(sources == source).tolist() for source in dict.fromkeys(sources)}
 
     def require_media(self) -> None:
-        """Looks for the media of a few rows from every file, so that a moved folder is noticed at once."""
+        """Looks for the media of a few rows from every file, so that a move or a change is noticed at once."""
         owners = np.array([part["file"] for part in self.parts])[self.index[:, 0]]
         order = np.argsort(owners, kind="stable")
         for positions in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
             rows = [self[position] for position in positions[:: len(positions) // 16 + 1]]
-            files = [row.roots.file_of(media.places[0]) for row in rows for media in row.sample.media]
-            if any(files) and not any(os.path.exists(file) for file in files if file):
+            places = [(row.roots.file_of(m.places[0]), m.places[0]) for row in rows for m in row.sample.media]
+            found = [(Path(file), place) for file, place in places if file and os.path.exists(file)]
+            if not found and (gone := next((file for file, _ in places if file), None)):
                 raise ValueError(
-                    f"{next(filter(None, files))} is gone. If the media of {self.folder} have moved, "
-                    "give the new media root (media_root=DIR, or --media-root DIR), or prepare the data again."
+                    f"{gone} is gone. If the media of {self.folder} have moved, give the new media root "
+                    "(media_root=DIR, or --media-root DIR), or prepare the data again."
                 )
+            for file, place in found:  # a position in a changed container would give another row's picture
+                if (
+                    place.keys() & {"cell", "offset"}
+                    and file.stat().st_size != self.files[owners[positions[0]]]["sizes"][file.name]
+                ):
+                    raise ValueError(f"{file} has changed since {self.folder} was prepared. Prepare it again.")

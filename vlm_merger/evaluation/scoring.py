@@ -78,6 +78,7 @@ def render(result: dict[str, Any]) -> Table:
     if "blind_accuracy" in result:
         caption += f" With shuffled media, the exact match is {result['blind_accuracy']:.3f}."
     table = Table("source", box=None, pad_edge=False, caption=caption, caption_justify="left")
+    table.columns[0].overflow = "fold"
     for title in ("questions", "exact match", "ANLS", "relaxed"):
         table.add_column(title, justify="right")
     for name, scores in [*result["sources"].items(), *[("all", result)] * (len(result["sources"]) > 1)]:

@@ -24,9 +24,8 @@ class MergerVLConfig(Qwen3VLConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
             raise ValueError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
-        vision = self.vision_config  # type: ignore[has-type]
-        if isinstance(vision, dict) and vision.get("out_hidden_size") == STOCK_GUARD:
-            self.vision_config = {**vision, "out_hidden_size": self.text_config["hidden_size"]}
+        if isinstance(self.vision_config, dict) and self.vision_config.get("out_hidden_size") == STOCK_GUARD:
+            self.vision_config: Any = self.vision_config | {"out_hidden_size": self.text_config["hidden_size"]}
         self.merger = self.merger or {"kind": "mlp"}
         super().__post_init__(**kwargs)
 

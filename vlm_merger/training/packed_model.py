@@ -63,6 +63,8 @@ def recompute(layer: nn.Module, wanted: Callable[[], bool]) -> None:
     def maybe_checkpointed(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if wanted() and torch.is_grad_enabled():
             # Reentrant, since ZeRO-3 empties the weights that the other kind compares when it recomputes.
+            # This kind gives the layer's weights no gradient unless its input wants one.
+            hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
             return checkpoint(lambda x: forward(x, *args, **kwargs), hidden, use_reentrant=True)
         return forward(hidden, *args, **kwargs)
 
