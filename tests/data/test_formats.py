@@ -281,7 +281,7 @@ def test_a_broken_line_loses_only_itself(tmp_path, monkeypatch):
         (LINES[2].encode("utf-16"), "not UTF-8"),
         (b"question,answer\na,b\n", "not UTF-8 JSON"),
         (b"PAR1 and no more", "cut short"),
-        (b"", "Only 0 of the 0 rows"),
+        (b"", "no usable rows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

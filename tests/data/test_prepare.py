@@ -99,7 +99,7 @@ def test_only_what_changed_is_scanned_again(pictures, tmp_path, monkeypatch):
 
     for picture in pictures.parent.glob("*.jpg"):
         picture.unlink()
-    with pytest.raises(ValueError, match="Only 0 of"):
+    with pytest.raises(ValueError, match="no usable rows"):
         prepared(pictures, out)
     assert [number for _, number in answers(out)] == list(range(8))  # a failed scan leaves the set whole
     write_rows(pictures, [chat("new", "1")])
@@ -155,7 +155,7 @@ def test_a_mixture_draws_shuffles_and_holds_out(tmp_path):
     numbered(tmp_path, "a", 100), numbered(tmp_path, "数据", 50)
     lines = ["# mine", "seed: 3", "", "sources:", "- {path: a.jsonl, count: 30, held_out: 5}"]
     text = "\ufeff" + "\r\n".join([*lines, "- {path: 数据.jsonl, share: 50%}"])
-    (mixture := tmp_path / "mix.yaml").write_bytes(text.encode())
+    (mixture := tmp_path / "MIX.YAML").write_bytes(text.encode())
     for out, seed in [("one", []), ("two", []), ("other", ["--seed", 4])]:
         cli("data", "prepare", mixture, "--out", tmp_path / out, *seed)
     rows, held = answers(tmp_path / "one"), answers(tmp_path / "one", "held_out")

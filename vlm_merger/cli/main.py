@@ -35,6 +35,7 @@ def quiet_libraries() -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # as stderr already does
     debug = os.environ.get("VLM_MERGER_DEBUG")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large CPU tensors: fewer page faults
     if not debug:

@@ -49,4 +49,4 @@ def torch_dtype(precision: Precision | None) -> Any:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, ensure_ascii=False))
+    print(json.dumps(value, indent=2))

@@ -36,7 +36,7 @@ def archives_in(root: Path) -> list[Path]:
     """The root itself if it is an archive, or else those at its top."""
     if root.is_file():
         return [root]
-    return sorted(root / name for name in os.listdir(root) if name.endswith((".zip", ".tar", *COMPRESSED_TARS)))
+    return sorted(root / name for name in os.listdir(root) if name.lower().endswith((".zip", ".tar", *COMPRESSED_TARS)))
 
 
 def members_of(path: Path) -> Iterator[tuple[str, Member]]:
@@ -44,7 +44,7 @@ def members_of(path: Path) -> Iterator[tuple[str, Member]]:
     if path.name.endswith(COMPRESSED_TARS) or path.with_suffix(".z01").exists():
         raise ValueError(unpack_advice(path))
     try:
-        if path.suffix == ".zip":
+        if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as zipped:
                 for info in zipped.infolist():
                     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:

@@ -50,10 +50,14 @@ def download(repository: str, pattern: str | None) -> Path:
 
 def files_in(folder: Path) -> list[Path]:
     names = [
-        name for name in glob.iglob("**/*.*", root_dir=folder, recursive=True) if name.endswith(sum(PREFERENCE, ()))
+        name
+        for name in glob.iglob("**/*.*", root_dir=folder, recursive=True)
+        if name.lower().endswith(sum(PREFERENCE, ()))
     ]
     names = sorted((name for name in names if not NOT_ROWS.search(Path(name).name)), key=natural_order)
-    chosen = next((found for kind in PREFERENCE if (found := [name for name in names if name.endswith(kind)])), [])
+    chosen = next(
+        (found for kind in PREFERENCE if (found := [name for name in names if name.lower().endswith(kind)])), []
+    )
     if not chosen:
         raise ValueError(f"{folder} holds no parquet, Arrow, JSON or tar files.")
     chosen = [name for name in chosen if not OTHER_SPLITS.search(name)] or chosen

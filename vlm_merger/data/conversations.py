@@ -119,7 +119,7 @@ def parts_of(role: Role, content: Any) -> Iterator[str | Slot]:
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, dict):
             yield from split_tags(role, text_of(part))
-        elif (label := str(part.get("type") or next(iter(part), None))) == "text":
+        elif (label := str(part.get("type") or next(iter(part), None)).strip().lower()) == "text":
             yield from split_tags(role, text_of(first_set(part, "text", "value")))
         elif label not in PART_KINDS:
             raise BadRow("unsupported content", f"a part of type {label!r}")

@@ -56,7 +56,9 @@ def mixture_of(inputs: Sequence[str], root: Path | None = None) -> tuple[Mixture
     """A mixture file or plain sources, and the folder that their relative paths start from."""
     shipped = {path.stem for path in (CONFIGS / "data").glob("*.yaml")}
     files = [
-        name for name in inputs if name.endswith((".yaml", ".yml")) or (name in shipped and not os.path.exists(name))
+        name
+        for name in inputs
+        if name.lower().endswith((".yaml", ".yml")) or (name in shipped and not os.path.exists(name))
     ]
     if not files:
         return Mixture(sources=[Source(path=name) for name in dict.fromkeys(inputs)], shuffle=False), root or Path()
@@ -81,15 +83,16 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
             **{key: sum(summary[key] for summary in summaries) for key in ("rows", "kept", "train", "held_out")},
             "sources": summaries,
             **reporting.describe_rows(scanned.parts, np.concatenate(list(splits.values()))),
-            "advice": scanned.advice if any(entry["reason"].startswith("missing") for entry in rejected) else [],
+            "advice": advice_for(rejected, scanned),
             "rejected": rejected,
         }
         manifest = None if faults else manifest_of(scanned, splits, out)
         if not scanned.fresh_rows and (out / "manifest.json").exists() and manifest == read_json(out / "manifest.json"):
             log.print(f"Nothing has changed since {out} was prepared.")
-            stored = read_json(out / "report.json") if (out / "report.json").exists() else {}
-            if stored | {"advice": []} == report:
-                return stored
+            if (out / "report.json").exists():
+                stored = read_json(out / "report.json")  # its advice also covers archives, which were not reopened
+                if stored | {"advice": report["advice"]} == report:
+                    return stored
         write_json(out / "report.json", report)
         if manifest is None:
             raise TooLittleLeft(f"{' '.join(faults)} {out / 'report.json'} lists every rejected row.", report)
@@ -99,6 +102,13 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
             if stale.name not in used and stale.suffix in (".arrow", ".npy", ".partial"):
                 stale.unlink()
     return report
+
+
+def advice_for(rejected: list[dict[str, Any]], scanned: Scanned) -> list[str]:
+    lacking = {entry["file"] for entry in rejected if entry["reason"].startswith("missing file")}
+    roots = dict.fromkeys(file["media_root"]["absolute"] for file in scanned.files if file["name"] in lacking)
+    where = f"Missing files were sought under {', '.join(roots)}. --media-root, or a source's media_root, changes that."
+    return [where, *scanned.advice] if lacking else []
 
 
 def locate(source: Source, start: Path, options: Options) -> list[tuple[Path, Path]]:
@@ -157,9 +167,10 @@ def draw_all(
         usable = np.concatenate([usable_rows(scanned.parts[part], part) for part in parts])
         rows, kept = len(usable) + len(rejected), len(usable)
         train = held_out = np.arange(0)
-        if not kept or kept < options.min_kept * rows:
-            lower = " If that is expected, lower --min-kept." if kept else ""
-            faults.append(f"Only {kept:,} of the {rows:,} rows of {source.label} are usable.{lower}")
+        if not kept:
+            faults.append(f"{source.label} has no usable rows.")
+        elif kept < options.min_kept * rows:
+            faults.append(f"Only {kept:,} of the {rows:,} rows of {source.label} are usable; see --min-kept.")
         else:
             try:
                 train, held_out = source.draw(kept, mixture.held_out, np.random.RandomState([mixture.seed, number]))
