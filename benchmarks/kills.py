@@ -19,6 +19,10 @@ from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
 from vlm_merger.training.run_folder import read_metrics
 
 
+def modified_since(file: Path, moment: float) -> bool:
+    return file.exists() and file.stat().st_mtime > moment
+
+
 def main(folder: Path, kills: int = 20, ranks: int = 1) -> None:
     write_random_qwen3_vl(folder / "stock")
     assemble(Assembly(vision=str(folder / "stock"), max_pixels=20_000), folder / "model")
@@ -26,28 +30,29 @@ def main(folder: Path, kills: int = 20, ranks: int = 1) -> None:
     command = [
         str(Path(__file__).parents[1] / "train/stage2.sh"),
         *settings,
-        f"steps={12 * kills}",
+        f"steps={10 * kills}",
         "video.max_frames=4",
     ]
     variables, out, rng = {"NPROC": str(ranks), "PYTHON": sys.executable}, folder / "killed", random.Random(0)
     measured(*command, f"out={folder / 'unbroken'}", **variables)
 
-    mid_save = 0
+    mid_save = reached = 0
     for kill in range(kills):
         began = time.time()
         process = subprocess.Popen(
             [*command, f"out={out}", "save_every=1"], env=os.environ | variables, stderr=subprocess.DEVNULL
         )
-        # The clock starts when the run has claimed its folder; before that it is only importing.
-        while not (out / "run.json").exists() or (out / "run.json").stat().st_mtime < began:
+        # Every fifth kill falls while the run restores itself, and the others once it is stepping.
+        restoring = kill % 5 == 4
+        while not modified_since(out / "run.json", began) or not (restoring or len(read_metrics(out)) > reached):
             assert process.poll() is None, f"start {kill + 1} ended by itself"
             time.sleep(0.01)
-        time.sleep(rng.uniform(0.5, 3.5))
+        time.sleep(rng.uniform(0, 3 if restoring else 1))
         assert process.poll() is None, f"start {kill + 1} ended by itself"
         process.kill()
         process.wait()
         mid_save += any(out.glob(".checkpoint-*"))
-    reached = len(read_metrics(out))
+        reached = len(read_metrics(out))
     measured(*command, f"out={out}", **variables)
 
     runs = folder / "unbroken", out
