@@ -73,6 +73,9 @@ def write_clip(path, frames=20, fps=10, width=128, height=64, codec="libx264", o
                 frame.pts, frame.time_base = milliseconds[number], Fraction(1, 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if codec == "libsvtav1" and sys.platform == "linux":
+        # Run as root, it leaves this process at real-time priority, where a child's busy wait can stall the machine.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import IO, Literal, TypeVar
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from vlm_merger.data import limits
 from vlm_merger.data.decord_video import DecordVideo
@@ -68,6 +68,7 @@ def within(seconds: float, work: Callable[[], Result]) -> Result:
 
 def open_picture(file: str | IO[bytes]) -> Image.Image:
     Image.init()
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # importing lmms-eval turns it on, and half a picture would pass for whole
     return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
 
 

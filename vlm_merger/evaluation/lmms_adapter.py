@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from lmms_eval.api.model import lmms
-from PIL import Image
+from PIL import Image, ImageFile
 
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.conversations import media_of
@@ -30,9 +30,9 @@ def media_in(part: dict[str, Any]) -> Media:
     if part["type"] not in ("image", "video") or clipped:
         raise BadRow("unsupported content", "only text, pictures and whole videos are read")
     if not isinstance(source, Image.Image):
-        return Reader().measure(with_frames(media_of(part["type"], source), Path()))
+        return with_frames(media_of(part["type"], source), Path())
     viewable(source).save(buffer := io.BytesIO(), "BMP")
-    return Reader().measure(Media("image", [{"data": buffer.getvalue()}]))
+    return Media("image", [{"data": buffer.getvalue()}])
 
 
 def sample_of(messages: list[dict[str, Any]]) -> Sample:
@@ -42,7 +42,7 @@ def sample_of(messages: list[dict[str, Any]]) -> Sample:
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
         sample.turns.append(Turn(message["role"], [part["text"] if part["type"] == "text" else None for part in parts]))
         sample.media += [media_in(part) for part in parts if part["type"] != "text"]
-    return sample
+    return Sample(sample.turns, [Reader().measure(media) for media in sample.media])
 
 
 class Adapter(lmms):
@@ -85,6 +85,7 @@ class Adapter(lmms):
 
     def prompts(self, requests: Iterator[Any]) -> Iterator[tuple[None, Encoded]]:
         for request in requests:
+            ImageFile.LOAD_TRUNCATED_IMAGES = True  # as lmms-eval has it for its tasks' pictures; our reader undoes it
             _, to_messages, _, doc_id, task, split = request.args
             try:
                 yield None, self.answerer.encode(sample_of(to_messages(self.task_dict[task][split][doc_id])))

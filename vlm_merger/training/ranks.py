@@ -51,7 +51,7 @@ class Ranks:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         else:
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, for two minutes
+            deepspeed.ops.__compatible_ops__ = {}  # or its shared-memory all-reduce would be compiled, for two minutes
         deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
 
     def total(self, *values: Any) -> list[float]:
