@@ -24,6 +24,8 @@ from vlm_merger.model.merger import MergerSpec, ProjectorInit, build_mergers
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
 from vlm_merger.settings import Settings
 
+ANY_WIDTH = 9216  # a multiple of the usual towers' widths
+
 
 class Assembly(Settings):
     vision: str
@@ -35,6 +37,9 @@ class Assembly(Settings):
     options: dict[str, Any] = {}  # for the compressor
     min_pixels: int | None = Field(None, gt=0)
     max_pixels: int | None = Field(None, gt=0)
+    shrink: float | None = Field(None, ge=1, le=8)
+    deepstack: bool = True  # False leaves only the main merger
+    llm_layers: int | None = Field(None, gt=0)  # keeps the LM's first layers, for cheap trials
     seed: int = 0
 
     @field_validator("options")
@@ -50,16 +55,26 @@ class Assembly(Settings):
         kind = custom.register(self.merger) if custom.is_custom(self.merger) else self.merger
         return MergerSpec(kind, self.projector_width, self.projector_init, self.options)
 
+    def check(self) -> None:
+        """Refuses a bad merger before any download."""
+        spec = self.spec()
+        with torch.device("meta"):
+            build_compressor(spec.kind, ANY_WIDTH, self.size, **spec.options)
+
 
 def assemble(assembly: Assembly, out: Path) -> None:
     require_empty(out)
     spec = assembly.spec()
-    build_compressor(spec.kind, 64, assembly.size, **spec.options)  # refuses bad settings before any download
+    assembly.check()
     vision_folder = model_folder(assembly.vision)
     if assembly.llm is None and model_type(vision_folder) not in QWEN_VL:
         raise ValueError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
     language_folder = model_folder(assembly.llm or assembly.vision)
     vision, language = read_vision(vision_folder), read_language(language_folder)
+    if not assembly.deepstack:
+        vision.config["deepstack_visual_indexes"] = []
+    if assembly.llm_layers:
+        keep_layers(language, assembly.llm_layers, len(vision.config["deepstack_visual_indexes"]))
     tokenizer = load_tokenizer(language_folder)
     grow_vocabulary(language, max(tokenizer.get_vocab().values()) + 1)
     token_ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKEN_KEYS.items()}
@@ -69,7 +84,7 @@ def assemble(assembly: Assembly, out: Path) -> None:
     patch = config.vision_config.patch_size
     pixels = read_pixels(vision_folder, patch * vision.config.get("spatial_merge_size", 2))
     caps = {"max_frames": min(pixels.resolution.max_frames, 64)}
-    caps |= assembly.model_dump(include={"min_pixels", "max_pixels"}, exclude_none=True)
+    caps |= assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
     save_model(model, Preprocessing(tokenizer, pixels, patch, assembly.size).at(**caps), out, history=None)
 
 
@@ -84,6 +99,14 @@ def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int
         qk_norm=language.qk_norm,
         **token_ids,
     )
+
+
+def keep_layers(language: Language, layers: int, deepstack: int) -> None:
+    if not deepstack <= layers <= (depth := language.config["num_hidden_layers"]):
+        raise ValueError(f"llm_layers must be from {max(1, deepstack)}, one for each DeepStack merger, to {depth}.")
+    dropped = tuple(f"layers.{layer}." for layer in range(layers, depth))
+    language.config["num_hidden_layers"] = layers
+    language.weights = {name: tensor for name, tensor in language.weights.items() if not name.startswith(dropped)}
 
 
 def grow_vocabulary(language: Language, tokens: int) -> None:

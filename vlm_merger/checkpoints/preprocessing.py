@@ -33,6 +33,7 @@ def read_pixels(folder: Path, block: int) -> Pixels:
     stated = {
         "min_pixels": images.get("min_pixels") or image_size.get("shortest_edge"),
         "max_pixels": images.get("max_pixels") or image_size.get("longest_edge"),
+        "shrink": images.get("shrink"),
         "min_video_pixels": video_size.get("shortest_edge"),
         "max_video_pixels": video_size.get("longest_edge"),
         **{key: videos.get(key) for key in ("fps", "min_frames", "max_frames", "max_frame_pixels")},
@@ -82,12 +83,14 @@ class Preprocessing:
         resolution = self.pixels.resolution
         shared = {"patch_size": self.patch, "merge_size": self.size, "temporal_patch_size": FRAMES_PER_PATCH}
         shared |= {"image_mean": list(self.pixels.mean), "image_std": list(self.pixels.std)}  # type: ignore[dict-item]
+        if resolution.shrink != 1:
+            shared["shrink"] = resolution.shrink  # type: ignore[assignment]
         least = min(resolution.min_pixels, resolution.max_pixels)
         images = Qwen2VLImageProcessor(size={"shortest_edge": least, "longest_edge": resolution.max_pixels}, **shared)
         videos = Qwen3VLVideoProcessor(
             size={"shortest_edge": resolution.min_video_pixels, "longest_edge": resolution.max_video_pixels},
             cap_pixels_per_frame=True,
-            max_video_tokens=max(1, resolution.max_frame_pixels // (self.patch * self.size) ** 2),
+            max_video_tokens=max(1, resolution.max_frame_pixels // resolution.coarse(self.patch * self.size) ** 2),
             **{key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames", "max_frame_pixels")},
             **shared,
         )

@@ -11,6 +11,7 @@ import vlm_merger.model
 from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.card import model_card
 from vlm_merger.checkpoints.preprocessing import Preprocessing
+from vlm_merger.checkpoints.runs import HISTORY, HISTORY_VERSION
 from vlm_merger.data import chat
 from vlm_merger.files import atomic_folder, read_json, write_json
 from vlm_merger.model.merger import MergerSpec
@@ -38,19 +39,20 @@ def stock_config(config: Any) -> dict[str, Any]:
 def save_model(
     model: Any, preprocessing: Preprocessing, out: Path, history: list[dict[str, Any]] | None, layout: Layout = "auto"
 ) -> None:
-    """`history` describes the training stages for the model card; None says that the mergers are new."""
+    """`history` describes the training stages; None says that the mergers are new."""
     config, spec = model.config, MergerSpec(**model.config.merger)
     config.dtype = config.text_config.dtype = config.vision_config.dtype = model.dtype
     config.text_config.use_cache = True
     weights = model.state_dict()
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
-    remote_code = layout == "auto" and not is_stock(config)
+    shrinks = preprocessing.pixels.resolution.shrink != 1  # which the stock processor cannot do
+    remote_code = layout == "auto" and (shrinks or not is_stock(config))
 
     with atomic_folder(out) as folder:
         if layout == "authors":
             plain_ttr = spec.kind in ("mlp", "ttr", "ttr_conv") and spec.options.keys() <= {"ridge_floor", "ridge_init"}
-            if not (plain_ttr and has_qwen_shapes(config)):
+            if shrinks or not (plain_ttr and has_qwen_shapes(config)):
                 raise ValueError("The authors' layout holds only Qwen's towers with the paper's mergers and projector.")
             weights = {authors.their_name(name): tensor for name, tensor in weights.items()}
             content = authors.their_config(stock_config(config), spec.kind, spec.options)
@@ -61,6 +63,8 @@ def save_model(
         preprocessing.save(folder, remote_code)
         if layout == "authors":
             write_json(path := folder / "tokenizer_config.json", authors.their_tokenizer_config(read_json(path)))
+        if history:
+            write_json(folder / HISTORY, {"format_version": HISTORY_VERSION, "stages": history})
         tokenizer = preprocessing.tokenizer
         end = tokenizer.convert_tokens_to_ids(chat.TURN_END)
         GenerationConfig(eos_token_id=end, pad_token_id=tokenizer.pad_token_id).save_pretrained(folder)

@@ -29,13 +29,14 @@ def assemble(
     vision: Annotated[str, Option(help="A Qwen3-VL or SigLIP model: a folder or a hub id.")],
     out: OutFolder,
     llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM. Without it, a Qwen3-VL keeps its own.")] = None,
-    merger: Annotated[str, Option(help="mlp, ttr, ttr_conv, or your own as FILE.py:CLASS.")] = "ttr_conv",
+    merger: Annotated[str, Option(help="mlp, ttr, ttr_conv, mean, attention, ldp, or FILE.py:CLASS.")] = "ttr_conv",
     size: Annotated[int, Option(help="A block's side in patches, from 2 to 6.")] = 3,
     projector_width: Annotated[int | None, Option(help="The hidden width. The default is the paper's.")] = None,
     projector_init: Annotated[str | None, Option(help="torch or fan_in. The default is the paper's.")] = None,
     option: Annotated[list[str] | None, Option(help="KEY=VALUE for the compressor, such as ridge_init=0.1.")] = None,
     min_pixels: MinPixels = None,
     max_pixels: MaxPixels = None,
+    shrink: Annotated[float | None, Option(help="Divide pictures' sides: 1.5 gives 2×2 the tokens of 3×3.")] = None,
     seed: int = 0,
 ) -> None:
     """Join a vision tower, a language model and new mergers into one checkpoint."""
@@ -43,7 +44,7 @@ def assemble(
     from vlm_merger.settings import override, validate
 
     settings = shared.given(
-        vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), seed=seed,
+        vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
         projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
     )  # fmt: skip
     assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)

@@ -34,7 +34,7 @@ LEAST_PIXELS = 65_536  # below this a video loses frames instead
 def smaller(resolution: Resolution, views: list[View]) -> Resolution | None:
     """The next try for a sample that is too long: fewer pixels, then fewer frames, then fewer pixels again."""
     pixels, frames = max(view.height * view.width for view in views), max(view.frames for view in views)
-    pixels = min(pixels, max(resolution.max_pixels, resolution.max_frame_pixels))
+    pixels = min(round(pixels * resolution.shrink**2), max(resolution.max_pixels, resolution.max_frame_pixels))
     if pixels > LEAST_PIXELS or frames <= FRAMES_PER_PATCH:
         cap = int(pixels * SHRINK)
         images, videos = min(cap, resolution.max_pixels), min(cap, resolution.max_frame_pixels)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -17,7 +18,7 @@ STOCK_4B = Shapes()
 
 def blind_cost(sample: Sample, resolution: Resolution, max_length: int) -> float:
     """What the sample would cost stock Qwen3-VL-4B, whatever the merger and tokenizer are."""
-    grids = [view_of(media, resolution, block=32).grid(patch=16) for media in sample.media]
+    grids = [view_of(media, replace(resolution, shrink=1), block=32).grid(patch=16) for media in sample.media]
     tokens = min(max_length, STOCK_4B.visual_tokens(grids) + sample.characters // CHARACTERS_PER_TOKEN)
     return STOCK_4B.flops(grids, tokens, 0).training(llm_trains=True, vision_trains=False)
 

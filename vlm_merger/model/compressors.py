@@ -7,13 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from .attention_pool import AttentionPool
 from .concat import Concatenate
+from .conv_pool import ConvPool
+from .mean_pool import MeanPool
 from .ttr import TTR
 
 COMPRESSORS: dict[str, Callable[..., nn.Module]] = {
     "mlp": Concatenate,
     "ttr": TTR,
     "ttr_conv": partial(TTR, conv=True),
+    "mean": MeanPool,
+    "attention": AttentionPool,
+    "ldp": ConvPool,
 }
 SIZES = range(2, 7)
 

@@ -49,6 +49,10 @@ class Merger(nn.Module):
     def first_norm(self) -> nn.LayerNorm:
         return self.input_norm if self.pooled else self.norm
 
+    def normed(self, x: Tensor) -> Tensor:
+        """x [N,d] → the compressor's input [N,d]."""
+        return self.first_norm(x.reshape(-1, self.norm_width)).view_as(x)
+
     def forward(self, x: Tensor, grid_thw: Tensor | None = None, **shared: Tensor) -> Tensor:
         """x [N,d], grid_thw [images,3] → [B,out].
 
@@ -56,8 +60,7 @@ class Merger(nn.Module):
         """
         if grid_thw is None:
             return x
-        x = self.first_norm(x.reshape(-1, self.norm_width)).view_as(x)
-        x = self.compressor(x, grid_thw, **shared)
+        x = self.compressor(self.normed(x), grid_thw, **shared)
         if self.pooled:
             x = self.norm(x)
         return self.linear_fc2(self.act_fn(self.linear_fc1(x)))

@@ -33,6 +33,12 @@ def own_table(patches: int, device: torch.device) -> Tensor:
     return torch.arange(patches, device=device).unsqueeze(-1)
 
 
+def depthwise_conv(x: Tensor, weight: Tensor, table: Tensor) -> Tensor:
+    """x [N,d], weight [d,1,3,3], table [N,9] → [N,d]."""
+    padded, taps = F.pad(x, (0, 0, 0, 1)), weight.flatten(1).T
+    return sum(padded.index_select(0, neighbours) * tap for neighbours, tap in zip(table.T, taps, strict=True))  # type: ignore[return-value]
+
+
 def sum_taps(taps: Tensor, table: Tensor) -> Tensor:
     """taps [N,k], table [N,k] → v [N], with v_i = Σ_k taps[table[i,k], k]."""
     return F.pad(taps, (0, 0, 0, 1)).gather(0, table).sum(-1)

@@ -5,6 +5,7 @@ The two parts keep their stock names, so a saved copy also opens without this co
 
 import base64
 import io
+import math
 import os
 from typing import Any
 from urllib.request import urlopen
@@ -15,10 +16,11 @@ import transformers
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as tvF
+from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from .pictures import viewable
-from .sizing import FRAMES_PER_PATCH, Resolution, fit
+from .sizing import FRAMES_PER_PATCH, Resolution
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
@@ -43,16 +45,36 @@ def fetch_images(images: Any) -> Any:
     return viewable(images) if isinstance(images, Image.Image) else images
 
 
+def size_asked(processor: Any, options: dict[str, Any] | None) -> SizeDict:
+    options = options or {}
+    size = dict(options.get("size") or processor.size)
+    return SizeDict(
+        shortest_edge=options.get("min_pixels") or size["shortest_edge"],
+        longest_edge=options.get("max_pixels") or size["longest_edge"],
+    )
+
+
 class Qwen2VLImageProcessor(transformers.Qwen2VLImageProcessor):
     fetch_images = staticmethod(fetch_images)
+    shrink = 1.0
+
+    def resolution(self, size: Any) -> Resolution:
+        return Resolution(size.shortest_edge, size.longest_edge, shrink=self.shrink)
 
     def resize(self, images: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
         height, width = images.shape[-2:]
-        return resize(images, fit(height, width, factor, min(size.shortest_edge, size.longest_edge), size.longest_edge))
+        return resize(images, self.resolution(size).image_size(height, width, factor))
+
+    def get_number_of_image_patches(self, height: int, width: int, images_kwargs: Any = None) -> int:
+        """vLLM counts tokens with this, before it has a picture."""
+        size = size_asked(self, images_kwargs)
+        height, width = self.resolution(size).image_size(height, width, self.patch_size * self.merge_size)
+        return height * width // self.patch_size**2
 
 
 class Qwen3VLVideoProcessor(transformers.Qwen3VLVideoProcessor):
     fetch_images = staticmethod(fetch_images)
+    shrink = 1.0
 
     def fetch_videos(self, videos: Any, sample_indices_fn: Any = None) -> Any:
         if isinstance(videos, list):
@@ -69,15 +91,25 @@ class Qwen3VLVideoProcessor(transformers.Qwen3VLVideoProcessor):
         metadata.fps, metadata.frames_indices = 1.0, [video.times[index] for index in indices]
         return torch.from_numpy(np.stack(list(video.frames(indices)))).permute(0, 3, 1, 2), metadata
 
-    def resize(self, videos: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
-        resolution = Resolution(
+    def resolution(self, size: Any, block: int, options: dict[str, Any]) -> Resolution:
+        tokens = options.get("max_video_tokens") or self.max_video_tokens
+        return Resolution(
             min_video_pixels=size.shortest_edge,
             max_video_pixels=size.longest_edge,
-            max_frame_pixels=(kwargs.get("max_video_tokens") or self.max_video_tokens) * factor**2,
+            max_frame_pixels=tokens * round(block * self.shrink) ** 2,
+            shrink=self.shrink,
         )
+
+    def resize(self, videos: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
         _, frames, _, height, width = videos.shape
-        videos = resize(videos, resolution.frame_size(frames, height, width, factor))
+        videos = resize(videos, self.resolution(size, factor, kwargs).frame_size(frames, height, width, factor))
         return videos.expand(-1, max(frames, FRAMES_PER_PATCH), -1, -1, -1).contiguous()
+
+    def get_num_of_video_patches(self, num_frames: int, height: int, width: int, videos_kwargs: Any = None) -> int:
+        block = self.patch_size * self.merge_size
+        resolution = self.resolution(size_asked(self, videos_kwargs), block, videos_kwargs or {})
+        height, width = resolution.frame_size(num_frames, height, width, block)
+        return math.ceil(num_frames / FRAMES_PER_PATCH) * height * width // self.patch_size**2
 
 
 class MergerVLProcessor(transformers.Qwen3VLProcessor):

@@ -37,14 +37,23 @@ def solve(factor: Tensor, right: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mT, half, upper=True).squeeze(-1)
 
 
-def ridge_compress(x: Tensor, v: Tensor, ridge: Tensor) -> Tensor:
-    """x [B,T,d], targets v [B,T], ridge D [d] → argmin ‖Kh − v‖² + hᵀDh [B,d], where K is x with unit rows.
+def patch_weights(x: Tensor, v: Tensor, ridge: Tensor, unit_keys: bool = True) -> tuple[Tensor, Tensor]:
+    """x [B,T,d], targets v [B,T], ridge D [d] → α = A⁻¹ (n ⊙ v) [B,T], and X D⁻¹ [B,T,d].
 
-    K is never built: with n = ‖x‖, the tokens' weights are α = A⁻¹ (n ⊙ v), and h = D⁻¹ Xᵀ α.
+    n is ‖x‖ for unit keys and 1 for raw ones. Those need float64: beside their products, float32 would lose the 1.
     """
     with full_precision(x.device):
-        tokens, v, ridge = (tensor.to(solve_dtype(x)) for tensor in (x, v, ridge))
-        n = tokens.norm(dim=-1).clamp_min(MIN_NORM)
+        tokens, v, ridge = (tensor.to(solve_dtype(x) if unit_keys else torch.float64) for tensor in (x, v, ridge))
+        n = tokens.norm(dim=-1).clamp_min(MIN_NORM) if unit_keys else torch.ones_like(v)
         scaled = tokens / ridge
-        alpha = solve(factorise(scaled @ tokens.mT, n), n * v)
+        return solve(factorise(scaled @ tokens.mT, n), n * v), scaled
+
+
+def ridge_compress(x: Tensor, v: Tensor, ridge: Tensor, unit_keys: bool = True) -> Tensor:
+    """x [B,T,d], targets v [B,T], ridge D [d] → argmin ‖Kh − v‖² + hᵀDh [B,d], where K is x with unit rows.
+
+    K is never built, since h = D⁻¹ Xᵀ α.
+    """
+    alpha, scaled = patch_weights(x, v, ridge, unit_keys)
+    with full_precision(x.device):
         return (alpha.unsqueeze(-2) @ scaled).squeeze(-2).to(x.dtype)

@@ -48,9 +48,16 @@ class Resolution:
     fps: float = 2.0
     min_frames: int = 4
     max_frames: int = 64
+    shrink: float = 1.0  # divides the sides, after the caps. 1.5 gives 2×2 blocks exactly the tokens of 3×3 ones
+
+    def coarse(self, block: int) -> int:
+        """The side of a block before shrinking."""
+        return round(block * self.shrink)
 
     def image_size(self, height: int, width: int, block: int) -> tuple[int, int]:
-        return fit(height, width, block, min(self.min_pixels, self.max_pixels), self.max_pixels)
+        coarse = self.coarse(block)
+        height, width = fit(height, width, coarse, min(self.min_pixels, self.max_pixels), self.max_pixels)
+        return height // coarse * block, width // coarse * block
 
     def frame_count(self, frames: int, fps: float) -> int:
         """How many of a video's `frames`, shot at `fps`, are read."""
@@ -60,9 +67,10 @@ class Resolution:
         """The size of each of `frames` sampled frames."""
         frames = max(frames, FRAMES_PER_PATCH)
         padded = frames + -frames % FRAMES_PER_PATCH
-        if min(height, width) < block:
-            scale = block / min(height, width)
+        if min(height, width) < (coarse := self.coarse(block)):
+            scale = coarse / min(height, width)
             height, width = int(height * scale), int(width * scale)
         # The stock processor counts this cap in whole blocks.
-        cap = min(max(1, self.max_frame_pixels // block**2) * block**2, self.max_video_pixels // frames)
-        return fit(height, width, block, self.min_video_pixels / padded, cap * frames / padded)
+        cap = min(max(1, self.max_frame_pixels // coarse**2) * coarse**2, self.max_video_pixels // frames)
+        height, width = fit(height, width, coarse, self.min_video_pixels / padded, cap * frames / padded)
+        return height // coarse * block, width // coarse * block

@@ -44,10 +44,14 @@ class Tower(Qwen3VLVisionModel):
     def mergers(self) -> list[Merger]:
         return [self.merger, *self.deepstack_merger_list]  # type: ignore[list-item]
 
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
+        """The ViT alone: as `forward`, but the features are the mergers' inputs, [N,d]."""
+        return super().forward(hidden_states, grid_thw, return_dict=True, **kwargs)
+
     def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
         """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out]."""
         kwargs.pop("return_dict", None)
-        output = super().forward(hidden_states, grid_thw, return_dict=True, **kwargs)
+        output = self.unmerged(hidden_states, grid_thw, **kwargs)
         grid_thw, compressor = grid_thw.to(output.pooler_output.device), self.merger.compressor
         share = getattr(compressor, "shared_inputs", None)
         shared = share(grid_thw, len(hidden_states)) if share else {}

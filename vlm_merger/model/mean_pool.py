@@ -1,0 +1,13 @@
+"""Mean pooling."""
+
+from torch import Tensor, nn
+
+
+class MeanPool(nn.Module):
+    def __init__(self, dim: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor, grid_thw: Tensor) -> Tensor:
+        """x [N,d] → [B,d]."""
+        return x.unflatten(0, (-1, self.size**2)).mean(1)
