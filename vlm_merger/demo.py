@@ -1,6 +1,5 @@
 """The whole job at a small scale: assemble, both stages, export, evaluate."""
 
-import random
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +10,16 @@ import torch
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
-from vlm_merger.comparison import budget
+from vlm_merger.checkpoints.tiny import RANDOM_MODEL, write_random_model
+from vlm_merger.comparison.budget import budget
+from vlm_merger.comparison.budget_views import render
+from vlm_merger.comparison.workload import Workload, parse_size
 from vlm_merger.costs import Shapes
-from vlm_merger.data import synth
-from vlm_merger.data.mixture import Mixture
-from vlm_merger.data.prepare import prepare
 from vlm_merger.data.store import Store
+from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.scoring import Protocol, evaluate
-from vlm_merger.files import atomic_folder, read_json, require_empty, write_json
+from vlm_merger.files import read_json, require_empty, write_json
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.settings import Settings, find_config, merge, read_yaml, validate
 from vlm_merger.terminal import log, out
@@ -67,15 +66,15 @@ def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:
 
     heading("Assembling the model")
     model = folder / "model"
-    if tiny:
-        demo.model.vision = str(folder / "random-qwen3-vl")
-        write_tiny_source(Path(demo.model.vision))
+    if demo.model.vision == RANDOM_MODEL:
+        demo.model.vision = str(folder / RANDOM_MODEL)
+        write_random_model(Path(demo.model.vision))
     if not model.exists():
         assemble(demo.model, model)
 
     for seed, (name, stage) in enumerate([("stage1", demo.stage1), ("stage2", demo.stage2)]):
         heading(f"Making the data for {name}")
-        data = write_data(folder / "data", name, stage, demo.held_out, seed)
+        synthesise_mixture(data := folder / "data" / name, stage.rows, demo.held_out, seed, stage.captions)
         heading(f"Training {name}")
         places = {"model": str(model), "data": str(data), "out": str(folder / name), "dtype": dtype}
         train(validate(StageConfig, merge(read_yaml(find_config(name)), stage.changes | places), path))
@@ -95,25 +94,6 @@ def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:
     return result
 
 
-def write_tiny_source(folder: Path) -> None:
-    if not folder.exists():
-        scenes = [kind(random.Random(0)) for kind in synth.KINDS.values()]
-        texts = [*synth.WORDS, *synth.COLOURS, *(question for scene in scenes for question, _ in scene.rounds)]
-        with atomic_folder(folder) as scratch:
-            write_random_qwen3_vl(scratch, texts)
-
-
-def write_data(folder: Path, name: str, stage: DemoStage, held_out: dict[str, int], seed: int) -> Path:
-    sources, rows = [], stage.rows
-    for kind, count in rows.items():
-        if not (synthetic := folder / f"{name}-{kind}").exists():
-            synth.synthesise(kind, count, synthetic, held_out[kind], seed, stage.captions)
-        sources += synth.sources_of(synthetic, kind)
-    report = prepare(Mixture(sources=sources), Path(), folder / name)
-    log.print(f"{report['train']:,} rows: " + ", ".join(f"{count:,} {kind}" for kind, count in rows.items()))
-    return folder / name
-
-
 def show(result: dict[str, Any], folder: Path) -> None:
     for source, scores in result["sources"].items():
         out.print(f"{source}: {scores['accuracy']:.2f} on {scores['questions']} questions")
@@ -124,7 +104,7 @@ def show(result: dict[str, Any], folder: Path) -> None:
         f"accuracy {result['accuracy']:.3f}; with the media shuffled between rows, {result['blind_accuracy']:.3f}"
     )
     out.print("\nAt the 4B model's shapes, a picture of 1152×1152 costs:")
-    workload = budget.Workload.of([[budget.parse_size("1152x1152", "image", 0)]])
-    out.print(budget.render(budget.budget(workload, Shapes(), Resolution())))
+    workload = Workload.of([[parse_size("1152x1152", "image", 0)]])
+    out.print(render(budget(workload, Shapes(), Resolution())))
     picture = folder / "data" / "stage2-words" / "media" / "held_out-0-0.png"
     out.print(f'\nTry: vlm-merger ask {folder / "export"} --image {picture} "What word?"')

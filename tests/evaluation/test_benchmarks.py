@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from tests.helpers import cli, run, write_rows
-from vlm_merger.evaluation.benchmarks import KNOWN_TASKS, render, score
+from vlm_merger.evaluation.benchmarks import render
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
+from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
 from vlm_merger.terminal import out
 
 pytest.importorskip("lmms_eval")

@@ -15,7 +15,7 @@ def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, lay
     checkpoint = source.checkpoint
     if checkpoint and not checkpoint.finished:
         log.print(f"Exporting step {checkpoint.step:,} of {checkpoint.info['steps']:,}: the run has not finished.")
-    save_model(source.load(dtype), source.preprocessing, out, checkpoint.info["history"] if checkpoint else [], layout)
+    save_model(source.load(dtype), source.preprocessing, out, source.history, layout)
 
 
 def upload(folder: Path, repository: str, private: bool = True) -> str:

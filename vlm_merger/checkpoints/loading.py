@@ -12,9 +12,9 @@ from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.hub import model_folder, weights_fingerprint
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.checkpoints.preprocessing import Pixels, Preprocessing, load_tokenizer, read_pixels
-from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint
+from vlm_merger.checkpoints.runs import HISTORY, HISTORY_VERSION, Checkpoint, find_checkpoint
 from vlm_merger.data import chat
-from vlm_merger.files import read_json
+from vlm_merger.files import read_json, read_versioned
 from vlm_merger.model.configuration import MergerVLConfig
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
 from vlm_merger.model.sizing import Resolution
@@ -100,6 +100,14 @@ class ModelSource:
             if (found := tokenizer.convert_tokens_to_ids(token)) != getattr(self.config, key):
                 raise ValueError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
         return Preprocessing(tokenizer, self.pixels, patch, size)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The stages that trained it here: their settings, data and losses."""
+        if self.checkpoint:
+            return self.checkpoint.info["history"]
+        path = self.folder(weights=False) / HISTORY
+        return read_versioned(path, HISTORY_VERSION)["stages"] if path.exists() else []
 
     @cached_property
     def fingerprint(self) -> str:

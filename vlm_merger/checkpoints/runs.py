@@ -15,6 +15,7 @@ from vlm_merger.files import read_versioned
 
 FORMAT_VERSION = 1
 INFO = "checkpoint.json"
+HISTORY, HISTORY_VERSION = "training.json", 1  # in an export
 
 
 @dataclass(frozen=True)

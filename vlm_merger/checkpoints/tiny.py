@@ -1,5 +1,6 @@
 """A stock Qwen3-VL with random weights and a small tokenizer, for runs with no network."""
 
+import random
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from transformers import PreTrainedTokenizerFast, Qwen3VLConfig, Qwen3VLForCondi
 
 from vlm_merger.checkpoints.loading import TOKEN_KEYS
 from vlm_merger.checkpoints.preprocessing import Pixels, Preprocessing
-from vlm_merger.data import chat
+from vlm_merger.data import chat, scenes
+from vlm_merger.files import atomic_folder
 from vlm_merger.model.sizing import Resolution
 
+RANDOM_MODEL = "random-qwen3-vl"  # as a demo's or study's tower, it is written on the spot
 VISION = {
     "depth": 4, "hidden_size": 64, "intermediate_size": 128, "num_heads": 2, "num_position_embeddings": 64,
     "deepstack_visual_indexes": [0, 1, 2],
@@ -55,3 +58,12 @@ def write_random_qwen3_vl(
         Qwen3VLForConditionalGeneration._from_config(config, dtype=dtype).save_pretrained(out)
     resolution = Resolution(min_pixels=1024, max_pixels=147_456, max_frame_pixels=36_864, max_frames=8)
     Preprocessing(tokenizer, Pixels(resolution), patch=16, size=2).save(out, remote_code=False)
+
+
+def write_random_model(folder: Path) -> None:
+    """Once, with a tokenizer that knows the words of the simple synthetic sets."""
+    if not folder.exists():
+        drawn = [kind(random.Random(0)) for kind in (scenes.words, scenes.charts, scenes.pairs, scenes.videos)]
+        texts = [*scenes.WORDS, *scenes.COLOURS, *(question for scene in drawn for question, _ in scene.rounds)]
+        with atomic_folder(folder) as scratch:
+            write_random_qwen3_vl(scratch, texts)

@@ -7,7 +7,7 @@ import warnings
 
 from typer import Typer
 
-from vlm_merger.cli import data, models, usage
+from vlm_merger.cli import comparing, data, models, usage
 from vlm_merger.terminal import log
 
 app = Typer(
@@ -21,7 +21,8 @@ app.add_typer(data.app, name="data")
 for command in (models.demo, models.assemble, models.train, models.export, usage.ask):
     app.command()(command)
 app.command("eval")(usage.evaluate)
-app.command()(usage.budget)
+for command in (comparing.budget, comparing.study, comparing.compare, comparing.inspect):  # type: ignore[assignment]
+    app.command()(command)
 
 
 def quiet_libraries() -> None:

@@ -1,13 +1,12 @@
-"""The commands that use models: ask, eval and budget."""
+"""The commands that use models: ask and eval."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, Json, MaxFrames, MaxPixels, MediaRoot, Model, SplitName, Trust
+from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, SplitName, Trust
 from vlm_merger.terminal import out as terminal
 
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
@@ -72,43 +71,3 @@ def evaluate(
         result = benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size)
     write_json(out, result)
     terminal.print(scoring.render(result) if data else benchmarks.render(result))
-
-
-def budget(
-    image: Annotated[str | None, Option(help="WxH.")] = None,
-    video: Annotated[str | None, Option(help="WxHxFRAMES, where FRAMES are those sampled.")] = None,
-    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
-    model: Annotated[
-        str | None, Option(help="Take the shapes and caps from here. The default is the 4B recipe.")
-    ] = None,
-    size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated; default 2, 3 and 4.")] = None,
-    max_pixels: MaxPixels = None,
-    max_frames: MaxFrames = None,
-    as_json: Json = False,
-    trust_remote_code: Trust = False,
-) -> None:
-    """Compare the mergers' tokens, parameters, prefill FLOPs and KV cache, with no weights."""
-    if len(shared.given(image=image, video=video, data=data)) != 1:
-        raise ValueError("Give one of --image WxH, --video WxHxFRAMES and --data DIR.")
-    from vlm_merger.comparison import budget as budgeting
-    from vlm_merger.costs import Shapes
-    from vlm_merger.data.store import Store
-    from vlm_merger.model.sizing import Resolution
-
-    shapes, resolution = Shapes(), Resolution()
-    if model:
-        source = shared.open_model(model, trust_remote_code)
-        shapes, resolution = Shapes.of(source.config), source.pixels.resolution
-    resolution = replace(resolution, **shared.given(max_pixels=max_pixels, max_frames=max_frames))
-    if data:
-        stores = Store(data, "train"), Store(data, "held_out")
-        store = stores[0] if len(stores[0]) else stores[1]
-        workload = budgeting.Workload.of(store[position].sample.media for position in range(len(store)))
-    else:
-        media = budgeting.parse_size(image or video or "", "video" if image is None else "image", resolution.fps)
-        workload = budgeting.Workload.of([[media]])
-    rows = budgeting.budget(workload, shapes, resolution, size or (2, 3, 4))
-    if as_json:
-        shared.print_json(rows)
-    else:
-        terminal.print(budgeting.render(rows))

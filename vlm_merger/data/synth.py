@@ -1,90 +1,31 @@
-"""Seeded synthetic sets whose answers can be read from the media and from nowhere else."""
+"""Seeded synthetic sets, written and prepared."""
 
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import av
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
+from vlm_merger.data import scenes
+from vlm_merger.data.fashion import sheets
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import prepare
-from vlm_merger.files import atomic_folder
-
-WIDTH, HEIGHT = 192, 96  # whole blocks at 2×2, 3×3 and 6×6
-COLOURS = {
-    "red": "#d62020", "green": "#18a038", "blue": "#2040e0", "orange": "#f58a00",
-    "purple": "#8a20c0", "black": "#101010", "pink": "#ff6fb5", "brown": "#7a4718",
-}  # fmt: skip
-WORDS = ["cat", "dog", "sun", "tree", "fish", "book", "star", "moon", "bird", "ship", "milk", "road"]
-FPS, SECONDS = 8, 2
-
-Rounds = list[tuple[str, str]]
-
-
-@dataclass
-class Scene:
-    caption: str
-    rounds: Rounds
-    pictures: list[Image.Image]
-    video: bool = False
-
-
-def font(size: int) -> Any:
-    return ImageFont.load_default(size)
-
-
-def card(rng: random.Random, lines: list[str], colour: str) -> Image.Image:
-    """Lines of text, centred but for a few pixels."""
-    picture = Image.new("RGB", (WIDTH, HEIGHT), "white")
-    for position, line in enumerate(lines):
-        centre = WIDTH / 2 + rng.randint(-6, 6), HEIGHT * (position + 0.5) / len(lines) + rng.randint(-2, 2)
-        ImageDraw.Draw(picture).text(centre, line, fill=COLOURS[colour], font=font(40), anchor="mm")
-    return picture
-
-
-def words(rng: random.Random) -> Scene:
-    colour, word, number = rng.choice(list(COLOURS)), rng.choice(WORDS), str(rng.randint(100, 999))
-    rounds = [("What colour?", colour), ("What word?", word), ("What number?", number)]
-    return Scene(f"{colour} {word} {number}", rounds, [card(rng, [word, number], colour)])
-
-
-def charts(rng: random.Random) -> Scene:
-    bars = rng.randint(2, 5)
-    colours = rng.sample(list(COLOURS), bars)
-    heights = [88, *(rng.randint(14, 44) for _ in range(bars - 1))]
-    picture = Image.new("RGB", (WIDTH, HEIGHT), "white")
-    draw, slot = ImageDraw.Draw(picture), (WIDTH - 12) / bars
-    for place, colour, height in zip(rng.sample(range(bars), bars), colours, heights, strict=True):
-        draw.rectangle((10 + place * slot, 92 - height, 2 + (place + 1) * slot, 92), fill=COLOURS[colour])
-    draw.line([(4, 2), (4, 93), (WIDTH - 4, 93)], fill="grey")
-    rounds = [("Which bar is tallest?", colours[0]), ("How many bars?", str(bars))]
-    return Scene(f"{bars} bars, {colours[0]} tallest", rounds, [picture])
-
-
-def two_cards(rng: random.Random, questions: tuple[str, str]) -> Scene:
-    shown = rng.sample(WORDS, 2)
-    cards = [card(rng, [word, str(rng.randint(100, 999))], rng.choice(list(COLOURS))) for word in shown]
-    return Scene(", then ".join(shown), list(zip(questions, shown, strict=True)), cards)
-
-
-def pairs(rng: random.Random) -> Scene:
-    return two_cards(rng, ("What is the first word?", "What is the second word?"))
-
-
-def videos(rng: random.Random) -> Scene:
-    scene = two_cards(rng, ("Which word comes first?", "Which word comes last?"))
-    return replace(scene, pictures=[card for card in scene.pictures for _ in range(FPS * SECONDS // 2)], video=True)
-
+from vlm_merger.data.scenes import FPS, Rounds, Scene
+from vlm_merger.files import atomic_folder, read_json, write_json
+from vlm_merger.terminal import log
 
 KINDS: dict[str, Callable[[random.Random], Scene]] = {
-    "words": words,
-    "charts": charts,
-    "pairs": pairs,
-    "videos": videos,
+    "words": scenes.words,
+    "charts": scenes.charts,
+    "pairs": scenes.pairs,
+    "videos": scenes.videos,
+    "numbers": scenes.numbers,
+    "tables": scenes.tables,
+    "bars": scenes.bars,
+    "sheets": sheets,
 }
 
 
@@ -133,8 +74,25 @@ def synthesise(
             with (folder / f"{split}.jsonl").open("w") as file:
                 for number in range(count):
                     rng = random.Random(f"{kind} {seed} {split} {number}")
-                    scene = KINDS[kind](rng)
+                    scene = sheets(rng, split == "held_out") if kind == "sheets" else KINDS[kind](rng)
                     asked = [("Describe.", scene.caption)] if captions else scene.rounds
                     rounds = rng.sample(asked, len(asked)) if split == "train" else [asked[number % len(asked)]]
                     file.write(write_row(scene, rounds, folder, f"{split}-{number}"))
     return prepare(Mixture(sources=sources_of(out, kind), shuffle=False), Path(), out)
+
+
+def synthesise_mixture(
+    out: Path, rows: dict[str, int], held_out: dict[str, int], seed: int = 0, captions: bool = False
+) -> None:
+    """Prepares several kinds as one set. Each kind is written once, beside `out`."""
+    sources = []
+    for kind, count in rows.items():
+        folder, wanted = out.with_name(f"{out.name}-{kind}"), [count, held_out[kind], seed, captions]
+        if not folder.exists():
+            write_json(folder.with_suffix(".json"), wanted)
+            synthesise(kind, count, folder, held_out[kind], seed, captions)
+        elif read_json(folder.with_suffix(".json")) != wanted:
+            raise ValueError(f"{folder} has other counts or another seed. Restore them, or choose another out.")
+        sources += sources_of(folder, kind)
+    report = prepare(Mixture(sources=sources), Path(), out)
+    log.print(f"{report['train']:,} rows: " + ", ".join(f"{count:,} {kind}" for kind, count in rows.items()))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from vlm_merger.checkpoints.features import CachedViT
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.preprocessing import Preprocessing
 from vlm_merger.data import chat
@@ -16,6 +17,7 @@ from vlm_merger.data.encoding import Encoded, normalise
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Kind, Media, Sample, Turn
+from vlm_merger.evaluation.prefill import Meter, time_prefill
 
 BATCH_TOKENS = 32_768  # padding included
 PIXEL_KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
@@ -68,6 +70,7 @@ class Answerer:
         self.source, self.preprocessing = source, source.preprocessing.at(**resolution)
         self.encoder = self.preprocessing.encoder()
         self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        self.meter = Meter()
         self.end = self.encoder.ids[chat.TURN_END]
         # A source's own settings may sample, or penalise repeats.
         self.model.generation_config = GenerationConfig(
@@ -77,8 +80,19 @@ class Answerer:
     def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
         return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)
 
-    @torch.inference_mode()
     def answer(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
+        for prompt in prompts:
+            self.meter.note(prompt)
+        return self.generate(prompts, max_new_tokens)
+
+    def prefill(self, prompts: Sequence[Encoded]) -> dict[str, Any] | None:
+        """The time from pixels to the first token. With cached features there is none to report."""
+        if not prompts or isinstance(self.model.model.visual.unmerged, CachedViT):
+            return None
+        return time_prefill(self.model, lambda prompt: self.generate([prompt], 1), prompts)
+
+    @torch.inference_mode()
+    def generate(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
         inputs = {key: value.to(self.model.device) for key, value in model_inputs(prompts, self.preprocessing).items()}
         written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
         answers = written[:, inputs["input_ids"].shape[1] :]

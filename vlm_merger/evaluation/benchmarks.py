@@ -1,7 +1,6 @@
 """Benchmarks through lmms-eval's Python interface, which raises where its command line would exit with 0."""
 
 import json
-import math
 from argparse import Namespace
 from collections.abc import Callable
 from importlib.metadata import version
@@ -15,33 +14,35 @@ from rich.text import Text
 
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.lmms_plugin import NAME
-from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS, Benchmark
+from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 from vlm_merger.evaluation.scoring import describe_model
+from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
 from vlm_merger.settings import nearest
 
-KNOWN_TASKS = PAPER_TASKS | {
-    "videomme": Benchmark("Video-MME", "videomme_perception_score,none", 100),
-    "mlvu_dev": Benchmark("MLVU", "mlvu_percetion_score,none", 100),
-    "longvideobench_val_v": Benchmark("LongVideoBench", "lvb_acc,none"),
-}
 
-
-def run_tasks(
-    load: Callable[[], Answerer], names: str, out: Path, include_path: Path | None, limit: int | None, batch_size: int
-) -> dict[str, Any]:
-    """`names` has commas between tasks. Files that the tasks write themselves go to a folder beside `out`."""
+def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
+    """`names` has commas between tasks. Returns them with the manager that knows them."""
     if not find_spec("lmms_eval"):
-        raise ValueError("--tasks needs lmms-eval. In the checkout, run: pip install '.[eval]'")
-    from lmms_eval.evaluator import simple_evaluate
+        raise ValueError("Benchmarks need lmms-eval. In the checkout, run: pip install '.[eval]'")
     from lmms_eval.tasks import TaskManager
-
-    from vlm_merger.evaluation.lmms_adapter import Adapter
 
     tasks = [task for name in names.split(",") for task in (PAPER_TASKS if name.strip() == "paper" else [name.strip()])]
     manager = TaskManager("ERROR", include_path=include_path and str(include_path), model_name=NAME)
     for task in tasks:
         if task not in manager.all_tasks:
             raise ValueError(f"lmms-eval has no task {task!r}. Did you mean {nearest(task, manager.all_tasks)!r}?")
+    return tasks, manager
+
+
+def run_tasks(
+    load: Callable[[], Answerer], names: str, out: Path, include_path: Path | None, limit: int | None, batch_size: int
+) -> dict[str, Any]:
+    """Files that the tasks write themselves go to a folder beside `out`."""
+    tasks, manager = find_tasks(names, include_path)
+    from lmms_eval.evaluator import simple_evaluate
+
+    from vlm_merger.evaluation.lmms_adapter import Adapter
+
     answerer = load()
     try:
         found = simple_evaluate(
@@ -69,34 +70,13 @@ def run_tasks(
         },
         "mean": mean(scores[task]["score"] for task in PAPER_TASKS) if PAPER_TASKS.keys() <= scores.keys() else None,
         "paper": dict(zip(PAPER_TASKS, PAPER_SCORES.get(describe_model(answerer)["merger"], ()), strict=False)),
+        "visual_tokens": answerer.meter.visual_tokens / max(1, answerer.meter.count),
+        "prefill": answerer.prefill(answerer.meter.kept),
         "tasks": scores,
     }
     return json.loads(
         json.dumps(result, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     )
-
-
-def score(task: str, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> dict[str, Any]:
-    """`score` runs from 0 to 100. It is None for a task whose scale we do not know."""
-    numbers = {
-        key: float(value)
-        for key, value in metrics.items()
-        if "," in key and "stderr" not in key and isinstance(value, int | float) and math.isfinite(value)
-    }
-    scaled = None
-    if benchmark := KNOWN_TASKS.get(task):
-        if benchmark.key not in numbers:
-            raise ValueError(f"lmms-eval gave no {benchmark.key} for {task}.")
-        scaled = numbers[benchmark.key] * 100 / benchmark.top
-        if task == "ocrbench":  # lmms-eval divides by 1,000, however many rows it ran
-            scaled *= 1000 / len(samples)
-    names = {key.partition(",")[0] for key in numbers}
-    rows = [
-        {"doc_id": sample["doc_id"], "answer": sample["filtered_resps"], "reference": sample["target"]}
-        | {name: sample[name] for name in sorted(names) if name in sample}
-        for sample in samples
-    ]
-    return {"score": scaled, "metrics": numbers, "rows": rows}
 
 
 def render(result: dict[str, Any]) -> Table:

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.checkpoints.loading import merger_name
+from vlm_merger.costs import Shapes
 from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
@@ -42,6 +43,11 @@ def describe_model(answerer: Answerer) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "model": answerer.source.name,
         "merger": merger_name(answerer.source.config),
+        "merger_spec": answerer.source.config.merger,
+        "size": answerer.encoder.size,
+        "parameters": sum(parameter.numel() for parameter in answerer.model.parameters()),
+        "merger_parameters": Shapes.of(answerer.source.config).merger_parameters,
+        "training": answerer.source.history,
         "dtype": str(answerer.model.dtype).removeprefix("torch."),
         "resolution": asdict(answerer.preprocessing.pixels.resolution),
     }
@@ -52,15 +58,18 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> dict[str, 
     if not len(store):
         raise ValueError(f"{store.folder} has no {store.split} rows.")
     store.require_media()
-    rows = [store[position] for position in spread(len(store), min(len(store), protocol.limit or len(store)))]
+    positions = spread(len(store), min(len(store), protocol.limit or len(store)))
+    rows = {position: store[position] for position in positions}
     answers = answer_all(answerer, rows, protocol, "Answering")
     sources = defaultdict(list)
     for answer in answers:
         sources[answer["source"]].append(answer)
-    result = describe_model(answerer) | {"data": str(store.folder), "split": store.split}
+    result = describe_model(answerer) | {"data": str(store.folder.resolve()), "split": store.split}
     result |= {"data_fingerprint": store.fingerprint, "settings": asdict(protocol), **summarise(answers)}
+    result["prefill"] = answerer.prefill(answerer.meter.kept)
     if protocol.blind:
-        blind = answer_all(answerer, with_others_media(rows), protocol, "Answering with shuffled media")
+        shuffled = dict(zip(positions, with_others_media(list(rows.values())), strict=True))
+        blind = answer_all(answerer, shuffled, protocol, "Answering with shuffled media")
         result["blind_accuracy"] = summarise(blind)["accuracy"]
         for answer, other in zip(answers, blind, strict=True):
             answer["blind_answer"] = other["answer"]
@@ -100,16 +109,17 @@ def with_others_media(rows: list[Row]) -> list[Row]:
     return shuffled
 
 
-def answer_all(answerer: Answerer, rows: list[Row], protocol: Protocol, title: str) -> list[dict[str, Any]]:
-    """A row whose media do not decode counts as wrong, and says why."""
+def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str) -> list[dict[str, Any]]:
+    """`rows` are by their position in the set. A row whose media do not decode counts as wrong, and says why."""
     records: list[dict[str, Any]] = []
 
     def prompts() -> Iterator[tuple[dict[str, Any], Encoded]]:
-        for row in progress.track(rows, description=title):
+        for position, row in progress.track(rows.items(), description=title):
             for turn in row.sample.answers:
                 question, reference = row.sample.turns[turn - 1].text, row.sample.turns[turn].text
                 record = {
                     "row": row.name,
+                    "position": position,
                     "turn": turn,
                     "source": row.source,
                     "question": question,

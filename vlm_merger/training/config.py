@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from vlm_merger.checkpoints.assemble import Assembly
+from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
 from vlm_merger.model.ttr import Kernel
@@ -116,6 +117,7 @@ class StageConfig(Recipe):
     ttr_kernel: Kernel = "fused"
     workers: NonNegativeInt | None = None
     check_memory: bool = True
+    feature_cache: FeatureCache | None = None
 
     save_every: PositiveInt = 1000
     keep: PositiveInt = 2
@@ -123,6 +125,17 @@ class StageConfig(Recipe):
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], Words] = []
     max_skipped: NonNegativeInt = 100
     max_bad_steps: NonNegativeInt = 0
+
+    @property
+    def can_cache(self) -> bool:
+        """Under ZeRO-3 a rank that passed over the ViT would leave the others waiting for its share of the weights."""
+        return "vision" not in self.train and self.zero < 3
+
+    @model_validator(mode="after")
+    def cacheable(self) -> Self:
+        if self.feature_cache and not self.can_cache:
+            raise ValueError("feature_cache needs a frozen ViT, and zero=1 or 2")
+        return self
 
     @property
     def resolution(self) -> dict[str, Any]:

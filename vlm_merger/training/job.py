@@ -20,6 +20,7 @@ from vlm_merger.model.sizing import spread
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory
 from vlm_merger.training.parts import choose_trainable, trainable
+from vlm_merger.training.run_folder import loss_curve
 
 SURVEYED_ROWS = 1000
 
@@ -107,13 +108,14 @@ class Job:
 
     def checkpoint_info(self, step: int, folder: Path) -> dict[str, Any]:
         """What a reader needs to make a whole model of the checkpoint in `folder`."""
-        config, base, earlier = self.config, Path(self.source.base).expanduser(), self.source.checkpoint
+        config, base = self.config, Path(self.source.base).expanduser()
         parts = [f"{part} (LoRA)" if part == "llm" and config.lora else part for part in config.train]
         stage = {"trained": parts, "step": step, "steps": self.steps, "batch_size": config.batch_size, "lr": config.lr}
+        stage |= {"settings": self.identity, "losses": loss_curve(self.out)}
         place = remember(base, folder) if base.exists() else {"hub": self.source.base}
         return {
             "step": step,
             **{key: self.identity[key] for key in ("steps", "merger", "dtype", "lora", "resolution")},
             "base": place | {"fingerprint": self.source.fingerprint},
-            "history": [*(earlier.info["history"] if earlier else []), stage],
+            "history": [*self.source.history, stage],
         }

@@ -1,6 +1,6 @@
 """The model as training runs it: a pack in, its loss out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vlm_merger.checkpoints.preprocessing import Pixels
+from vlm_merger.costs import Grid
 from vlm_merger.data.encoding import normalise
 from vlm_merger.training import attention
 from vlm_merger.training.attention import Segments
@@ -31,17 +32,17 @@ class PackedModel(nn.Module):
             if any(parameter.requires_grad for parameter in block.parameters()):
                 recompute(block, lambda: True)
 
+    def vit_hints(self, grids: Sequence[Grid]) -> dict[str, Any]:
+        """The stock ViT would call attention once a frame. Told of one long frame, it leaves that to us."""
+        frames = [h * w for t, h, w in grids for _ in range(t)]
+        segments = Segments.of(frames, self.backend, self.vlm.device)
+        return {"cu_seqlens": torch.tensor([0, sum(frames)]), "segments": segments}
+
     def hidden_states(self, pack: Pack) -> Tensor:
         """[L,h]."""
         tower, language, device = self.vlm.model.visual, self.vlm.model.language_model, pack.input_ids.device
-        frames = [h * w for t, h, w in pack.grids for _ in range(t)]
-        seen = tower(
-            normalise(pack.patches, self.pixels.mean, self.pixels.std),
-            torch.tensor(pack.grids, device=device),
-            # The stock ViT would call attention once a frame. Told of one long frame, it leaves that to us.
-            cu_seqlens=torch.tensor([0, len(pack.patches)]),
-            segments=Segments.of(frames, self.backend, device),
-        )
+        pixels = normalise(pack.patches, self.pixels.mean, self.pixels.std)
+        seen = tower(pixels, torch.tensor(pack.grids, device=device), **self.vit_hints(pack.grids))
         embeddings = language.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen.pooler_output)
         return language(
             inputs_embeds=embeddings.unsqueeze(0),

@@ -1,8 +1,10 @@
 """A run's folder: whose it is (run.json), and what each step did (metrics.jsonl)."""
 
 import json
+import math
 import shutil
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from vlm_merger.checkpoints.assemble import Assembly, assemble
@@ -71,6 +73,14 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
     path = out / "metrics.jsonl"
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith(b"}\n")]  # a kill may cut the last one short
+
+
+def loss_curve(out: Path, points: int = 100) -> list[tuple[int, float]]:
+    """Steps, each with the mean loss since the one before."""
+    lines = [line for line in read_metrics(out) if line["loss"] is not None]
+    width = max(1, math.ceil(len(lines) / points))
+    spans = [lines[start : start + width] for start in range(0, len(lines), width)]
+    return [(span[-1]["step"], round(mean(line["loss"] for line in span), 5)) for span in spans]
 
 
 def rewind_metrics(out: Path, step: int) -> None:

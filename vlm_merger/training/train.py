@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from vlm_merger.checkpoints.features import cache_features
 from vlm_merger.checkpoints.loading import plain_name
 from vlm_merger.checkpoints.runs import Checkpoint, complete_checkpoints
 from vlm_merger.data.media import Reader
@@ -99,7 +100,10 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
     if "wandb" in config.report_to:
         os.environ.setdefault("WANDB_RUN_ID", digest(job.out.resolve(), job.identity))
         os.environ.setdefault("WANDB_RESUME", "allow")
-    trainer = StageTrainer(PackedModel(vlm, job.preprocessing.pixels, backend), job, ranks, saved, resumed, stop)
+    packed = PackedModel(vlm, job.preprocessing.pixels, backend)
+    if config.feature_cache:
+        cache_features(vlm.model.visual, config.feature_cache, packed.vit_hints)
+    trainer = StageTrainer(packed, job, ranks, saved, resumed, stop)
     unset_hf_deepspeed_config()  # or ZeRO-3 would shard the next model that this process loads
     say(
         ranks,

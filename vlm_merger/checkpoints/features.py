@@ -1,0 +1,128 @@
+"""A frozen ViT's features on disk, so that models that share it see each picture through it once.
+
+An entry's key is the ViT's weights and settings, and the very pixels that enter it. So no change of resolution,
+normalisation, decoder or media file can meet a stale entry. Entries are in raster order, and serve every block size.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from einops import rearrange
+from pydantic import Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
+from vlm_merger.costs import Grid
+from vlm_merger.settings import Settings
+
+FORMAT_VERSION = 1
+SETTINGS = ("num_heads", "hidden_act", "deepstack_visual_indexes", "rope_parameters")  # what the weights do not show
+
+
+class FeatureCache(Settings):
+    folder: str
+    max_gb: float = Field(gt=0)
+
+
+def raw(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
+
+
+def tower_key(tower: Any) -> str:
+    settings = [getattr(tower.config, name, None) for name in SETTINGS]
+    kinds = [type(child).__name__ for child in tower.children()]  # among them, whether it rotates
+    key = hashlib.sha256(repr((FORMAT_VERSION, tower.dtype, settings, kinds)).encode())
+    for name, parameter in tower.named_parameters():
+        if "merger" not in name:
+            key.update(raw(parameter))
+    return key.hexdigest()[:24]
+
+
+def to_raster(x: Tensor, grid: Grid, size: int) -> Tensor:
+    """[...,N,d] in block order → [...,t,h,w,d]."""
+    return rearrange(x, "... (t h w i j) d -> ... t (h i) (w j) d", t=grid[0], h=grid[1] // size, i=size, j=size)
+
+
+def to_blocks(x: Tensor, size: int) -> Tensor:
+    return rearrange(x, "... t (h i) (w j) d -> ... (t h w i j) d", i=size, j=size)
+
+
+class CachedViT:
+    """Stands in for a tower's `unmerged`. `hints` gives the ViT's keyword arguments for some grids."""
+
+    def __init__(self, tower: Any, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]]) -> None:
+        self.tower, self.compute, self.hints, self.size = tower, tower.unmerged, hints, tower.spatial_merge_size
+        self.root, self.limit = Path(cache.folder).expanduser(), cache.max_gb * 1e9
+        self.folder = self.root / tower_key(tower)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.full = False
+
+    def __call__(self, pixels: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
+        grids: list[Grid] = [(t, h, w) for t, h, w in grid_thw.tolist()]
+        items = pixels.to(self.tower.dtype).split([t * h * w for t, h, w in grids])
+        paths = [self.path_of(item, grid) for item, grid in zip(items, grids, strict=True)]
+        found = [self.read(path, pixels.device) for path in paths]
+        if missing := [place for place, features in enumerate(found) if features is None]:
+            hints = self.hints([grids[place] for place in missing])
+            output = self.compute(torch.cat([items[place] for place in missing]), grid_thw[missing], **hints)
+            fresh = torch.stack([output.pooler_output, *output.deepstack_features])
+            for place, features in zip(missing, fresh.split([len(items[n]) for n in missing], dim=1), strict=True):
+                found[place] = features
+                self.write(paths[place], to_raster(features, grids[place], self.size))
+        last, *deepstack = torch.cat(found, dim=1)  # type: ignore[arg-type]
+        return BaseModelOutputWithDeepstackFeatures(
+            last_hidden_state=last, pooler_output=last, deepstack_features=deepstack
+        )
+
+    def path_of(self, pixels: Tensor, grid: Grid) -> Path:
+        key = hashlib.sha256(raw(to_raster(pixels, grid, self.size))).hexdigest()
+        return self.folder / key[:2] / "{}-{}x{}x{}.safetensors".format(key[2:32], *grid)
+
+    def read(self, path: Path, device: torch.device) -> Tensor | None:
+        """[mergers,N,d], or None for an entry that is missing or damaged."""
+        try:
+            return to_blocks(load_file(path)["features"].to(device), self.size)
+        except (OSError, SafetensorError):
+            return None
+
+    def write(self, path: Path, features: Tensor) -> None:
+        """A run goes on without an entry that cannot be stored."""
+        if self.full:
+            return
+        content, scratch = save({"features": features.cpu().contiguous()}), path.with_suffix(f".{os.getpid()}")
+        with suppress(OSError):
+            if not path.exists() and not self.reserve(len(content)):
+                self.full = True
+                return
+            path.parent.mkdir(exist_ok=True)
+            with scratch.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
+
+    def reserve(self, size: int) -> bool:
+        """All processes count in one file. The cache also leaves as much free disk as it takes, for checkpoints."""
+        with open(os.open(self.root / "bytes", os.O_RDWR | os.O_CREAT, 0o666), "r+") as ledger:
+            fcntl.lockf(ledger, fcntl.LOCK_EX)
+            used = int(ledger.read() or 0) + size
+            if used > min(self.limit, shutil.disk_usage(self.root).free):
+                return False
+            ledger.seek(0)
+            ledger.write(str(used))
+            return True
+
+
+def cache_features(
+    tower: Any, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
+) -> None:
+    tower.unmerged = CachedViT(tower, cache, hints)

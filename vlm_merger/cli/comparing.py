@@ -1,0 +1,141 @@
+"""The commands that compare mergers: budget, study, compare and inspect."""
+
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from vlm_merger.cli import options as shared
+from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
+from vlm_merger.terminal import out as terminal
+
+
+class Metric(StrEnum):
+    exact_match = "exact_match"
+    anls = "anls"
+    relaxed_accuracy = "relaxed_accuracy"
+
+
+def budget(
+    image: Annotated[str | None, Option(help="WxH.")] = None,
+    video: Annotated[str | None, Option(help="WxHxFRAMES, where FRAMES are those sampled.")] = None,
+    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, max=10**7, help="Ask how much fits under this many tokens.")
+    ] = None,
+    model: Annotated[str | None, Option(help="Take shapes and caps from here. The default is the 4B recipe.")] = None,
+    merger: Annotated[list[str] | None, Option(help="A kind to list. May be repeated; default the paper's.")] = None,
+    size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated; default 2, 3 and 4.")] = None,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    plot: Annotated[Path | None, Option(help="Also draw it, as .png, .svg or .pdf.")] = None,
+    as_json: Json = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare the mergers at equal pixels and at equal tokens, with no weights."""
+    inputs = shared.given(image=image, video=video, data=data)
+    if len(inputs) > 1 or not (inputs or max_tokens):
+        raise ValueError("Give one of --image WxH, --video WxHxFRAMES and --data DIR, or --max-tokens N alone.")
+    from vlm_merger.comparison import budget as budgeting
+    from vlm_merger.comparison import budget_views
+    from vlm_merger.comparison.workload import Workload, parse_size
+    from vlm_merger.costs import Shapes
+    from vlm_merger.data.store import Store
+    from vlm_merger.model.sizing import Resolution
+
+    if plot:
+        from vlm_merger.comparison.drawing import require_picture_file
+
+        require_picture_file(plot)
+    shapes, resolution = Shapes(), Resolution()
+    if model:
+        source = shared.open_model(model, trust_remote_code)
+        shapes, resolution = Shapes.of(source.config), source.pixels.resolution
+    resolution = replace(resolution, **shared.given(max_pixels=max_pixels, max_frames=max_frames))
+    kind, what = next(iter(inputs.items()), ("image", "1152x1152"))
+    if kind == "data":
+        store = Store(what, "train") if len(Store(what, "train")) else Store(what, "held_out")
+        workload = Workload.of(store[position].sample.media for position in range(len(store)))
+    else:
+        workload = Workload.of([[parse_size(what, "video" if kind == "video" else "image", resolution.fps)]])
+    rows = budgeting.budget(
+        workload, shapes, resolution, size or (2, 3, 4), merger or budgeting.PAPER_KINDS, max_tokens
+    )
+    if plot:
+        budget_views.plot(rows, f"{kind} {what}, at the shapes of {model or 'the 4B recipe'}", plot)
+    if as_json:
+        shared.print_json(rows)
+        return
+    if inputs:
+        terminal.print(budget_views.render(rows), "")
+    if rows[0]["max_tokens"]:
+        terminal.print(budget_views.render_equal_tokens(rows))
+
+
+def study(
+    config: Annotated[str, Argument(help="A YAML file, or study/paper, study/cpu or study/tiny.")],
+    out: OutFolder,
+    overrides: Annotated[list[str] | None, Argument(help="key=value, such as base.seeds=0,1,2.")] = None,
+    ranks: Annotated[int | None, Option(min=1, help="Processes for each run. The default is one a GPU.")] = None,
+) -> None:
+    """Train, export and evaluate several mergers alike, and compare them. The same command again resumes."""
+    from vlm_merger.study.config import load_study
+    from vlm_merger.study.study import run_study
+
+    if summary := run_study(*load_study(config, overrides or [], out), out, ranks):
+        show(summary, out)
+
+
+def compare(
+    runs: Annotated[list[str], Argument(help="Studies, runs, models or result files. NAME=PATH names an arm.")],
+    out: OutFolder,
+    data: Annotated[str | None, Option(help="Evaluate the runs and models on this prepared set.")] = None,
+    baseline: Annotated[str | None, Option(help="An arm's name. The default is MLP 2×2.")] = None,
+    metric: Annotated[Metric, Option(help="For results on a prepared set.")] = Metric.exact_match,
+    paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
+) -> None:
+    """Write results.json, results.md and report.html."""
+    from vlm_merger.comparison import report
+
+    show(report.compare(runs, out, data, metric.value, baseline, paper), out)
+
+
+def show(summary: dict[str, Any], out: Path) -> None:
+    from vlm_merger.comparison.tables import overview
+
+    table = overview(summary)
+    terminal.print(table.plain())
+    for line in [table.note, *(f"Warning: {text}" for text in summary["warnings"]), f"Open {out / 'report.html'}."]:
+        terminal.print(line)
+
+
+def inspect(
+    model: Model,
+    image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
+    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    out: Annotated[Path | None, Option(help="Draw the first picture here, as .png, .svg or .pdf.")] = None,
+    limit: Annotated[int, Option(min=1, help="The most rows of the set to use.")] = 100,
+    max_pixels: MaxPixels = None,
+    as_json: Json = False,
+) -> None:
+    """Draw and measure the weight that TTR gives each patch."""
+    if bool(image) == bool(data):
+        raise ValueError("Give either --image FILE or --data DIR.")
+    from vlm_merger.comparison import inspection, inspection_views
+    from vlm_merger.comparison.drawing import require_picture_file
+
+    if out:
+        require_picture_file(out)
+        if any(Path(file).resolve() == out.resolve() for file in image or []):
+            raise ValueError(f"--out would overwrite the picture {out}.")
+    samples = inspection.samples_of(image or [], data, limit)
+    inspector = inspection.Inspector(shared.open_model(model), **shared.given(max_pixels=max_pixels))
+    pictures = inspector.inspect(samples)
+    if out:
+        inspection_views.draw(pictures[0], inspector.name, inspector.encoder.size, out)
+    if as_json:
+        shared.print_json(inspection.measure(pictures))
+    else:
+        terminal.print(inspection_views.render(inspection.measure(pictures)))

@@ -1,0 +1,136 @@
+"""Results grouped into arms, whose members differ only in their seed; and what makes a comparison unfair."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+from vlm_merger.comparison.results import Result
+
+SAME_PIXELS = 0.15  # rounding to whole blocks moves a small picture's area by about this much
+
+
+@dataclass
+class Arm:
+    name: str
+    results: list[Result]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.results[0].facts
+
+    @property
+    def shrink(self) -> float:
+        return self.facts.get("resolution", {}).get("shrink", 1)
+
+    @property
+    def visual_tokens(self) -> float | None:
+        return self.facts.get("visual_tokens")
+
+    @property
+    def prefill_ms(self) -> float | None:
+        times = [timing["ms"] for result in self.results if (timing := result.facts.get("prefill"))]
+        return min(times, default=None)
+
+    def scores(self, tasks: Sequence[str]) -> list[float]:
+        """For each seed, the mean of the tasks."""
+        return [mean(result.tasks[task].score for task in tasks) for result in self.results]
+
+
+def recipe(result: Result) -> str:
+    """Everything but the seed. Results of which too little is known are never taken for seeds of each other."""
+    stages = [
+        [stage["step"], {key: value for key, value in stage["settings"].items() if key not in ("seed", "model")}]
+        for stage in result.training
+    ]
+    model = [result.facts.get(key) for key in ("merger", "merger_spec", "parameters", "resolution", "dtype")]
+    return json.dumps([stages, model, sorted(result.tasks)], sort_keys=True) if stages else str(result.path)
+
+
+def default_name(result: Result) -> str:
+    shrunk = result.facts.get("resolution", {}).get("shrink", 1) != 1
+    return str(result.facts.get("merger") or result.facts.get("model_name") or result.path) + ", shrunk" * shrunk
+
+
+def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
+    """A result comes with the name that the user or a study gave it, if any."""
+    named: dict[str, Arm] = {}
+    unnamed: list[Arm] = []
+    for name, result in results:
+        if name:
+            named.setdefault(name, Arm(name, [])).results.append(result)
+            continue
+        alike = (arm for arm in unnamed if recipe(arm.results[0]) == recipe(result))
+        if arm := next((arm for arm in alike if result.seeds not in [other.seeds for other in arm.results]), None):
+            arm.results.append(result)
+        else:
+            unnamed.append(Arm(default_name(result), [result]))
+    counts = Counter([*named, *(arm.name for arm in unnamed)])
+    for arm in unnamed:
+        arm.name += f" ({arm.results[0].path})" * (counts[arm.name] > 1)
+    return [*named.values(), *unnamed]
+
+
+def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
+    if name is None:
+        return next((arm for arm in arms if arm.facts.get("merger") == "mlp 2×2" and arm.shrink == 1), None)
+    for arm in arms:
+        if arm.name.replace("×", "x") == name.replace("×", "x"):
+            return arm
+    raise ValueError(f"The baseline {name!r} is not among the arms: {', '.join(arm.name for arm in arms)}.")
+
+
+def caps(resolution: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in resolution.items() if key != "shrink"}
+
+
+def of_stages(*keys: str) -> Callable[[Result], Any]:
+    return lambda result: [[stage["settings"][key] for key in keys] for stage in result.training]
+
+
+def of_settings(*keys: str) -> Callable[[Result], Any]:
+    return lambda result: [result.facts.get("settings", {}).get(key) for key in keys]
+
+
+# For results that say how their model was trained.
+TRAINING: dict[str, Callable[[Result], Any]] = {
+    "trained on other data": of_stages("data"),
+    "trained on another number of samples": lambda r: [(stage["step"], stage["batch_size"]) for stage in r.training],
+    "trained other parts": of_stages("train", "lora"),
+    "trained on other pixels or lengths": lambda r: [
+        (caps(stage["settings"]["resolution"]), stage["settings"]["max_length"]) for stage in r.training
+    ],
+}
+# For results of `vlm-merger eval`.
+EVALUATION: dict[str, Callable[[Result], Any]] = {
+    "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
+    "was evaluated under other pixel or frame caps": lambda r: caps(r.facts["resolution"]),
+    "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation"),
+}
+
+
+def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
+    """How each arm's conditions differ from the reference's."""
+    first, found = reference.results[0], []
+    for arm in arms:
+        for result in arm.results:
+            checks = TRAINING if result.training and first.training else {}
+            checks = checks | (EVALUATION if "resolution" in result.facts and "resolution" in first.facts else {})
+            faults = [fault for fault, fact in checks.items() if fact(result) != fact(first)]
+            found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
+            if result.facts.get("unreadable"):
+                found.append(f"{arm.name}: {result.facts['unreadable']} unreadable questions count as wrong.")
+            if any(stage["step"] < stage["steps"] for stage in result.training):
+                found.append(f"{arm.name} had not finished its training.")
+        if len({recipe(result) for result in arm.results if result.training}) > 1:
+            found.append(f"The results named {arm.name} differ in more than their seed.")
+        if not arm.results[0].training:
+            found.append(f"How {arm.name} was trained is not recorded.")
+        if arm.visual_tokens and reference.visual_tokens and "size" in arm.facts:
+            ratio = arm.visual_tokens / reference.visual_tokens * (arm.facts["size"] / reference.facts["size"]) ** 2
+            if abs(ratio - 1) > SAME_PIXELS:
+                why = ", as it shrinks its pictures" * (arm.shrink != reference.shrink)
+                found.append(f"{arm.name} saw {ratio:.0%} of the pixels that {reference.name} saw{why}.")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,94 @@
+"""A comparison's charts. An arm has the same colour in all of them."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from vlm_merger.comparison.arms import Arm
+from vlm_merger.comparison.drawing import COLOURS, encoded, figure
+from vlm_merger.comparison.statistics import pareto_front
+
+COSTS = {"visual_tokens": "visual tokens a question", "prefill_ms": "measured prefill time, ms"}
+MARKERS = "osD^vP"
+
+
+def style(place: int) -> dict[str, Any]:
+    return {"color": COLOURS[place % len(COLOURS)]}
+
+
+def short(name: str) -> str:
+    """Also keeps a leading underscore from hiding a legend's entry."""
+    return " " + (name if len(name) <= 36 else f"{name[:17]}…{name[-18:]}")
+
+
+def against_cost(summary: dict[str, Any], cost: str, suffix: str = ".svg") -> bytes | None:
+    arms = [(place, arm) for place, arm in enumerate(summary["arms"]) if arm[cost]]
+    if not arms:
+        return None
+    points = {arm["name"]: (arm[cost], arm["score"]) for _, arm in arms}
+    front, widest = pareto_front(points), max(x for x, _ in points.values())
+    with figure(8.6, max(4.4, 0.26 * len(arms))) as drawn:
+        axes, drawn_at, nudged = drawn.subplots(), {}, False
+        # Arms of one cost stand side by side, so that their seeds can be told apart.
+        for x, group in groupby(sorted(points, key=lambda name: points[name][0]), lambda name: points[name][0]):
+            names = list(group)
+            nudged |= len(names) > 1
+            drawn_at |= {name: x + widest * 0.016 * (n - (len(names) - 1) / 2) for n, name in enumerate(names)}
+        for place, arm in arms:
+            x, seeds = drawn_at[arm["name"]], [run["score"] for run in arm["runs"]]
+            axes.plot([x] * len(seeds), seeds, "_-", linewidth=1, **style(place))
+            axes.plot(x, arm["score"], MARKERS[place % len(MARKERS)], ms=7, label=short(arm["name"]), **style(place))
+        xs, ys = zip(*sorted((drawn_at[name], points[name][1]) for name in front), strict=True)
+        axes.plot(xs, ys, "o--", color="#444", mfc="none", ms=15, linewidth=1, zorder=1, label=" Pareto front")
+        axes.set(xlabel=COSTS[cost] + " (arms that tie stand side by side)" * nudged, xlim=(0, widest * 1.12))
+        axes.set(ylabel="score (ticks mark the seeds)")
+        axes.margins(y=0.08)
+        axes.grid()
+        drawn.legend(loc="outside right upper")
+        return encoded(drawn, suffix)
+
+
+def intervals(summary: dict[str, Any]) -> bytes | None:
+    arms = [(place, arm) for place, arm in enumerate(summary["arms"]) if arm["difference"]]
+    if not arms:
+        return None
+    with figure(8.6, 1.1 + 0.32 * len(arms)) as drawn:
+        axes = drawn.subplots()
+        for row, (place, arm) in enumerate(arms):
+            found = arm["difference"]
+            axes.hlines(row, *found["over_questions"], linewidth=6, alpha=0.45, **style(place))
+            if found["with_seeds"]:
+                axes.hlines(row, *found["with_seeds"], linewidth=1.2, **style(place))
+            axes.plot(found["points"], row, "o", **style(place))
+        axes.axvline(0, color="#444", linewidth=1)
+        axes.set_yticks(range(len(arms)), [short(arm["name"]) for _, arm in arms])
+        axes.set(ylim=(len(arms) - 0.4, -0.6))
+        axes.set(xlabel=f"points against{short(summary['baseline'])} (thick: over questions; thin: with seeds)")
+        axes.grid(axis="x")
+        return encoded(drawn, ".svg")
+
+
+def losses(arms: list[Arm]) -> bytes | None:
+    stages = max(len(result.training) for arm in arms for result in arm.results)
+    if not stages:
+        return None
+    with figure(8.6, max(4, 0.26 * len(arms))) as drawn:
+        panels = drawn.subplots(1, stages, squeeze=False)[0]
+        for number, axes in enumerate(panels):
+            draw_stage(axes, arms, number)
+        drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        return encoded(drawn, ".svg")
+
+
+def draw_stage(axes: Axes, arms: list[Arm], number: int) -> None:
+    for place, arm in enumerate(arms):
+        curves = [result.training[number]["losses"] for result in arm.results if len(result.training) > number]
+        for seed, curve in enumerate(filter(None, curves)):
+            axes.plot(*np.transpose(curve), linewidth=1, label=None if seed else short(arm.name), **style(place))
+    axes.set(title=f"stage {number + 1}", xlabel="step", ylabel="training loss", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
+    axes.grid()

@@ -1,0 +1,93 @@
+"""Results side by side: the content of results.json."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
+from vlm_merger.comparison.results import read_result
+from vlm_merger.comparison.sources import result_files
+from vlm_merger.comparison.statistics import difference, pareto_front
+from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
+
+FORMAT_VERSION = 1
+
+
+def read_arms(sources: Sequence[str], out: Path, data: str | None = None, metric: str = "exact_match") -> list[Arm]:
+    files = {file.resolve(): (name, file) for source in sources for name, file in result_files(source, data, out)}
+    if not files:
+        raise ValueError("There are no finished results to compare.")
+    return group([(name, read_result(file, metric)) for name, file in files.values()])
+
+
+def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, paper: bool = False) -> dict[str, Any]:
+    results = [result for arm in arms for result in arm.results]
+    every = list(dict.fromkeys(task for result in results for task in result.tasks))
+    tasks = [task for task in every if all(task in result.tasks for result in results)]
+    if not tasks:
+        have = "; ".join(f"{arm.name} has {', '.join(arm.results[0].tasks) or 'none'}" for arm in arms)
+        raise ValueError(f"The results share no task: {have}. Evaluate them on the same set.")
+    baseline = choose_baseline(arms, baseline_name)
+    warnings = (
+        [] if baseline else [f"No arm is MLP 2×2, so the baseline is {arms[0].name}. --baseline chooses another."]
+    )
+    baseline = baseline or arms[0]
+    rows = [describe(arm, baseline, tasks) for arm in arms]
+    front = pareto_front({row["name"]: (row["visual_tokens"], row["score"]) for row in rows if row["visual_tokens"]})
+
+    warnings += [f"{task} is left out, since not every arm has it." for task in every if task not in tasks]
+    warnings += unfairness(arms, baseline) + [note for result in results for note in result.notes]
+    for row in rows:
+        row["pareto"] = row["name"] in front
+        warnings += caveats(row, baseline.name, tasks)
+    machines = sorted({result.facts["prefill"]["machine"] for result in results if result.facts.get("prefill")})
+    if len(machines) > 1:
+        warnings.append(f"Prefill times come from different machines: {'; '.join(machines)}.")
+    return {
+        "format_version": FORMAT_VERSION,
+        "metric": metric if any("rows" in result.facts for result in results) else "each task's own",
+        "baseline": baseline.name,
+        "tasks": tasks,
+        "questions": {task: len(baseline.results[0].tasks[task].answers) for task in tasks},
+        "machines": machines,
+        "warnings": list(dict.fromkeys(warnings)),
+        "arms": rows,
+        "paper": {name: dict(zip(PAPER_TASKS, row, strict=True)) for name, row in PAPER_SCORES.items()}
+        if paper
+        else None,
+    }
+
+
+def describe(arm: Arm, baseline: Arm, tasks: list[str]) -> dict[str, Any]:
+    """Scores run from 0 to 100. Each task weighs the same."""
+    scores, first = arm.scores(tasks), arm.results[0]
+    return {
+        "name": arm.name,
+        **{key: arm.facts.get(key) for key in ("merger", "merger_spec", "merger_parameters")},
+        "shrink": arm.shrink,
+        "lr": [stage["lr"] for stage in first.training],
+        "search": arm.facts.get("search"),
+        "visual_tokens": arm.visual_tokens,
+        "prefill_ms": arm.prefill_ms,
+        "score": mean(scores),
+        "seed_deviation": stdev(scores) if len(scores) > 1 else None,
+        "tasks": {task: mean(arm.scores([task])) for task in tasks},
+        "runs": [
+            {"file": str(result.path), "seeds": result.seeds, "score": score}
+            for result, score in zip(arm.results, scores, strict=True)
+        ],
+        "difference": None if arm is baseline else difference(arm, baseline, tasks),
+    }
+
+
+def caveats(arm: dict[str, Any], baseline: str, tasks: list[str]) -> Iterator[str]:
+    unpaired = [task for task in tasks if task not in (arm["difference"] or {}).get("tasks", [])]
+    if unpaired and arm["name"] != baseline:
+        yield (
+            f"{arm['name']}'s difference leaves out {', '.join(unpaired)}: "
+            "the questions differ, or have no scores of their own."
+        )
+    rates = [trial["lr"] for trial in arm["search"] or []]
+    if rates and arm["lr"][0] in (min(rates), max(rates)):
+        yield f"{arm['name']}'s best learning rate, {arm['lr'][0]:g}, is at the edge of its search."

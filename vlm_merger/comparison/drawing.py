@@ -1,0 +1,49 @@
+"""What all figures share. They are drawn without pyplot, and so need no display."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from vlm_merger.files import atomic_file, require_writable
+
+STYLE = {
+    "text.parse_math": False,  # users' names stay text
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+    "savefig.dpi": 130,
+    "svg.hashsalt": "",  # the same results give the same file
+}
+COLOURS = [*matplotlib.colormaps["tab10"].colors, *matplotlib.colormaps["tab20b"].colors[::4]]  # type: ignore[attr-defined]
+FORMATS = (".png", ".svg", ".pdf")
+
+
+@contextmanager
+def figure(width: float, height: float) -> Iterator[Figure]:
+    """Save it inside the block, where the style holds."""
+    with matplotlib.rc_context(STYLE):
+        yield FigureCanvasAgg(Figure((width, height), layout="constrained")).figure
+
+
+def encoded(drawn: Figure, suffix: str) -> bytes:
+    drawn.savefig(buffer := io.BytesIO(), format=suffix[1:], metadata={"Date": None} if suffix == ".svg" else None)
+    return buffer.getvalue()
+
+
+def require_picture_file(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"{path} must end in {', '.join(FORMATS)}.")
+    require_writable(path)
+
+
+def save(drawn: Figure, path: Path) -> None:
+    with atomic_file(path) as scratch:
+        scratch.write_bytes(encoded(drawn, path.suffix.lower()))

@@ -1,0 +1,106 @@
+"""Writes a comparison: results.json, results.md, accuracy.png, and report.html, which needs no other file."""
+
+import base64
+import io
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Template
+from PIL import Image
+
+from vlm_merger.comparison import charts, tables
+from vlm_merger.comparison.arms import Arm
+from vlm_merger.comparison.compare import read_arms, summarise
+from vlm_merger.data.media import Reader
+from vlm_merger.data.store import Store
+from vlm_merger.files import atomic_file, read_json, write_json
+
+TEMPLATE = Path(__file__).with_name("report.html.jinja")
+EXAMPLES, PICTURES, THUMBNAIL, CHARACTERS = 12, 4, (320, 240), 500
+
+
+def compare(
+    sources: Sequence[str],
+    out: Path,
+    data: str | None = None,
+    metric: str = "exact_match",
+    baseline: str | None = None,
+    paper: bool = False,
+) -> dict[str, Any]:
+    if (out / "results.json").exists() and "arms" not in read_json(out / "results.json"):
+        raise ValueError(f"{out / 'results.json'} is not a comparison, and would be lost. Choose another folder.")
+    arms = read_arms(sources, out, data, metric)
+    summary = summarise(arms, metric, baseline, paper)
+    write_json(out / "results.json", summary)
+    files = {
+        "results.md": tables.markdown(summary).encode(errors="backslashreplace"),
+        "report.html": page(summary, arms).encode(errors="backslashreplace"),
+        "accuracy.png": charts.against_cost(summary, "visual_tokens", ".png"),
+    }
+    for name, content in files.items():
+        (out / name).unlink(missing_ok=True)
+        if content:
+            with atomic_file(out / name) as scratch:
+                scratch.write_bytes(content)
+    return summary
+
+
+def data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def page(summary: dict[str, Any], arms: list[Arm]) -> str:
+    drawn = {cost: charts.against_cost(summary, cost) for cost in charts.COSTS}
+    drawn |= {"intervals": charts.intervals(summary), "losses": charts.losses(arms)}
+    return Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True).render(
+        summary=summary,
+        tables=tables.all_tables(summary),
+        charts={name: data_url(chart, "svg+xml") for name, chart in drawn.items() if chart},
+        examples=disagreements(arms, summary["tasks"]),
+        characters=CHARACTERS,
+    )
+
+
+def disagreements(arms: list[Arm], tasks: list[str]) -> list[dict[str, Any]]:
+    """Drawn at random, from each task in turn, among the questions that the arms' first seeds score differently."""
+    by_task = []
+    for task in tasks:
+        answers = [arm.results[0].tasks[task].answers for arm in arms]
+        shared = [
+            (task, key, [found[key] for found in answers]) for key in answers[0] if all(key in a for a in answers)
+        ]
+        disputed = [
+            (task, key, given)
+            for task, key, given in shared
+            if len({answer.reference for answer in given}) == 1
+            and len({answer.text if answer.score is None else answer.score for answer in given}) > 1
+        ]
+        by_task.append(random.Random(0).sample(disputed, min(len(disputed), EXAMPLES)))
+    chosen = [example for turn in zip_longest(*by_task) for example in turn if example][:EXAMPLES]
+    return [
+        {
+            "task": tables.task_title(task),
+            "pictures": thumbnails(arms[0].facts, row),
+            "answers": [(arm.name, answer) for arm, answer in zip(arms, given, strict=True)],
+        }
+        for task, (row, _), given in chosen
+    ]
+
+
+def thumbnails(facts: dict[str, Any], position: int) -> list[str]:
+    """Of a row's media, if the set that was evaluated is still there."""
+    urls = []
+    with suppress(ValueError, OSError):
+        store = Store(facts["data"], facts["split"]) if "data" in facts else None
+        if store and store.fingerprint == facts["data_fingerprint"]:
+            row = store[position]
+            for media in row.sample.media[:PICTURES]:
+                for frame in Reader(row.roots).decode(media, min(media.frames, PICTURES), Image.fromarray)[0]:
+                    frame.thumbnail(THUMBNAIL)
+                    frame.save(buffer := io.BytesIO(), "JPEG", quality=85)
+                    urls.append(data_url(buffer.getvalue(), "jpeg"))
+    return urls[:PICTURES]

@@ -1,0 +1,104 @@
+"""Evaluations from anywhere, in one form: `eval --data`, `eval --tasks`, and lmms-eval's own files."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
+from vlm_merger.files import read_json
+
+NEWEST_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Answer:
+    score: float | None  # from 0 to 1; None where the task gives only a total
+    question: str
+    reference: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Task:
+    score: float  # from 0 to 100
+    answers: dict[tuple[int, int], Answer]  # by row and turn
+
+
+@dataclass
+class Result:
+    path: Path
+    facts: dict[str, Any]  # the file's content
+    tasks: dict[str, Task]
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def training(self) -> list[dict[str, Any]]:
+        return self.facts.get("training") or []
+
+    @property
+    def seeds(self) -> list[int]:
+        return [stage["settings"]["seed"] for stage in self.training]
+
+
+def read_result(path: Path, metric: str) -> Result:
+    """`metric` chooses among the scores of `eval --data`."""
+    facts = read_json(path)
+    try:
+        if facts.get("format_version", 0) > NEWEST_FORMAT:
+            raise ValueError(f"{path} has format {facts['format_version']}. Upgrade vlm-merger to open it.")
+        if "rows" in facts:
+            return Result(path, facts, data_tasks(facts["rows"], metric))
+        scored = facts["tasks"] if "format_version" in facts else lmms_tasks(path, facts)
+        found = {name: benchmark_task(name, task) for name, task in scored.items()}
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError(f"{path} is neither a result of `vlm-merger eval` nor lmms-eval's results.json.") from None
+    notes = [f"{name} is left out, since its scale is unknown." for name in found if not found[name]]
+    return Result(path, facts, {name: task for name, task in found.items() if task}, notes)
+
+
+def data_tasks(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
+    """Each source is a task."""
+    sources: dict[str, dict[tuple[int, int], Answer]] = {}
+    for row in rows:
+        answer = Answer(row[metric], row["question"], row["reference"], row["answer"] or row.get("error", ""))
+        sources.setdefault(row["source"], {})[row["position"], row["turn"]] = answer
+    return {
+        name: Task(100 * sum(answer.score or 0 for answer in answers.values()) / len(answers), answers)
+        for name, answers in sources.items()
+    }
+
+
+def lmms_tasks(path: Path, facts: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Its answers lie beside the results, if it ran with --log_samples."""
+    tasks, members = {}, {task for group in facts.get("group_subtasks", {}).values() for task in group}
+    for name, metrics in facts["results"].items():
+        file = path.with_name(f"{path.name.removesuffix('_results.json')}_samples_{name}.jsonl")
+        samples = [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()] if file.exists() else []
+        rows = len(samples) or facts.get("n-samples", {}).get(name, {}).get("effective")
+        if name in members or not facts.get("group_subtasks", {}).get(name):  # a group would count its tasks twice
+            tasks[name] = score(name, metrics, samples, rows)
+    return tasks
+
+
+def benchmark_task(name: str, task: dict[str, Any]) -> Task | None:
+    """A task that we do not know counts by its first metric, if that is the mean of rows between 0 and 1."""
+    key = KNOWN_TASKS[name].key if name in KNOWN_TASKS else next(iter(task["metrics"]), "")
+    answers = {
+        (row["doc_id"], 0): Answer(
+            row_score(row.get(key.partition(",")[0])),
+            *(text(row[part]) for part in ("question", "reference", "answer")),
+        )
+        for row in task["rows"]
+    }
+    if task["score"] is not None:
+        return Task(task["score"], answers)
+    scores = [answer.score for answer in answers.values() if answer.score is not None]
+    is_mean = key and scores and abs(sum(scores) / len(answers) - task["metrics"][key]) < 1e-4
+    is_share = key.partition(",")[0] in ("exact_match", "anls", "relaxed_overall") and 0 <= task["metrics"][key] <= 1
+    return Task(100 * task["metrics"][key], answers) if is_mean or is_share else None
+
+
+def text(value: Any) -> str:
+    """lmms-eval wraps a single answer in lists."""
+    return " | ".join(map(text, value)) if isinstance(value, list) else str(value)

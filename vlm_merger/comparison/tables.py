@@ -1,0 +1,144 @@
+"""A comparison's tables, for the page, Markdown and the terminal."""
+
+import re
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+from vlm_merger.evaluation.paper import PAPER_TASKS
+from vlm_merger.evaluation.task_scores import KNOWN_TASKS
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        lines = [map(escaped, self.header), ["---"] + ["--:"] * (len(self.header) - 1)]
+        lines += [map(escaped, row) for row in self.rows]
+        body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"## {self.title}\n\n{body}\n\n{escaped(self.note)}\n"
+
+    def plain(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        sides = ["<", *">" * (len(widths) - 2), "<"]
+        return "\n".join("  ".join(map("{:{}{}}".format, line, sides, widths)).rstrip() for line in lines)
+
+
+def escaped(text: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", " ".join(text.split()))
+
+
+def shown(value: float | None, form: str = ".1f") -> str:
+    return "" if value is None else format(value, form).replace("-", "−")
+
+
+def span(interval: list[float] | None) -> str:
+    return " to ".join(shown(end, "+.1f") for end in interval) if interval else ""
+
+
+def task_title(task: str) -> str:
+    return KNOWN_TASKS[task].title if task in KNOWN_TASKS else task
+
+
+def verdict(arm: dict[str, Any], baseline: str) -> str:
+    if not (found := arm["difference"]):
+        return "baseline" if arm["name"] == baseline else "cannot be paired"
+    return found["verdict"] + " (one seed)" * (found["with_seeds"] is None)
+
+
+def overview(summary: dict[str, Any]) -> Table:
+    rows = [
+        [
+            arm["name"] + " ★" * arm["pareto"],
+            shown(arm["visual_tokens"], ",.0f"),
+            shown(arm["prefill_ms"], ",.0f"),
+            shown(arm["score"]) + (f" ± {arm['seed_deviation']:.1f}" if arm["seed_deviation"] is not None else ""),
+            str(len(arm["runs"])),
+            shown(arm["difference"] and arm["difference"]["points"], "+.1f"),
+            verdict(arm, summary["baseline"]),
+        ]
+        for arm in summary["arms"]
+    ]
+    note = (
+        f"The score is the mean of the tasks, from 0 to 100 (metric: {summary['metric']}), ± its standard deviation "
+        f"over seeds. The difference is against {summary['baseline']}. "
+        "★ marks the Pareto front of score and visual tokens."
+    )
+    return Table("Overview", note, ["arm", "tokens", "prefill, ms", "score", "seeds", "difference", ""], rows)
+
+
+def differences(summary: dict[str, Any]) -> Table:
+    rows = [
+        [
+            arm["name"],
+            shown(found["points"], "+.1f"),
+            span(found["over_questions"]),
+            span(found["with_seeds"]),
+            verdict(arm, summary["baseline"]),
+        ]
+        for arm in summary["arms"]
+        if (found := arm["difference"])
+    ]
+    note = (
+        f"Points against {summary['baseline']}, with 95% intervals. The first is a paired bootstrap over the "
+        "questions. The second adds the spread over seeds, and decides where both arms have several. With one seed, "
+        "a verdict holds for those two models only. Nothing corrects for the number of arms."
+    )
+    return Table("Differences", note, ["arm", "difference", "over questions", "with seeds", ""], rows)
+
+
+def by_task(summary: dict[str, Any]) -> Table:
+    rows = [[arm["name"], *map(shown, arm["tasks"].values())] for arm in summary["arms"]]
+    counts = ", ".join(f"{count:,} in {task_title(task)}" for task, count in summary["questions"].items() if count)
+    note = "Means over seeds." + f" Questions: {counts}." * bool(counts)
+    return Table("Tasks", note, ["arm", *map(task_title, summary["tasks"])], rows)
+
+
+def by_seed(summary: dict[str, Any]) -> Table:
+    rows = [
+        [
+            arm["name"],
+            shown(arm["merger_parameters"] and arm["merger_parameters"] / 1e6),
+            ", then ".join(f"{rate:g}" for rate in arm["lr"]),
+            ", ".join(shown(run["score"]) for run in arm["runs"]),
+        ]
+        for arm in summary["arms"]
+    ]
+    header = ["arm", "merger parameters, M", "learning rate", "score by seed"]
+    return Table("Seeds", "A seed sets the mergers' first weights and the order of the samples.", header, rows)
+
+
+def search(summary: dict[str, Any]) -> Table:
+    searched = [arm for arm in summary["arms"] if arm["search"]]
+    rates = sorted({trial["lr"] for arm in searched for trial in arm["search"]})
+    rows = []
+    for arm in searched:
+        cells = {t["lr"]: (shown(t["loss"], ".3f") or "diverged") + " ✓" * t["chosen"] for t in arm["search"]}
+        rows.append([arm["name"], *(cells.get(rate, "") for rate in rates)])
+    note = "The training loss over the last tenth of each trial. ✓ marks the rate that was chosen."
+    return Table("Learning-rate search", note, ["arm", *(f"{rate:g}" for rate in rates)], rows)
+
+
+def papers(summary: dict[str, Any]) -> Table:
+    rows = [
+        [name, *(f"{score:.2f}" for score in [*scores.values(), mean(scores.values())])]
+        for name, scores in (summary["paper"] or {}).items()
+    ]
+    note = "Reported by Yang et al. (arXiv 2610.31574) for their 4B models. None of it was measured here."
+    return Table("The paper's figures", note, ["merger", *map(task_title, PAPER_TASKS), "mean"], rows)
+
+
+def all_tables(summary: dict[str, Any]) -> dict[str, Table]:
+    tables = {make.__name__: make(summary) for make in (overview, differences, by_task, by_seed, search, papers)}
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def markdown(summary: dict[str, Any]) -> str:
+    warnings = "".join(f"- {escaped(warning)}\n" for warning in summary["warnings"])
+    tables = [table.markdown() for table in all_tables(summary).values()]
+    return "\n".join(["# Mergers compared\n", tables[0], *[f"## Warnings\n\n{warnings}"] * bool(warnings), *tables[1:]])

@@ -1,0 +1,63 @@
+"""Media by their sizes alone, and what they cost a model."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlm_merger.costs import Shapes
+from vlm_merger.data import limits
+from vlm_merger.data.grids import view_of
+from vlm_merger.data.sample import Kind, Media
+from vlm_merger.model.sizing import Resolution
+
+Shape = tuple[Kind, int, int, int, float]  # kind, height, width, frames and rate: what a token count depends on
+
+
+def media_of(shape: Shape) -> Media:
+    return Media(shape[0], [], False, *shape[1:])
+
+
+@dataclass(frozen=True)
+class Workload:
+    """How often each list of media stands in a sample."""
+
+    samples: Counter[tuple[Shape, ...]]
+
+    @classmethod
+    def of(cls, samples: Iterable[Sequence[Media]]) -> "Workload":
+        return cls(Counter(tuple((m.kind, m.height, m.width, m.frames, m.fps) for m in media) for media in samples))
+
+    @property
+    def single(self) -> Media | None:
+        """The picture or video, if it is all there is."""
+        first = next(iter(self.samples), ())
+        return media_of(first[0]) if self.samples.total() == len(first) == 1 else None
+
+    def measure(self, shapes: Shapes, resolution: Resolution) -> dict[str, Any]:
+        """Totals. The prefill covers the ViT, the mergers and the LM on the visual tokens."""
+        patch, size = shapes.vision.patch_size, shapes.vision.spatial_merge_size
+        tokens, pixels, flops = 0, 0, 0.0
+        for sample, count in self.samples.items():
+            views = [view_of(media_of(shape), resolution, patch * size) for shape in sample]
+            grids = [view.grid(patch) for view in views]
+            tokens += count * shapes.visual_tokens(grids)
+            pixels += count * sum(view.frames * view.height * view.width for view in views)
+            flops += count * shapes.flops(grids, shapes.visual_tokens(grids), logits=bool(grids)).forward
+        seen = vars(view_of(self.single, resolution, patch * size)) if self.single else {}
+        return {"visual_tokens": tokens, **seen, "pixels": pixels, "prefill_flops": flops}
+
+
+def parse_size(text: str, kind: Kind, fps: float) -> Media:
+    """WxH, or WxHxFRAMES for a video at `fps`."""
+    form = "WxH, such as 1152x1152" if kind == "image" else "WxHxFRAMES, such as 1920x1080x64"
+    numbers = [
+        int(piece) if re.fullmatch(r"[0-9]{1,9}", piece) else 0 for piece in re.split(r"\s*[xX×]\s*", text.strip())
+    ]
+    if len(numbers) != (2 if kind == "image" else 3) or 0 in numbers:
+        raise ValueError(f"--{kind} takes {form}, not {text!r}.")
+    width, height, frames = [*numbers, 1][:3]
+    if width * height > limits.MAX_PIXELS:
+        raise ValueError(f"{width}×{height} is over the limit of {limits.MAX_PIXELS:,} pixels.")
+    return Media(kind, [], height=height, width=width, frames=frames, fps=fps)

@@ -1,0 +1,51 @@
+"""What a model's prompts cost: their visual tokens, and the measured time to the first token."""
+
+import platform
+import random
+import time
+from collections.abc import Callable, Sequence
+from statistics import mean
+from typing import Any
+
+import torch
+
+from vlm_merger.data.encoding import TEXT, Encoded
+
+TIMED_PROMPTS, REPEATS = 8, 3
+
+
+class Meter:
+    """Keeps an even sample of the prompts that pass. It follows their order alone, so all models keep the same ones."""
+
+    def __init__(self) -> None:
+        self.count = self.visual_tokens = 0
+        self.kept: list[Encoded] = []
+        self.random = random.Random(0)
+
+    def note(self, prompt: Encoded) -> None:
+        self.count += 1
+        self.visual_tokens += int((prompt.types != TEXT).sum())
+        if len(self.kept) < TIMED_PROMPTS:
+            self.kept.append(prompt)
+        elif (place := self.random.randrange(self.count)) < TIMED_PROMPTS:
+            self.kept[place] = prompt
+
+
+def machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return (
+        f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
+    )
+
+
+def time_prefill(model: Any, first_token: Callable[[Encoded], object], prompts: Sequence[Encoded]) -> dict[str, Any]:
+    """The mean over the prompts, each alone and at its best. `first_token` must wait for the device."""
+
+    def seconds(prompt: Encoded) -> float:
+        began = time.perf_counter()
+        first_token(prompt)
+        return time.perf_counter() - began
+
+    rounds = [[seconds(prompt) for prompt in prompts] for _ in range(REPEATS)]
+    return {"ms": 1000 * mean(map(min, zip(*rounds, strict=True))), "machine": machine(model.device)}

@@ -1,0 +1,134 @@
+"""A study's settings: a base, and each arm's difference from it. docs/comparing.md describes every key."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from vlm_merger.checkpoints.assemble import Assembly
+from vlm_merger.checkpoints.features import FeatureCache
+from vlm_merger.checkpoints.tiny import RANDOM_MODEL
+from vlm_merger.data.synth import KINDS
+from vlm_merger.settings import Settings, find_config, merge, override, read_yaml, validate
+from vlm_merger.training.config import StageConfig, Words
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9._+×-]{0,63}"  # arms and stages become folders
+OWN_KEYS = ("model", "out", "seed", "feature_cache")  # of a stage, which the study sets
+Changes = Annotated[dict[str, Any], BeforeValidator(lambda changes: changes or {})]
+
+
+class Search(Settings):
+    lr: Annotated[list[PositiveFloat], Words, Field(min_length=2)]
+    steps: PositiveInt | None = None
+
+
+class Evaluation(Settings):
+    data: str | None = None
+    tasks: str | None = None
+    include_path: str | None = None
+    media_root: str | None = None
+    limit: PositiveInt | None = None
+    batch_size: PositiveInt = 16
+    max_new_tokens: PositiveInt = 128
+
+    @model_validator(mode="after")
+    def one_source(self) -> Self:
+        if self.data and self.tasks:
+            raise ValueError("give data or tasks, not both")
+        return self
+
+
+class ArmSettings(Settings):
+    model: Assembly
+    stages: dict[str, Changes | None] = Field(min_length=1)
+    eval: Evaluation = Evaluation()
+    search: Search | None = None
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Words, Field(min_length=1)] = [0]
+
+
+class Synthetic(Settings):
+    rows: dict[str, PositiveInt]  # by kind
+    held_out: PositiveInt = 100  # of each kind
+    seed: int = 0
+
+    @field_validator("rows")
+    @classmethod
+    def known(cls, rows: dict[str, int]) -> dict[str, int]:
+        if unknown := rows.keys() - KINDS.keys():
+            raise ValueError(f"unknown kind {unknown.pop()!r}. Choose from {', '.join(KINDS)}")
+        return rows
+
+
+class Study(Settings):
+    base: dict[str, Any]
+    arms: dict[str, Changes] = Field(min_length=1)
+    synthetic: Synthetic | None = None
+    cache_gb: float = Field(0, ge=0)
+    keep: Literal["all", "exports"] = "all"
+    baseline: str | None = None
+    metric: Literal["exact_match", "anls", "relaxed_accuracy"] = "exact_match"
+    paper: bool = False
+
+    @model_validator(mode="after")
+    def baseline_is_an_arm(self) -> Self:
+        if self.baseline and self.baseline not in self.arms:
+            raise ValueError(f"the baseline {self.baseline!r} is not among the arms")
+        return self
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Whole: the stages lack only what differs between seeds."""
+
+    name: str
+    model: Assembly
+    stages: dict[str, StageConfig]
+    eval: Evaluation
+    search: Search | None
+    seeds: list[int]
+
+
+def load_study(name: str | Path, overrides: Sequence[str], out: Path) -> tuple[Study, list[Arm]]:
+    """Every arm is checked here, so that a slip in the last does not wait for the others."""
+    path = find_config(name, "study")
+    study = validate(Study, override(read_yaml(path), overrides), path.name)
+    return study, [resolve(study, arm, out, f"{path.name}, arm {arm}") for arm in study.arms]
+
+
+def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
+    arm = validate(ArmSettings, merge(study.base, study.arms[name]), where)
+    for folder in (name, *arm.stages):
+        if not re.fullmatch(NAME, folder) or folder in ("model", "export"):
+            raise ValueError(f"{where}: {folder!r} cannot name a folder here. Use letters, digits and . _ + -")
+    if "seed" in arm.model.model_fields_set:
+        raise ValueError(f"{where}: the study sets model.seed. Use seeds.")
+    if arm.model.vision == RANDOM_MODEL:
+        arm.model.vision = str(out / RANDOM_MODEL)
+    try:
+        arm.model.check()
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+    defaults = {"data": str(out / "data" / "all")} if study.synthetic else {}
+    cache = FeatureCache(folder=str(out / "features"), max_gb=study.cache_gb) if study.cache_gb else None
+    stages = {}
+    for stage, changes in arm.stages.items():
+        if changes is not None:
+            config = stage_config(stage, defaults | changes, f"{where}, {stage}")
+            stages[stage] = config.model_copy(update={"feature_cache": cache if config.can_cache else None})
+    if not stages:
+        raise ValueError(f"{where} has no stage.")
+    if not arm.eval.tasks:
+        arm.eval.data = arm.eval.data or list(stages.values())[-1].data
+    return Arm(name, arm.model, stages, arm.eval, arm.search, list(dict.fromkeys(arm.seeds)))
+
+
+def stage_config(stage: str, changes: dict[str, Any], where: str) -> StageConfig:
+    """The changes are to the config that `config` names, or else to the one with the stage's name."""
+    if own := changes.keys() & OWN_KEYS:
+        raise ValueError(f"{where}: the study sets {own.pop()} itself.")
+    start = read_yaml(find_config(changes.pop("config", stage)))
+    return validate(StageConfig, merge(start, changes) | {"model": "", "out": ""}, where)

@@ -1,0 +1,161 @@
+"""One seed of one arm: assemble, train, export, evaluate. Whatever is already done is passed over."""
+
+import gc
+import shutil
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm_merger.checkpoints.assemble import assemble
+from vlm_merger.checkpoints.export import export
+from vlm_merger.checkpoints.features import cache_features
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.runs import checkpoint_folders
+from vlm_merger.comparison.sources import RESULT, STUDY_VERSION, seed_folder
+from vlm_merger.data.media import Reader
+from vlm_merger.data.store import Store
+from vlm_merger.evaluation import benchmarks, scoring
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.prefill import TIMED_PROMPTS
+from vlm_merger.files import read_json, read_versioned, write_json
+from vlm_merger.model.sizing import spread
+from vlm_merger.study.config import Arm
+from vlm_merger.study.stages import at_rate, choose_rate, final_loss, run_stage
+from vlm_merger.training.config import Recipe, StageConfig
+from vlm_merger.training.run_folder import differences, discard
+
+
+@dataclass
+class SeedRun:
+    study: Path
+    arm: Arm
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.arm.name}, seed {self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        return seed_folder(self.study, self.arm.name, self.seed)
+
+    @property
+    def search_file(self) -> Path:
+        return self.folder.parent / "search.json"
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What decides the weights."""
+        stages = {
+            name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"})
+            | {"data": Store(stage.data).fingerprint, "resolution": sorted(map(list, stage.resolution.items()))}
+            for name, stage in self.arm.stages.items()
+        }
+        model = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
+        model["options"] = sorted(map(list, model["options"].items()))  # as a list, so that a new key is a difference
+        model["vision"] = model["vision"].removeprefix(f"{self.study}/")  # the study's folder may move
+        search = self.arm.search and self.arm.search.model_dump()
+        return {"model": model, "order of stages": list(stages), "stages": stages, "search": search}
+
+    @cached_property
+    def evaluation(self) -> dict[str, Any]:
+        """What decides the scores, given the weights."""
+        settings = self.arm.eval
+        data = settings.data and self.questions().fingerprint
+        return settings.model_dump(include={"tasks", "limit", "max_new_tokens"}) | {"data": data}
+
+    def questions(self) -> Store:
+        return scoring.evaluation_split(self.arm.eval.data or "", None, self.arm.eval.media_root)
+
+    def claim(self) -> None:
+        """Refuses other settings once an arm has anything to lose."""
+        home = self.folder.parent
+        note = home / "arm.json"
+        before = read_versioned(note, STUDY_VERSION)["identity"] if note.exists() else self.identity
+        if changed := differences(before, self.identity):
+            if any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export")):
+                raise ValueError(
+                    f"{self.arm.name} was run with other settings: {'; '.join(changed)}. "
+                    f"Restore them, give the arm another name, or delete {home}."
+                )
+            shutil.rmtree(home)
+        write_json(note, {"format_version": STUDY_VERSION, "identity": self.identity})
+
+    @property
+    def done(self) -> bool:
+        return (self.folder / RESULT).exists() and read_json(self.folder / RESULT).get("evaluation") == self.evaluation
+
+    @property
+    def ready(self) -> bool:
+        """An arm's first seed makes the search for all of them."""
+        return not self.arm.search or self.search_file.exists() or self.seed == self.arm.seeds[0]
+
+    def finish(self, ranks: int, keep_all: bool) -> None:
+        if not (self.folder / "export").exists():
+            export(self.source(self.train(ranks)), self.folder / "export")
+        if not keep_all:
+            shutil.rmtree(self.folder / "model", ignore_errors=True)
+            for run in self.folder.glob("*/run.json"):
+                for checkpoint in checkpoint_folders(run.parent):
+                    discard(checkpoint)
+        search = read_json(self.search_file) if self.arm.search else None
+        write_json(self.folder / RESULT, self.evaluate() | {"search": search, "evaluation": self.evaluation})
+        release_memory()
+
+    def source(self, folder: Path) -> ModelSource:
+        return ModelSource(str(folder), trust_remote_code=True)  # the only code is what the study's own config names
+
+    def train(self, ranks: int) -> Path:
+        model = self.folder / "model"
+        if not model.exists():
+            assemble(self.arm.model.model_copy(update={"seed": self.seed}), model)
+        for number, (name, stage) in enumerate(self.arm.stages.items()):
+            stage = stage.model_copy(update={"model": str(model), "seed": self.seed, "trust_remote_code": True})
+            if number == 0 and self.arm.search:
+                stage = at_rate(stage, self.best_rate(name, stage, ranks))
+                name = f"{name}-lr{stage.lr:g}"  # a trial of full length is this very run
+            run_stage(stage.model_copy(update={"out": str(model := self.folder / name)}), ranks)
+        return model
+
+    def best_rate(self, name: str, stage: StageConfig, ranks: int) -> float:
+        search = self.arm.search
+        if search and not self.search_file.exists():
+            losses = {}
+            for lr in search.lr:
+                out = self.folder / (f"{name}-lr{lr:g}" + f"-{search.steps}steps" * bool(search.steps))
+                trial = {"out": str(out), "steps": search.steps or stage.steps, "max_bad_steps": sys.maxsize}
+                run_stage(at_rate(stage, lr).model_copy(update=trial), ranks)
+                losses[lr] = final_loss(out)
+            write_json(self.search_file, choose_rate(losses))
+        return next(trial["lr"] for trial in read_json(self.search_file) if trial["chosen"])
+
+    def evaluate(self) -> dict[str, Any]:
+        settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"))
+        if settings.tasks:
+            include = Path(settings.include_path) if settings.include_path else None
+            options = include, settings.limit, settings.batch_size
+            return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.folder / RESULT, *options)
+        caches = [stage.feature_cache for stage in self.arm.stages.values()]
+        if all(caches) and caches[0]:
+            cache_features(answerer.model.model.visual, caches[0])
+        protocol = scoring.Protocol(settings.batch_size, settings.max_new_tokens, settings.limit)
+        return scoring.evaluate(answerer, self.questions(), protocol)
+
+    def time_prefill(self) -> None:
+        """Without the cache, on the same prompts for every arm."""
+        result = read_json(self.folder / RESULT)
+        if rows := [row for row in result.get("rows", []) if "error" not in row]:
+            answerer, store = Answerer(self.source(self.folder / "export")), self.questions()
+            asked = [(store[rows[n]["position"]], rows[n]["turn"]) for n in spread(len(rows), TIMED_PROMPTS)]
+            prompts = [answerer.encode(row.sample.first(turn), Reader(row.roots)) for row, turn in asked]
+            write_json(self.folder / RESULT, result | {"prefill": answerer.prefill(prompts)})
+            del answerer
+            release_memory()
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

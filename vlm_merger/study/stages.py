@@ -1,0 +1,68 @@
+"""Trains one stage for a study, and searches for its learning rate."""
+
+import gc
+import json
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import torch
+
+from vlm_merger.checkpoints.runs import complete_checkpoints
+from vlm_merger.processes import STOP_SIGNALS, die_with_parent, handling
+from vlm_merger.training.config import StageConfig
+from vlm_merger.training.run_folder import read_metrics
+from vlm_merger.training.train import train
+
+
+class Stopped(Exception):
+    """A signal ended the stage, after it had saved."""
+
+
+def run_stage(config: StageConfig, ranks: int) -> None:
+    """On a GPU it has processes of its own, which are sure to give all of their memory back."""
+    if ranks == 1 and not torch.cuda.is_available():
+        train(config)
+        gc.collect()
+    elif not finished(Path(config.out)):
+        launch(config, ranks)
+    if not finished(Path(config.out)):
+        raise Stopped
+
+
+def finished(run: Path) -> bool:
+    return any(checkpoint.finished for checkpoint in complete_checkpoints(run))
+
+
+def launch(config: StageConfig, ranks: int) -> None:
+    file = Path(f"{config.out}.yaml")
+    file.write_text(json.dumps(config.model_dump(mode="json"), ensure_ascii=False), encoding="utf-8")  # JSON is YAML
+    where = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    launcher = sys.executable, "-m", "vlm_merger.training.launcher", *where, "--nproc-per-node", str(ranks)
+    process = subprocess.Popen([*launcher, "-m", "vlm_merger", "train", str(file)], preexec_fn=die_with_parent)
+    with handling(STOP_SIGNALS, lambda number, _: process.send_signal(number)):
+        status = process.wait()
+    if status and abs(status) % 128 not in STOP_SIGNALS:
+        raise ValueError(f"{config.out} failed; its message stands above.")
+
+
+def at_rate(config: StageConfig, lr: float) -> StageConfig:
+    """The final rate keeps its ratio to `lr`. A part with a rate of its own keeps that."""
+    return config.model_copy(update={"lr": lr, "min_lr": min(lr, config.min_lr * lr / config.lr)})
+
+
+def final_loss(run: Path) -> float | None:
+    """Over the last tenth of the steps. None for a run that diverged."""
+    lines = read_metrics(run)
+    losses = [line["loss"] for line in lines if line["loss"] is not None]
+    diverged = not losses or any("not_finite" in line for line in lines)
+    return None if diverged else mean(losses[-max(1, len(losses) // 10) :])
+
+
+def choose_rate(losses: dict[float, float | None]) -> list[dict[str, Any]]:
+    if not (finite := {lr: loss for lr, loss in losses.items() if loss is not None}):
+        raise ValueError("Every rate of the search diverged. Search lower ones.")
+    best = min(finite, key=finite.__getitem__)
+    return [{"lr": lr, "loss": loss, "chosen": lr == best} for lr, loss in losses.items()]

@@ -1,0 +1,97 @@
+"""Runs every arm and seed, and compares them. Several processes may share one study: each takes what is free."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlm_merger.checkpoints.tiny import RANDOM_MODEL, write_random_model
+from vlm_merger.comparison.report import compare
+from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
+from vlm_merger.data.store import Store
+from vlm_merger.data.synth import synthesise_mixture
+from vlm_merger.evaluation.benchmarks import find_tasks
+from vlm_merger.files import InUse, locked, read_versioned, write_json
+from vlm_merger.study.config import Arm, Study
+from vlm_merger.study.run import SeedRun
+from vlm_merger.study.stages import Stopped
+from vlm_merger.terminal import log
+
+
+def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None) -> dict[str, Any] | None:
+    """Returns the comparison, or None where another process will write it."""
+    # First seeds first, so that a study cut short still has every arm.
+    places = range(max(len(arm.seeds) for arm in arms))
+    runs = [SeedRun(out, arm, arm.seeds[place]) for place in places for arm in arms if place < len(arm.seeds)]
+    if not (out / STUDY).exists() and out.exists() and any(path.name[0] != "." for path in out.iterdir()):
+        raise ValueError(f"{out} already exists and is not a study. Choose another, or delete it.")
+    with locked(out, wait=True):
+        set_up(study, arms, out)
+        for run in runs[: len(arms)]:
+            run.claim()
+        write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {arm.name: arm.seeds for arm in arms}})
+
+    failures = work(runs, ranks or torch.cuda.device_count() or 1, study.keep == "all")
+    with locked(out, wait=True):
+        if failures:
+            raise ValueError(" ".join([*failures, f"`vlm-merger compare {out}` compares what has finished."]))
+        if not all(run.done for run in runs):
+            log.print("Other processes have the remaining runs. The last to finish writes the report.")
+            return None
+        log.print("\nTiming every arm's prefill", style="bold")
+        for run in runs[: len(arms)]:
+            run.time_prefill()
+        return compare([str(out)], out, metric=study.metric, baseline=study.baseline, paper=study.paper)
+
+
+def set_up(study: Study, arms: list[Arm], out: Path) -> None:
+    """Makes what the study makes itself, and looks for the rest before anything trains."""
+    if (out / STUDY).exists():
+        read_versioned(out / STUDY, STUDY_VERSION)
+    else:
+        write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {}})
+    if any(arm.model.vision == str(out / RANDOM_MODEL) for arm in arms):
+        write_random_model(out / RANDOM_MODEL)
+    if synthetic := study.synthetic:
+        held_out = dict.fromkeys(synthetic.rows, synthetic.held_out)
+        synthesise_mixture(out / "data" / "all", synthetic.rows, held_out, synthetic.seed)
+    for data, media_root in {(stage.data, stage.media_root) for arm in arms for stage in arm.stages.values()}:
+        Store(data, "train", media_root).require_media()
+    for tasks, folder in {(arm.eval.tasks, arm.eval.include_path) for arm in arms}:
+        if tasks:
+            find_tasks(tasks, Path(folder) if folder else None)
+
+    def steps(arm: Arm) -> list[Any]:
+        return [(s.data, s.batch_size, s.steps or s.epochs, s.balance) for s in arm.stages.values()]
+
+    for arm in arms:
+        if steps(arm) != steps(arms[0]):
+            log.print(f"Warning: {arm.name} will not train on the same steps as {arms[0].name}.")
+        trained_on = {Store(stage.data).fingerprint for stage in arm.stages.values()}
+        if arm.eval.data and SeedRun(out, arm, 0).questions().fingerprint in trained_on:
+            raise ValueError(
+                f"{arm.name} would be scored on its training rows. Prepare {arm.eval.data} with --held-out, "
+                "or set eval.data or eval.tasks."
+            )
+
+
+def work(runs: list[SeedRun], ranks: int, keep_all: bool) -> list[str]:
+    """Returns the failures. One arm's does not hold up the others."""
+    waiting, failures = list(runs), []
+    while run := next((run for run in waiting if run.ready), None):
+        waiting.remove(run)
+        try:
+            with locked(run.folder):
+                if run.done:
+                    log.print(f"{run} has already finished.")
+                    continue
+                log.print(f"\n{run} ({runs.index(run) + 1} of {len(runs)})", style="bold")
+                run.finish(ranks, keep_all)
+        except InUse:
+            continue
+        except Stopped:
+            raise ValueError("The study was stopped. The same command resumes it.") from None
+        except ValueError as error:
+            failures.append(f"{run} failed: {error}")
+            log.print(failures[-1])
+    return failures
