@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.helpers import chat, noise, prepared, write_clip, write_rows
+from tests.helpers import chat, cli, noise, prepared, write_clip, write_rows
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
@@ -95,4 +95,11 @@ def trained(settings, tmp_path_factory):
     """A finished second stage."""
     out = tmp_path_factory.mktemp("trained") / "run"
     train(load_config("stage2", [*settings, f"out={out}", "save_every=2", "image.max_pixels=20000"]))
+    return out
+
+
+@pytest.fixture(scope="session")
+def tiny_study(tmp_path_factory):
+    out = tmp_path_factory.mktemp("study") / "tiny"
+    cli("study", "study/tiny", "--out", out)
     return out

@@ -1,11 +1,11 @@
 # Offline, on a tiny random model, to try the tools. Its scores say nothing about the mergers.
-synthetic: {rows: {words: 320, charts: 160}, held_out: 45}
+synthetic: {rows: {words: 600, charts: 300}, held_out: 45}
 cache_gb: 0.2
 
 base:
   model: {vision: random-qwen3-vl, projector_width: 256, projector_init: fan_in}
   stages:
-    stage2: {batch_size: 8, lr: 3.0e-3, dtype: float32}
+    stage2: {batch_size: 8, lr: 1.5e-3, dtype: float32}
   eval: {max_new_tokens: 4, batch_size: 45}
 
 arms:

@@ -106,7 +106,19 @@ def test_a_qwen3_vl_keeps_its_tower_and_lm(stock, model):
     torch.testing.assert_close(vlm(input_ids=ids).logits, source(input_ids=ids).logits)
 
 
-@pytest.mark.parametrize("kind", ["mlp", "ttr", "ttr_conv"])
+def test_a_cut_down_model_keeps_the_first_layers_and_the_main_merger(stock, tmp_path):
+    lm, ids = write_lm(tmp_path / "lm", "llama"), torch.randint(200, (1, 20))
+    sources = {"vision": str(stock), "llm": str(tmp_path / "lm"), "llm_layers": 2}
+    with pytest.raises(ValueError, match="one for each DeepStack merger"):
+        assemble(Assembly(**sources), tmp_path / "out")
+    assemble(Assembly(**sources, deepstack=False), tmp_path / "out")
+    vlm = ModelSource(str(tmp_path / "out")).load()
+    del lm.model.layers[2]
+    torch.testing.assert_close(vlm(input_ids=ids).logits[..., :-6], lm(ids).logits)
+    assert len(vlm.model.visual.mergers) == 1
+
+
+@pytest.mark.parametrize("kind", ["mlp", "ttr", "ttr_conv", "mean", "attention", "ldp"])
 @pytest.mark.parametrize("size", range(2, 7))
 def test_every_merger_answers_at_every_size(stock, tmp_path, kind, size):
     noise().save(tmp_path / "a.png")

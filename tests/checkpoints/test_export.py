@@ -30,7 +30,7 @@ OLDEST = Path(sys.prefix) / "oldest-transformers"  # `make test` installs it
 
 @pytest.fixture(scope="module")
 def runs(trained, stock, settings, tmp_path_factory):
-    """TTR, a stock MLP with an untied head, and the compressor that the docs show."""
+    """TTR, a stock MLP with an untied head, the shrunk control, and the compressor that the docs show."""
     folder = tmp_path_factory.mktemp("runs")
     (folder / "mine.py").write_text(
         re.search(r"```python\n(.*?)```", (ROOT / "docs/custom-compressors.md").read_text(), re.S)[1]
@@ -38,9 +38,10 @@ def runs(trained, stock, settings, tmp_path_factory):
     write_random_qwen3_vl(folder / "untied", tied=False)
     models = {"mlp": {"vision": str(folder / "untied"), "merger": "mlp", "size": 3}}
     models["custom"] = {"vision": str(stock), "merger": f"{folder / 'mine.py'}:SoftmaxPool", "size": 2}
+    models["shrunk"] = {"vision": str(stock), "merger": "mlp", "size": 2, "shrink": 1.5}
     for name, model in models.items():
         train(load_config("stage2", [*settings, f"model={json.dumps(model)}", f"out={folder / name}", "steps=2"]))
-    return {"ttr": trained, "mlp": folder / "mlp", "custom": folder / "custom"}
+    return {"ttr": trained} | {name: folder / name for name in models}
 
 
 @pytest.fixture(scope="module")
@@ -282,9 +283,10 @@ def test_the_authors_layout_both_ways(stock, media, tmp_path, variant):
         assert config[part].items() <= back[part].items()
 
 
-def test_the_authors_layout_refuses_what_it_cannot_hold(exports, tmp_path):
+@pytest.mark.parametrize("name", ["custom", "shrunk"])
+def test_the_authors_layout_refuses_what_it_cannot_hold(exports, tmp_path, name):
     with pytest.raises(ValueError, match="holds only"):
-        cli("export", exports["custom"], "--layout", "authors", "--out", tmp_path / "out")
+        cli("export", exports[name], "--layout", "authors", "--out", tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 

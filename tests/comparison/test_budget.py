@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 from tests.helpers import cli, encode
 from vlm_merger.checkpoints.assemble import Assembly, assemble
@@ -53,3 +54,33 @@ def test_the_counts_are_what_the_model_receives(stock, mixed, tmp_path, kind, si
 def test_bad_sizes_are_refused(options):
     with pytest.raises(ValueError, match=r"WxH|limit"):
         cli("budget", *options)
+
+
+@pytest.mark.parametrize("picture", ["4000x3000", "300x9000", "9000x9000"])
+def test_the_reverse_answer_is_what_its_cap_gives(picture):
+    for arm, row in budget("--image", picture, "--max-tokens", 500).items():
+        allowed = row["equal_tokens"]
+        given = budget("--image", picture, "--max-pixels", allowed["pixel_cap"])[arm]
+        assert all(given[key] == allowed[key] for key in ("width", "height", "visual_tokens"))
+        assert 300 < allowed["visual_tokens"] <= 500
+
+
+def test_equal_tokens_stand_beside_equal_pixels(tmp_path):
+    assert budget("--image", "1152x1152")["ttr", 3]["equal_tokens"]["width"] == 1728
+    video = budget("--video", "1920x1080x64")["mlp", 2]
+    assert video["equal_tokens"]["visual_tokens"] == video["visual_tokens"]
+    assert "1728×1728" in cli("budget", "--max-tokens", 1296, "--plot", tmp_path / "a.png")
+    assert Image.open(tmp_path / "a.png").width > 1000
+
+
+def test_a_video_may_spend_its_tokens_on_frames():
+    rows = budget("--video", "384x192x16", "--max-tokens", 1000)
+    frames = [rows[arm]["equal_tokens"]["frames_at_usual_size"] for arm in [("mlp", 2), ("ttr", 3)]]
+    assert frames == [2 * (1000 // 72), 2 * (1000 // 32)]
+    assert budget("--video", "384x192x16", "--max-tokens", 7)["ttr", 3]["equal_tokens"] is None
+
+
+def test_a_set_gets_the_highest_cap_that_fits(mixed):
+    allowed = budget("--data", mixed, "--max-tokens", 12)["ttr", 3]["equal_tokens"]
+    assert allowed["visual_tokens"] <= 120
+    assert budget("--data", mixed, "--max-tokens", 24)["ttr", 3]["equal_tokens"]["pixel_cap"] > allowed["pixel_cap"]

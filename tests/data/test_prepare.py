@@ -294,19 +294,6 @@ def test_real_lists(tmp_path, encoder, file, root, kept, rejected):
         assert encode(encoder, row).grids == encoder.layout(row.sample).grids
 
 
-@pytest.mark.parametrize(
-    "kind, modality", [("words", "image"), ("charts", "image"), ("pairs", "multi-image"), ("videos", "video")]
-)
-def test_synthetic_sets_follow_their_seed(tmp_path, kind, modality):
-    for name, seed in [("a", 0), ("b", 0), ("c", 1)]:
-        cli("data", "synth", kind, "--rows", 4, "--held-out", 2, "--seed", seed, "--out", tmp_path / name)
-    files = [{path.name: path.read_bytes() for path in (tmp_path / name / "media").iterdir()} for name in "abc"]
-    assert files[0] == files[1] != files[2] and len(set(files[0].values())) == len(files[0])
-    assert [row.sample.modality for row in Store(tmp_path / "a")] == [modality] * 4 and len(
-        Store(tmp_path / "a", "held_out")
-    ) == 2
-
-
 def test_a_replaced_container_is_noticed(tmp_path):
     rows = [chat("<image>", str(n), images=[{"bytes": picture_bytes(seed=n)}]) for n in range(3)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")

@@ -39,8 +39,8 @@ def mixed_grids(size):
     return [(t, h * size, w * size) for t, h, w in [(1, 2, 3), (3, 2, 2), (1, 1, 1), (1, 1, 4), (2, 3, 1)]]
 
 
-def perturbed(kind, dim, size):
-    compressor = build_compressor(kind, dim, size)
+def perturbed(kind, dim, size, **options):
+    compressor = build_compressor(kind, dim, size, **options)
     for parameter in compressor.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     return compressor

@@ -41,3 +41,13 @@ def test_any_shape_gets_whole_blocks_under_the_cap():
             resolution = Resolution(max_pixels=cap, max_frame_pixels=cap)
             for h, w in (resolution.image_size(height, width, block), resolution.frame_size(3, height, width, block)):
                 assert min(h, w) >= block and h % block == w % block == 0 and h * w <= cap
+
+
+@pytest.mark.parametrize("size", [3, 4, 6])
+def test_shrunk_pictures_get_exactly_the_tokens_of_the_larger_block(size):
+    rng, plain, shrunk = random.Random(0), Resolution(), Resolution(shrink=size / 2)
+    for _ in range(500):
+        frames, height, width = rng.randint(1, 64), int(10 ** rng.uniform(0, 4)), int(10 ** rng.uniform(0, 4))
+        found = *shrunk.image_size(height, width, 32), *shrunk.frame_size(frames, height, width, 32)
+        expected = *plain.image_size(height, width, 16 * size), *plain.frame_size(frames, height, width, 16 * size)
+        assert [side / 32 for side in found] == [side / (16 * size) for side in expected]

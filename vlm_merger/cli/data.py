@@ -89,7 +89,7 @@ def show(
 
 @app.command()
 def synth(
-    kind: Annotated[str, Argument(help="words, charts, pairs or videos.")],
+    kind: Annotated[str, Argument(help="words, charts, pairs, videos, numbers, tables, bars or sheets.")],
     rows: Annotated[int, Option(min=1, help="Training rows.")],
     out: OutFolder,
     held_out: Annotated[int | None, Option(min=1, help="Held-out rows. The default is a tenth as many.")] = None,

@@ -1,6 +1,7 @@
 """The budget's reverse question: how much can each merger see under a number of visual tokens?"""
 
-from bisect import bisect_right
+import math
+from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,19 @@ from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution, fit
 ENLARGED = 2**20  # so that a picture is always above its cap, and only its shape counts
 
 
-def largest(media: Media, tokens: int, block: int) -> tuple[int, int]:
-    """The height and width that a cap of `tokens` blocks gives a large picture of this shape."""
-    return fit(media.height * ENLARGED, media.width * ENLARGED, block, 0, tokens * block**2)
+def largest(media: Media, tokens: int, block: int) -> tuple[int, tuple[int, int]]:
+    """The largest height and width of this shape in `tokens` blocks, after the lowest pixel cap that yields them."""
+
+    def size(cap: int) -> tuple[int, int]:
+        return fit(media.height * ENLARGED, media.width * ENLARGED, block, 0, cap)
+
+    def blocks(cap: int) -> int:
+        return math.prod(size(cap)) // block**2
+
+    caps = range(block**2, 4 * (tokens + 1) * block**2, block**2)  # both sides are rounded down, at worst to half
+    most = blocks(caps[bisect_right(caps, tokens, key=blocks) - 1])
+    cap = caps[bisect_left(caps, most, key=blocks)]
+    return cap, size(cap)
 
 
 def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
@@ -26,10 +37,11 @@ def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution)
     each = tokens // usual.grid(patch)[0]
     if not each:
         return None
-    view = View(usual.frames, *largest(media, each, block))
+    cap, size = largest(media, each, block)
+    view = View(usual.frames, *size)
     used = shapes.visual_tokens([view.grid(patch)])
     found = vars(view) | {
-        "pixel_cap": each * block**2,
+        "pixel_cap": cap,
         "pixels": view.frames * view.height * view.width,
         "visual_tokens": used,
         "prefill_flops": shapes.flops([view.grid(patch)], used, logits=1).forward,

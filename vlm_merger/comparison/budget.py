@@ -32,7 +32,7 @@ def budget(
     """For one picture or video, `max_tokens` is what MLP 2×2 takes unless told."""
     rows: list[dict[str, Any]] = []
     for shapes, shrink in arms(model, resolution.shrink, kinds, sizes):
-        row = {
+        row: dict[str, Any] = {
             "merger": shapes.merger.kind.rpartition(":")[2],
             "size": shapes.vision.spatial_merge_size,
             "shrink": shrink,

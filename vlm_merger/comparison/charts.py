@@ -1,6 +1,5 @@
 """A comparison's charts. An arm has the same colour in all of them."""
 
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,12 @@ def short(name: str) -> str:
     return " " + (name if len(name) <= 36 else f"{name[:17]}…{name[-18:]}")
 
 
+def side_by_side(costs: dict[str, float], gap: float) -> dict[str, float]:
+    """Moves arms of one cost apart, so that their seeds can be told apart."""
+    ties = {cost: [name for name in costs if costs[name] == cost] for cost in costs.values()}
+    return {name: cost + gap * (ties[cost].index(name) - (len(ties[cost]) - 1) / 2) for name, cost in costs.items()}
+
+
 def against_cost(summary: dict[str, Any], cost: str, suffix: str = ".svg") -> bytes | None:
     arms = [(place, arm) for place, arm in enumerate(summary["arms"]) if arm[cost]]
     if not arms:
@@ -30,12 +35,8 @@ def against_cost(summary: dict[str, Any], cost: str, suffix: str = ".svg") -> by
     points = {arm["name"]: (arm[cost], arm["score"]) for _, arm in arms}
     front, widest = pareto_front(points), max(x for x, _ in points.values())
     with figure(8.6, max(4.4, 0.26 * len(arms))) as drawn:
-        axes, drawn_at, nudged = drawn.subplots(), {}, False
-        # Arms of one cost stand side by side, so that their seeds can be told apart.
-        for x, group in groupby(sorted(points, key=lambda name: points[name][0]), lambda name: points[name][0]):
-            names = list(group)
-            nudged |= len(names) > 1
-            drawn_at |= {name: x + widest * 0.016 * (n - (len(names) - 1) / 2) for n, name in enumerate(names)}
+        axes, drawn_at = drawn.subplots(), side_by_side({name: x for name, (x, _) in points.items()}, widest * 0.016)
+        nudged = any(drawn_at[name] != x for name, (x, _) in points.items())
         for place, arm in arms:
             x, seeds = drawn_at[arm["name"]], [run["score"] for run in arm["runs"]]
             axes.plot([x] * len(seeds), seeds, "_-", linewidth=1, **style(place))

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from vlm_merger.files import atomic_file, require_writable
 
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,  # users' names stay text
     "font.size": 10,
     "axes.spines.top": False,

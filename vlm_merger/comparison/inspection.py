@@ -113,8 +113,8 @@ class Inspector:
 
 def correlation_within_blocks(a: Tensor, b: Tensor) -> float:
     """[B,T] each → Spearman's coefficient inside a block, as the mean over blocks."""
-    ranks = [(x.unsqueeze(-1) - x.unsqueeze(-2)).sign().sum(-1) for x in (a, b)]  # centred; ties share a rank
-    return F.cosine_similarity(*ranks, dim=-1).mean().item()
+    a, b = ((x.unsqueeze(-1) - x.unsqueeze(-2)).sign().sum(-1) for x in (a, b))  # centred ranks, which ties share
+    return F.cosine_similarity(a, b, dim=-1).mean().item()
 
 
 def blank_weight(weights: Tensor, blank: Tensor) -> float | None:

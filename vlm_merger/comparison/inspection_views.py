@@ -23,7 +23,7 @@ def draw(seen: Inspected, title: str, size: int, path: Path) -> None:
     with figure(12.4, len(seen.mergers) * (panel + 0.1) + 1.5) as drawn:
         grid = drawn.subplots(len(seen.mergers), 3, squeeze=False)
         for (plain, left, right), (place, weights) in zip(grid, seen.mergers.items(), strict=True):
-            plain.imshow(seen.picture, extent=(0, width, height, 0))
+            plain.imshow(seen.picture.numpy(), extent=(0, width, height, 0))
             plain.set(xticks=[], yticks=[], ylabel=place.replace(" (", "\n("))
             alpha = overlay(left, seen, weights.relative, size, cmap="RdBu_r", vmin=-STRONGEST, vmax=STRONGEST)
             redundancy = weights.redundancy.unsqueeze(-1).expand_as(weights.alpha)
@@ -44,8 +44,8 @@ def overlay(axes: Axes, seen: Inspected, values: Tensor, size: int, **colours: A
     """values [B,T], over the picture in grey."""
     (height, width, _), (_, rows, columns) = seen.picture.shape, seen.grid
     extent = 0, width, height, 0
-    axes.imshow(seen.picture.float().mean(-1), cmap="gray", vmin=0, vmax=255, extent=extent)
-    cells = to_raster(values.reshape(-1, 1), seen.grid, size)[0, ..., 0]
+    axes.imshow(seen.picture.numpy().mean(-1), cmap="gray", vmin=0, vmax=255, extent=extent)
+    cells = to_raster(values.reshape(-1, 1), seen.grid, size)[0, ..., 0].numpy()
     image = axes.imshow(cells, alpha=0.7, extent=extent, interpolation="nearest", **colours)
     if max(rows, columns) <= MOST_LINES * size:
         side = size * width // columns

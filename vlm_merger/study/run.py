@@ -54,7 +54,7 @@ class SeedRun:
             | {"data": Store(stage.data).fingerprint, "resolution": sorted(map(list, stage.resolution.items()))}
             for name, stage in self.arm.stages.items()
         }
-        model = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
+        model: dict[str, Any] = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
         model["options"] = sorted(map(list, model["options"].items()))  # as a list, so that a new key is a difference
         model["vision"] = model["vision"].removeprefix(f"{self.study}/")  # the study's folder may move
         search = self.arm.search and self.arm.search.model_dump()

@@ -1,0 +1,136 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.comparison.results import right, write_result
+from tests.helpers import cli, run, write_rows
+from vlm_merger.files import read_json
+
+MARKUP = '</td></table><script>document.title="ran"</script><img src=x onerror=\'document.title="ran"\'><b>{{ 7*7 }}'
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def compared(*arguments):
+        cli("compare", *arguments, "--out", tmp_path / "out")
+        return read_json(tmp_path / "out/results.json")
+
+    return compared
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_seeds_become_one_arm_and_tasks_weigh_alike(compare, tmp_path):
+    files = [
+        write_result(tmp_path / "a.json", {"long": right(100), "short": right(2, of=10)}, "ttr", 3),
+        write_result(tmp_path / "b.json", {"long": right(104), "short": right(2, of=10)}, "ttr", 3, seed=1),
+        write_result(tmp_path / "c.json", {"long": right(160), "short": right(4, of=10)}),
+        write_result(tmp_path / "d.json", {"long": right(159), "short": right(4, of=10)}, "mean"),
+    ]
+    found = compare(*files, files[0], "--paper")
+    ttr, mlp, mean = found["arms"]
+    assert (found["baseline"], found["warnings"], ttr["tasks"]) == ("mlp 2×2", [], {"long": 51, "short": 20})
+    assert (ttr["score"], ttr["seed_deviation"], ttr["difference"]["points"]) == pytest.approx((35.5, 0.5**0.5, -24.5))
+    assert [arm["pareto"] for arm in (ttr, mlp, mean)] == [True, True, False]
+    table = (tmp_path / "out/results.md").read_text()
+    assert "| ttr 3×3 ★ | 400 | 30 | 35.5 ± 0.7 | 2 | −24.5 | worse (one seed) |" in table
+    assert "| −0.2 | no difference shown (one seed) |" in table and "| 54.85 |\n\nReported by Yang" in table
+    assert compare(*files, "--metric", "anls", "--baseline", "ttr 3x3")["arms"][1]["difference"]["points"] == 12.25
+
+
+@pytest.mark.parametrize(
+    "change, warning",
+    [
+        ({"data": "another"}, "ttr 3×3 trained on other data than mlp 2×2."),
+        ({"data_fingerprint": "another"}, "ttr 3×3 was evaluated on other data than mlp 2×2."),
+        ({"resolution": {"max_pixels": 5}}, "ttr 3×3 was evaluated under other pixel or frame caps than mlp 2×2."),
+        ({"tokens": 900}, "ttr 3×3 saw 225% of the pixels that mlp 2×2 saw."),
+        ({"unreadable": 3}, "ttr 3×3: 3 unreadable questions count as wrong."),
+        ({"training": []}, "How ttr 3×3 was trained is not recorded."),
+        ({"prefill": {"ms": 1, "machine": "H100"}}, "Prefill times come from different machines: A CPU; H100."),
+    ],
+)
+def test_unfair_conditions_are_named(compare, tmp_path, change, warning):
+    ours = write_result(tmp_path / "a.json", {"task": right(90)}, "ttr", 3, **change)
+    assert compare(ours, write_result(tmp_path / "b.json", {"task": right(99)}))["warnings"] == [warning]
+    assert warning in Page((tmp_path / "out/report.html").read_text()).text
+
+
+def test_other_questions_are_not_paired(compare, tmp_path):
+    ours = write_result(tmp_path / "a.json", {"task": right(90, of=100), "own": [1]}, "ttr", 3)
+    found = compare(ours, write_result(tmp_path / "b.json", {"task": right(9)}))
+    assert found["arms"][0]["difference"] is None and found["tasks"] == ["task"] and len(found["warnings"]) == 2
+
+
+def test_lmms_evals_own_files(compare, tmp_path):
+    for name, correct in [("stock", 30), ("ours", 10)]:
+        metrics = {"chartqa": {"relaxed_overall,none": correct / 40}, "mme": {"mme_perception_score,none": 1400}}
+        rows = [
+            {"doc_id": n, "input": "How many?", "target": "3", "filtered_resps": ["3"], "relaxed_overall": score}
+            for n, score in enumerate(right(correct, of=40))
+        ]
+        write_rows(tmp_path / name / "model/20260101_120000_samples_chartqa.jsonl", rows)
+        (tmp_path / name / "model/20260101_120000_results.json").write_text(json.dumps({"results": metrics}))
+    found = compare(f"stock={tmp_path / 'stock'}", f"ours={tmp_path / 'ours'}")
+    assert [arm["score"] for arm in found["arms"]] == [75, 25] and found["arms"][1]["difference"]["verdict"] == "worse"
+    assert "mme is left out, since its scale is unknown." in found["warnings"]
+    assert not (tmp_path / "out/accuracy.png").exists()  # they hold no token counts
+
+
+def test_runs_and_exports_are_evaluated_as_the_study_did(compare, tiny_study):
+    ours, theirs = tiny_study / "arms/ttr_conv-3x3/seed-0", tiny_study / "arms/mlp-2x2/seed-0"
+    found = compare(ours / "stage2", theirs)
+    assert [arm["score"] for arm in found["arms"]] == pytest.approx(
+        [
+            100 * sum(task["accuracy"] for task in read_json(arm / "eval.json")["sources"].values()) / 2
+            for arm in (ours, theirs)
+        ]
+    )
+    with pytest.raises(ValueError, match="Give --data"):
+        compare(ours / "export", theirs)
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ('{"a": 1}', "neither a result"),
+        ("[1]", "neither a result"),
+        ('{"format_version": 2}', "Upgrade"),
+        ("{", "line 1"),
+    ],
+)
+def test_what_is_no_result_is_named(compare, tmp_path, content, message):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(ValueError, match=rf"a\.json.*{message}"):
+        compare(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("viewer", ["parser", "browser"])
+def test_markup_stays_text_and_the_page_needs_no_other_file(compare, tmp_path, viewer):
+    ours = write_result(tmp_path / "a.json", {MARKUP: right(90)}, "ttr", 3, said=MARKUP)
+    compare(f"$\\x$|<i>_a_={ours}", write_result(tmp_path / "b.json", {MARKUP: right(99)}))
+    html = (file := tmp_path / "out/report.html").read_text()
+    if viewer == "browser":
+        browser = shutil.which("chromium") or pytest.skip("chromium is not installed")
+        offline = "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"
+        options = "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}", *offline
+        html = run(browser, *options, "--dump-dom", file.as_uri(), timeout=120).stdout
+    page = Page(html)
+    assert "<title>Mergers compared</title>" in html and not page.tags & {"script", "b", "i", "link"}
+    assert page.text.count(MARKUP) > 9 and len(page.sources) == 4
+    assert all(source.startswith("data:image/") for source in page.sources)
+    assert r"| \$\\x\$\|\<i\>\_a\_ ★ |" in (tmp_path / "out/results.md").read_text()

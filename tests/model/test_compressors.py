@@ -1,0 +1,112 @@
+"""The pooling compressors and TTR's ablations, each against its definition."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+
+from tests.model.primal import mixed_grids, perturbed
+from vlm_merger import build_compressor
+
+DIM = 16
+
+
+def frames_of(x, grids, size):
+    """[t,d,h,w] for each item."""
+    items = x.split([t * h * w for t, h, w in grids])
+    return [
+        rearrange(item, "(t h w i j) d -> t d (h i) (w j)", t=t, h=h // size, i=size, j=size)
+        for item, (t, h, _) in zip(items, grids, strict=True)
+    ]
+
+
+def tokens_of(frames, size=1):
+    return torch.cat([rearrange(item, "t d (h i) (w j) -> (t h w i j) d", i=size, j=size) for item in frames])
+
+
+def plain_mean(module, x, grids):
+    return tokens_of(F.avg_pool2d(item, module.size) for item in frames_of(x, grids, module.size))
+
+
+def plain_ldp(module, x, grids):
+    pooled = [F.avg_pool2d(item, module.size) for item in frames_of(x, grids, module.size)]
+    return tokens_of(p + F.conv2d(p, module.conv_weight, module.conv_bias, padding=1, groups=DIM) for p in pooled)
+
+
+def plain_attention(module, x, grids):
+    blocks, layers = x.view(-1, module.size**2, DIM).transpose(0, 1), [module.query, module.key, module.value]
+    weights = torch.cat([layer.weight for layer in layers])
+    biases = torch.cat([module.query.bias, x.new_zeros(DIM), module.value.bias])
+    settings = DIM, module.heads, weights, biases, None, None, False, 0, module.out.weight, module.out.bias
+    return F.multi_head_attention_forward(blocks.mean(0, keepdim=True), blocks, blocks, *settings)[0][0]
+
+
+def plain_ttr(module, x, grids, targets="linear", keys="unit", ridge="diagonal"):
+    values, size = x, module.size
+    if module.value_conv_weight is not None:
+        frames = frames_of(x, grids, size)
+        values = tokens_of((F.conv2d(item, module.value_conv_weight, padding=1, groups=DIM) for item in frames), size)
+    if targets == "deep":
+        values = F.gelu(module.value_hidden(values))
+    v = x.new_ones(len(x)) if targets == "constant" else values @ module.value_weight
+    K = (F.normalize(x, dim=-1) if keys == "unit" else x).view(-1, size**2, DIM)
+    D = torch.eye(DIM).double() * (0.1 if ridge == "fixed" else 0.01 + F.softplus(module.ridge_rho))
+    return torch.linalg.solve(K.mT @ K + D, K.mT @ v.view(-1, size**2, 1)).squeeze(-1)
+
+
+def assert_same_function(module, plain, **options):
+    grids = mixed_grids(module.size)
+    x = torch.randn(sum(t * h * w for t, h, w in grids), DIM).double().requires_grad_()
+    found, expected = module.double()(x, torch.tensor(grids)), plain(module, x, grids, **options)
+    torch.testing.assert_close(found, expected)
+    upstream, inputs = torch.randn_like(found), [x, *module.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(h, inputs, upstream) for h in (found, expected)))
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+@pytest.mark.parametrize(
+    "kind, options, plain",
+    [("mean", {}, plain_mean), ("ldp", {}, plain_ldp), ("attention", {"heads": 4}, plain_attention)],
+)
+def test_pooling(kind, options, plain, size):
+    assert_same_function(perturbed(kind, DIM, size, **options), plain)
+
+
+@pytest.mark.parametrize("ridge", ["diagonal", "scalar", "fixed"])
+@pytest.mark.parametrize("keys", ["unit", "raw"])
+@pytest.mark.parametrize(
+    "kind, targets",
+    [("ttr", "constant"), ("ttr", "linear"), ("ttr", "deep"), ("ttr_conv", "linear"), ("ttr_conv", "deep")],
+)
+def test_ablations(kind, targets, keys, ridge):
+    options = {"targets": targets, "keys": keys, "ridge": ridge}
+    assert_same_function(perturbed(kind, DIM, 3, **options), plain_ttr, **options)
+
+
+@pytest.mark.parametrize(
+    "options, count", [({"targets": "constant"}, 64), ({"ridge": "scalar"}, 65), ({"ridge": "fixed"}, 64)]
+)
+def test_an_ablation_has_no_idle_parameters(options, count):
+    assert sum(p.numel() for p in build_compressor("ttr", 64, 3, **options).parameters()) == count
+
+
+@pytest.mark.parametrize("keys", ["unit", "raw"])
+def test_the_papers_smallest_ridge_survives_repeated_tokens(keys):
+    compressor = build_compressor("ttr", 1024, 3, keys=keys, ridge="fixed", ridge_init=1e-4)
+    x, grid = torch.randn(1, 1024).bfloat16().repeat(9, 1), torch.tensor([[1, 3, 3]])
+    found, exact = compressor(x, grid), compressor.double()(x.double(), grid)
+    assert (found - exact).norm() < 0.02 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    "kind, options, message",
+    [
+        ("ttr", {"ridge": "diag"}, "ridge must be one of diagonal"),
+        ("ttr_conv", {"targets": "constant"}, "Use the merger ttr"),
+        ("ttr", {"ridge": "fixed", "ridge_init": 0}, "ridge_init"),
+        ("attention", {"heads": 5}, "heads must divide"),
+    ],
+)
+def test_bad_options_are_named(kind, options, message):
+    with pytest.raises(ValueError, match=message):
+        build_compressor(kind, DIM, 3, **options)
