@@ -85,10 +85,15 @@ def test_lmms_evals_own_files(compare, tmp_path):
         ]
         write_rows(tmp_path / name / "model/20260101_120000_samples_chartqa.jsonl", rows)
         (tmp_path / name / "model/20260101_120000_results.json").write_text(json.dumps({"results": metrics}))
+        earlier = {"chartqa": {"relaxed_overall,none": 0}, "infovqa_val": {"anls,none": 0.35}}
+        (tmp_path / name / "model/20251231_120000_results.json").write_text(json.dumps({"results": earlier}))
     found = compare(f"stock={tmp_path / 'stock'}", f"ours={tmp_path / 'ours'}")
-    assert [arm["score"] for arm in found["arms"]] == [75, 25] and found["arms"][1]["difference"]["verdict"] == "worse"
+    assert [arm["score"] for arm in found["arms"]] == [55, 30] and found["arms"][1]["difference"]["verdict"] == "worse"
     assert "mme is left out, since its scale is unknown." in found["warnings"]
     assert not (tmp_path / "out/accuracy.png").exists()  # they hold no token counts
+    (tmp_path / "ours/model/20260101_120000_samples_chartqa.jsonl").write_text('{"doc_id": 0}\n{"doc')
+    with pytest.raises(ValueError, match=r"chartqa\.jsonl, line 2: invalid JSON"):
+        compare(tmp_path / "ours")
 
 
 def test_runs_and_exports_are_evaluated_as_the_study_did(compare, tiny_study):

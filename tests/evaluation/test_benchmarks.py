@@ -60,12 +60,16 @@ def test_lmms_evals_own_command_finds_the_adapter(talkative, tasks, tmp_path):
         *options,
         "--tasks",
         "pictures,clips",
+        "--log_samples",
         "--output_path",
         tmp_path,
         HF_HOME=tmp_path / "cache",
     )
     results = json.loads(next(tmp_path.rglob("*results.json")).read_text())["results"]
     assert {task: found["exact_match,none"] for task, found in results.items()} == {"pictures": 0.25, "clips": 0.25}
+    cli("compare", tmp_path, "--out", tmp_path / "report")
+    report = json.loads((tmp_path / "report/results.json").read_text())
+    assert report["arms"][0]["score"] == 25 and report["questions"] == {"pictures": 4, "clips": 4}
 
 
 def test_eval_stores_scores_answers_and_settings_and_fails_with_lmms_eval(talkative, tasks, tmp_path):
@@ -90,6 +94,7 @@ def test_eval_stores_scores_answers_and_settings_and_fails_with_lmms_eval(talkat
         assert found["metrics"] == {"exact_match,none": 0.5} and [row["exact_match"] for row in found["rows"]] == [0, 1]
     assert result["settings"]["limit"] == 2 and result["settings"]["generation"]["clips"]["max_new_tokens"] == 3
     assert result["resolution"]["max_frames"] == 8 and result["mean"] is None and result["paper"]["chartqa"] == 67.16
+    assert "50.0" in cli("compare", tmp_path / "pictures,clips.json", "--out", tmp_path / "report")
 
     failed = evaluate("broken", check=False)
     assert (

@@ -79,6 +79,7 @@ def losses(arms: list[Arm]) -> bytes | None:
         panels = drawn.subplots(1, stages, squeeze=False)[0]
         for number, axes in enumerate(panels):
             draw_stage(axes, arms, number)
+            axes.set_title(f"stage {number + 1}" * (stages > 1))
         drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
         return encoded(drawn, ".svg")
 
@@ -88,7 +89,7 @@ def draw_stage(axes: Axes, arms: list[Arm], number: int) -> None:
         curves = [result.training[number]["losses"] for result in arm.results if len(result.training) > number]
         for seed, curve in enumerate(filter(None, curves)):
             axes.plot(*np.transpose(curve), linewidth=1, label=None if seed else short(arm.name), **style(place))
-    axes.set(title=f"stage {number + 1}", xlabel="step", ylabel="training loss", yscale="log")
+    axes.set(xlabel="step", ylabel="training loss", yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
     low, high = axes.get_ylim()
     axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")

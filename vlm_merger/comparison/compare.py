@@ -6,7 +6,7 @@ from statistics import mean, stdev
 from typing import Any
 
 from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
-from vlm_merger.comparison.results import read_result
+from vlm_merger.comparison.results import Result, read_result
 from vlm_merger.comparison.sources import result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
@@ -18,7 +18,12 @@ def read_arms(sources: Sequence[str], out: Path, data: str | None = None, metric
     files = {file.resolve(): (name, file) for source in sources for name, file in result_files(source, data, out)}
     if not files:
         raise ValueError("There are no finished results to compare.")
-    return group([(name, read_result(file, metric)) for name, file in files.values()])
+    results: dict[tuple[str | None, str], Result] = {}
+    for name, file in files.values():
+        result = read_result(file, metric)
+        key = name, result.origin
+        results[key] = results[key].updated(result) if key in results else result
+    return group([(name, result) for (name, _), result in results.items()])
 
 
 def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, paper: bool = False) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Evaluations from anywhere, in one form: `eval --data`, `eval --tasks`, and lmms-eval's own files."""
 
-import json
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vlm_merger.data.json_rows import read_json_rows
+from vlm_merger.data.sample import BadRow
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
 from vlm_merger.files import read_json
 
@@ -40,6 +43,18 @@ class Result:
     def seeds(self) -> list[int]:
         return [stage["settings"]["seed"] for stage in self.training]
 
+    @property
+    def origin(self) -> str:
+        """lmms-eval adds a file to a model's folder each time it runs, and those share their origin."""
+        if "format_version" in self.facts:
+            return str(self.path.resolve())
+        config = self.facts.get("config", {})
+        return str([self.path.resolve().parent, config.get("model"), config.get("model_args")])
+
+    def updated(self, later: "Result") -> "Result":
+        notes = [f"{task} ran more than once; {later.path} counts." for task in later.tasks if task in self.tasks]
+        return Result(later.path, later.facts, self.tasks | later.tasks, [*self.notes, *later.notes, *notes])
+
 
 def read_result(path: Path, metric: str) -> Result:
     """`metric` chooses among the scores of `eval --data`."""
@@ -74,11 +89,20 @@ def lmms_tasks(path: Path, facts: dict[str, Any]) -> dict[str, dict[str, Any]]:
     tasks, members = {}, {task for group in facts.get("group_subtasks", {}).values() for task in group}
     for name, metrics in facts["results"].items():
         file = path.with_name(f"{path.name.removesuffix('_results.json')}_samples_{name}.jsonl")
-        samples = [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()] if file.exists() else []
-        rows = len(samples) or facts.get("n-samples", {}).get(name, {}).get("effective")
+        samples = list(read_samples(file)) if file.exists() else []
+        counts = facts.get("n-samples", {}).get(name, {})
+        rows = len(samples) or counts.get("effective", 0)
+        rows = math.ceil(rows * counts["original"]) if 0 < rows < 1 else rows  # --limit may be a share
         if name in members or not facts.get("group_subtasks", {}).get(name):  # a group would count its tasks twice
             tasks[name] = score(name, metrics, samples, rows)
     return tasks
+
+
+def read_samples(file: Path) -> Iterator[dict[str, Any]]:
+    for line, row in read_json_rows(file):
+        if isinstance(row, BadRow):
+            raise ValueError(f"{file}, line {line}: {row}")
+        yield row
 
 
 def benchmark_task(name: str, task: dict[str, Any]) -> Task | None:
