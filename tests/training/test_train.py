@@ -1,7 +1,9 @@
 """Training in this process, as one rank."""
 
+import gc
 import json
 import shutil
+import weakref
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -91,6 +93,20 @@ def test_the_engine_leaves_the_rotary_frequencies_in_float32(stage, monkeypatch)
     monkeypatch.setattr(PackedModel, "forward", noting)
     stage("dtype=bfloat16", "steps=1")
     assert seen == {torch.float32}
+
+
+def test_a_finished_run_lets_go_of_its_weights(stage, monkeypatch):
+    """A study on a CPU trains dozens of models in one process."""
+    forward, parameters = PackedModel.forward, []
+
+    def noting(self, *arguments):
+        parameters.extend(map(weakref.ref, self.parameters()))
+        return forward(self, *arguments)
+
+    monkeypatch.setattr(PackedModel, "forward", noting)
+    stage("steps=1")
+    gc.collect()
+    assert parameters and sum(parameter() is not None for parameter in parameters) == 0
 
 
 def test_a_later_stage_needs_no_earlier_run(stage, tmp_path, capsys):

@@ -115,7 +115,10 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
         say(ranks, f"Resuming from step {resumed.step:,}.")
     if ranks.first:
         show_first_sample(job, resumed.step if resumed else 0)
-    trainer.train()
+    try:
+        trainer.train()
+    finally:
+        trainer.accelerator.free_memory()  # or DeepSpeed's hooks would keep the model for the life of the process
     step = trainer.state.global_step
     if step < job.steps:
         say(ranks, f"Saved step {step:,} and stopped, as asked. The same command resumes.")
