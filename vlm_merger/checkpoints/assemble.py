@@ -102,7 +102,8 @@ def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int
 
 
 def keep_layers(language: Language, layers: int, deepstack: int) -> None:
-    if not deepstack <= layers <= (depth := language.config["num_hidden_layers"]):
+    depth = language.config["num_hidden_layers"]
+    if not deepstack <= layers <= depth:
         raise ValueError(f"llm_layers must be from {max(1, deepstack)}, one for each DeepStack merger, to {depth}.")
     dropped = tuple(f"layers.{layer}." for layer in range(layers, depth))
     language.config["num_hidden_layers"] = layers
