@@ -31,6 +31,14 @@ def test_the_figures_of_three_copies_and_one_other():
     assert found["mergers"]["main"] == pytest.approx(expected | {"blank_weight": 0.5, "blank_weight_alone": 1})
 
 
+def test_patches_with_nothing_in_common_are_not_damped_whatever_the_signs_of_their_targets():
+    ttr = build_compressor("ttr", 4, 2)
+    ttr.value_weight.data.copy_(torch.tensor([2.0, -1, 1, -1]))
+    weights = weigh(ttr, torch.eye(4), ONE_BLOCK)
+    found = measure([Inspected(None, (1, 2, 2), torch.zeros(1, 4, dtype=bool), {"main": weights})])["mergers"]["main"]
+    assert (found["kept"], found["against_target"]) == pytest.approx((1, 0))
+
+
 def test_patches_are_drawn_where_they_are(model, tmp_path):
     picture = Image.new("RGB", (192, 96), "white")
     ImageDraw.Draw(picture).rectangle((112, 16, 143, 31), fill="red")

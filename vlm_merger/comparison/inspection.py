@@ -133,7 +133,7 @@ def measure(pictures: Sequence[Inspected]) -> dict[str, Any]:
         weights = Weights(*map(torch.cat, fields))  # type: ignore[arg-type]
         figures[place] = {
             "redundancy": weights.redundancy.mean().item(),
-            "kept": (weights.alpha.sum(-1).abs() / weights.alone.abs().sum(-1).clamp_min(1e-30)).median().item(),
+            "kept": (weights.alpha.sum(-1).abs() / weights.alone.sum(-1).abs().clamp_min(1e-30)).median().item(),
             "against_target": (weights.alpha * weights.alone < 0).float().mean().item(),
             "correlation": correlation_within_blocks(weights.likeness, weights.alpha.abs()),
             "correlation_alone": correlation_within_blocks(weights.likeness, weights.alone.abs()),

@@ -24,7 +24,7 @@ def draw(seen: Inspected, title: str, size: int, path: Path) -> None:
         grid = drawn.subplots(len(seen.mergers), 3, squeeze=False)
         for (plain, left, right), (place, weights) in zip(grid, seen.mergers.items(), strict=True):
             plain.imshow(seen.picture.numpy(), extent=(0, width, height, 0))
-            plain.set(xticks=[], yticks=[], ylabel=place.replace(" (", "\n("))
+            plain.set_ylabel(place.replace(" (", "\n("))
             alpha = overlay(left, seen, weights.relative, size, cmap="RdBu_r", vmin=-STRONGEST, vmax=STRONGEST)
             redundancy = weights.redundancy.unsqueeze(-1).expand_as(weights.alpha)
             alike = overlay(right, seen, redundancy, size, cmap="viridis", vmin=0, vmax=1)
@@ -32,10 +32,12 @@ def draw(seen: Inspected, title: str, size: int, path: Path) -> None:
             grid[0], ["as the model sees it", "each patch's weight α", "each block's redundancy"], strict=True
         ):
             axes.set_title(name)
-        drawn.colorbar(
-            alpha, ax=grid[:, 1], location="bottom", extend="both", label="α over its block's mean |α|", pad=0.01
-        )
-        drawn.colorbar(alike, ax=grid[:, 2], location="bottom", label="mean cosine between its patches", pad=0.01)
+        below: dict[str, Any] = {"location": "bottom", "pad": 0.01, "panchor": False}  # leaves the rows in line
+        drawn.colorbar(alpha, ax=grid[:, 1], extend="both", label="α over its block's mean |α|", **below)
+        drawn.colorbar(alike, ax=grid[:, 2], label="mean cosine between its patches", **below)
+        for axes in grid.flat:
+            axes.set(xticks=[], yticks=[])
+            axes.spines[:].set_visible(True)
         drawn.suptitle(title)
         save(drawn, path)
 
@@ -51,7 +53,6 @@ def overlay(axes: Axes, seen: Inspected, values: Tensor, size: int, **colours: A
         side = size * width // columns
         axes.vlines(range(side, width, side), 0, height, color="#222", linewidth=0.5)
         axes.hlines(range(side, height, side), 0, width, color="#222", linewidth=0.5)
-    axes.set(xticks=[], yticks=[])
     return image
 
 
