@@ -17,7 +17,7 @@ base:
   stages:
     # The LM has lost most of its layers, so it learns beside the merger from the first step.
     stage2: {batch_size: 8, lr: 1.0e-3, min_lr: 5.0e-5, part_lr: {llm: 7.0e-4}, lora: {rank: 32, alpha: 64}}
-  search: {lr: [3.0e-4, 1.0e-3, 3.0e-3]}
+  search: {lr: [3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2]}
   eval: {max_new_tokens: 14, batch_size: 50}
   seeds: [0, 1, 2]
 
