@@ -124,9 +124,7 @@ def workers(folder: Path, rows: int = 1_000_000, steps: int = 600) -> None:
     measured(*CLI, "data", "prepare", folder / "rows.jsonl", "--out", folder / "data")
     write_random_qwen3_vl(folder / "model")
     job = Job(load_config("stage1", [f"data={folder / 'data'}"]), str(folder / "model"), ranks=1)
-    loader = DataLoader(
-        Steps(job.store, job.plan.rows_of, range(steps), job.encoder, job.shapes, job.config), None, num_workers=4
-    )
+    loader = DataLoader(Steps(job.store, job.plan.rows_of, job.scale_of, range(steps)), None, num_workers=4)
     found = {}
     for step, _ in enumerate(loader, start=1):
         if step in (steps // 6, steps // 2, steps - 1):

@@ -40,6 +40,22 @@ def model(stock, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def elastic(talkative, tmp_path_factory):
+    """TTR+conv at 2×2, 3×3 and 4×4, on the towers of `talkative`."""
+    folder = tmp_path_factory.mktemp("elastic") / "model"
+    cli("assemble", "--vision", talkative, "--sizes", "4,2,3", "--out", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def teacher(talkative, tmp_path_factory):
+    """A stock Qwen3-VL, on the towers of `talkative`."""
+    folder = tmp_path_factory.mktemp("teacher") / "model"
+    assemble(Assembly(vision=str(talkative), merger="mlp", size=2), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def talkative(model, tmp_path_factory):
     """With small random weights a model says the same to everything. This one's answers follow its input."""
     folder, source = tmp_path_factory.mktemp("talkative") / "model", ModelSource(str(model))

@@ -22,18 +22,37 @@ def load_plain(model):
     return vlm, source.preprocessing
 
 
-def mean_loss(vlm, samples, preprocessing):
+def predictions(vlm, samples, preprocessing):
+    """The logits before each supervised token, and those tokens."""
     inputs = model_inputs(samples, preprocessing)
     width = inputs["input_ids"].shape[1]
     supervised = torch.stack([F.pad(sample.supervised, (width - len(sample.supervised), 0)) for sample in samples])
     logits = vlm(**inputs, use_cache=False).logits
-    return F.cross_entropy(logits[:, :-1][supervised[:, 1:]], inputs["input_ids"][supervised])
+    return logits[:, :-1][supervised[:, 1:]], inputs["input_ids"][supervised]
+
+
+def mean_loss(vlm, samples, preprocessing):
+    return F.cross_entropy(*predictions(vlm, samples, preprocessing))
+
+
+def log_probabilities(vlm, preprocessing, rows):
+    samples = [encode(preprocessing.encoder(), row) for row in rows]
+    return predictions(vlm, samples, preprocessing)[0].log_softmax(-1)
+
+
+def step_loss(vlm, preprocessing, rows, teacher=None):
+    """The teacher is a whole second model."""
+    if not teacher:
+        return mean_loss(vlm, [encode(preprocessing.encoder(), row) for row in rows], preprocessing)
+    with torch.no_grad():
+        taught = log_probabilities(*load_plain(teacher), rows)
+    return F.kl_div(log_probabilities(vlm, preprocessing, rows), taught, reduction="batchmean", log_target=True)
 
 
 def train_plainly(config):
     """Each step's loss and gradient norm, and the final model."""
     vlm, preprocessing = load_plain(config.model)
-    store, encoder, groups = Store(config.data), preprocessing.encoder(), []
+    store, groups = Store(config.data), []
     for name, parameter in vlm.named_parameters():
         part = "mergers" if "merger" in name else "vision" if "visual" in name else "llm"
         if parameter.requires_grad_(part in config.train).requires_grad:
@@ -47,7 +66,8 @@ def train_plainly(config):
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * (cosine + (1 - cosine) * config.min_lr / config.lr)
             group["params"][0].grad = torch.zeros_like(group["params"][0])  # ZeRO steps unused weights too
-        loss = mean_loss(vlm, [encode(encoder, store[row]) for row in plan.rows_of(step)], preprocessing)
+        sized = preprocessing.sized(preprocessing.sizes[step % len(preprocessing.sizes)])
+        loss = step_loss(vlm, sized, [store[row] for row in plan.rows_of(step)], config.teacher)
         if loss.requires_grad:
             loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(vlm.parameters(), 1.0).item()))

@@ -21,7 +21,7 @@ ZERO = [1, 2, 3]
 
 
 @pytest.fixture(scope="module")
-def runs(settings, media, mixed, model, tmp_path_factory):
+def runs(settings, media, mixed, model, elastic, teacher, tmp_path_factory):
     """The folder of all runs, and each one's settings."""
     folder = tmp_path_factory.mktemp("two-ranks")
     lopsided = [
@@ -53,6 +53,7 @@ def runs(settings, media, mixed, model, tmp_path_factory):
         packing = [f"zero={zero}", "pack_tokens=90", "checkpoint_layers=2"]
         plans[f"stage2-{zero}"] = packing
         plans[f"stage1-{zero}"] = [*packing, "train=mergers"]
+        plans[f"retrofit-{zero}"] = [*packing, "train=mergers", f"model={elastic}", f"teacher={teacher}"]
         plans[f"lopsided-{zero}"] = [
             f"zero={zero}",
             f"data={folder / 'lopsided'}",
@@ -75,7 +76,7 @@ def runs(settings, media, mixed, model, tmp_path_factory):
         f"model={folder / 'stage2-1'}"
     )  # so that it also saves frozen weights that differ from the base
     plans["lora-resumed"] = plans["lora"]
-    plans["elastic"] = ["zero=3", "save_every=2", "keep=9"]
+    plans["regrouped"] = ["zero=3", "save_every=2", "keep=9"]
     plans = {name: [*settings, f"out={folder / name}", *changes] for name, changes in plans.items()}
 
     copies = {f"resumed-{zero}": f"bf16-{zero}/checkpoint-{zero + 1}" for zero in ZERO} | {
@@ -108,7 +109,7 @@ def outcome(folder):
 
 
 @pytest.mark.parametrize("zero", ZERO)
-@pytest.mark.parametrize("name", ["stage1", "stage2", "lopsided"])
+@pytest.mark.parametrize("name", ["stage1", "stage2", "lopsided", "retrofit"])
 def test_losses_norms_and_weights_are_plain_pytorchs(runs, name, zero):
     out, config = runs[0] / f"{name}-{zero}", load_config("stage2", runs[1][f"{name}-{zero}"])
     optimizer = "DeepSpeedZeroOptimizer" + "_Stage3" * (zero == 3)
@@ -141,12 +142,12 @@ def test_resuming_is_exact_before_at_and_after_an_epochs_end(runs, unbroken, res
 
 
 def test_one_rank_at_zero_1_resumes_two_at_zero_3(runs, tmp_path):
-    shutil.copytree(runs[0] / "elastic", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-4"))
-    train(load_config("stage2", [*runs[1]["elastic"], "zero=1", f"out={tmp_path / 'run'}"]))
+    shutil.copytree(runs[0] / "regrouped", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-4"))
+    train(load_config("stage2", [*runs[1]["regrouped"], "zero=1", f"out={tmp_path / 'run'}"]))
     torch.testing.assert_close(
-        *(metrics(out, "loss", "grad_norm") for out in (tmp_path / "run", runs[0] / "elastic")), rtol=1e-5, atol=0
+        *(metrics(out, "loss", "grad_norm") for out in (tmp_path / "run", runs[0] / "regrouped")), rtol=1e-5, atol=0
     )
-    torch.testing.assert_close(weights(tmp_path / "run"), weights(runs[0] / "elastic"), rtol=0, atol=2e-5)
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(runs[0] / "regrouped"), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("zero", ZERO)
@@ -173,9 +174,9 @@ def test_ranks_stay_in_step_when_one_skips_its_only_row(runs):
 
 
 def test_a_mid_run_zero_3_checkpoint_exports_with_the_right_names(runs, model, tmp_path):
-    cli("export", runs[0] / "elastic/checkpoint-2", "--out", tmp_path / "export")
+    cli("export", runs[0] / "regrouped/checkpoint-2", "--out", tmp_path / "export")
     exported = load_file(tmp_path / "export/model.safetensors")
     assert exported.keys() == load_file(model / "model.safetensors").keys()
     assert all(
-        torch.equal(exported[name], tensor) for name, tensor in weights(runs[0] / "elastic/checkpoint-2").items()
+        torch.equal(exported[name], tensor) for name, tensor in weights(runs[0] / "regrouped/checkpoint-2").items()
     )

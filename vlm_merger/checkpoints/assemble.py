@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, field_validator
@@ -22,7 +22,7 @@ from vlm_merger.model.compressors import build_compressor
 from vlm_merger.model.configuration import MergerVLConfig
 from vlm_merger.model.merger import MergerSpec, ProjectorInit, build_mergers
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
-from vlm_merger.settings import Settings
+from vlm_merger.settings import Settings, Words
 
 ANY_WIDTH = 9216  # a multiple of the usual towers' widths
 
@@ -32,6 +32,7 @@ class Assembly(Settings):
     llm: str | None = None  # a Qwen3-VL keeps its own
     merger: str = "ttr_conv"
     size: int = 3
+    sizes: Annotated[list[int], Words, Field(min_length=1)] | None = None  # several make it elastic
     projector_width: int | None = Field(None, gt=0)
     projector_init: ProjectorInit | None = None
     options: dict[str, Any] = {}  # for the compressor
@@ -53,13 +54,19 @@ class Assembly(Settings):
 
     def spec(self) -> MergerSpec:
         kind = custom.register(self.merger) if custom.is_custom(self.merger) else self.merger
-        return MergerSpec(kind, self.projector_width, self.projector_init, self.options)
+        sizes = self.sizes and sorted(set(self.sizes))
+        return MergerSpec(kind, self.projector_width, self.projector_init, self.options, sizes)
 
     def check(self) -> None:
         """Refuses a bad merger before any download."""
         spec = self.spec()
-        with torch.device("meta"):
-            build_compressor(spec.kind, ANY_WIDTH, self.size, **spec.options)
+        if spec.sizes and self.size not in spec.sizes:
+            raise ValueError(f"size is the elastic model's default, so it must be among sizes. It is {self.size}.")
+        for size in spec.sizes or [self.size]:
+            with torch.device("meta"):
+                compressor = build_compressor(spec.kind, ANY_WIDTH, size, **spec.options)
+            if spec.sizes and not getattr(compressor, "elastic", False):
+                raise ValueError(f"The merger {self.merger} cannot take sizes: its weights serve one block size.")
 
 
 def assemble(assembly: Assembly, out: Path) -> None:
@@ -85,7 +92,8 @@ def assemble(assembly: Assembly, out: Path) -> None:
     pixels = read_pixels(vision_folder, patch * vision.config.get("spatial_merge_size", 2))
     caps = {"max_frames": min(pixels.resolution.max_frames, 64)}
     caps |= assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
-    save_model(model, Preprocessing(tokenizer, pixels, patch, assembly.size).at(**caps), out, history=None)
+    preprocessing = Preprocessing(tokenizer, pixels, patch, assembly.size, spec.elastic_sizes)
+    save_model(model, preprocessing.at(**caps), out, history=None)
 
 
 def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int, **token_ids: int) -> MergerVLConfig:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Template
 
-from vlm_merger.checkpoints.loading import merger_name
+from vlm_merger.checkpoints.loading import block_sizes, merger_name
 from vlm_merger.model.sizing import Resolution
 
 TEMPLATE = Path(__file__).with_name("card.md.jinja")
@@ -19,6 +19,8 @@ def model_card(
         merger=merger_name(model.config),
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         block=vision.patch_size * vision.spatial_merge_size,
+        size=vision.spatial_merge_size,
+        sizes=block_sizes(model.config),
         resolution=resolution,
         history=history,
         remote_code=remote_code,

@@ -60,11 +60,15 @@ class CachedViT:
     """Stands in for a tower's `unmerged`. `hints` gives the ViT's keyword arguments for some grids."""
 
     def __init__(self, tower: Any, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]]) -> None:
-        self.tower, self.compute, self.hints, self.size = tower, tower.unmerged, hints, tower.spatial_merge_size
+        self.tower, self.compute, self.hints = tower, tower.unmerged, hints
         self.root, self.limit = Path(cache.folder).expanduser(), cache.max_gb * 1e9
         self.folder = self.root / tower_key(tower)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.full = False
+
+    @property
+    def size(self) -> int:
+        return self.tower.spatial_merge_size
 
     def __call__(self, pixels: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
         grids: list[Grid] = [(t, h, w) for t, h, w in grid_thw.tolist()]

@@ -16,6 +16,8 @@ from vlm_merger.checkpoints.runs import HISTORY, HISTORY_VERSION, Checkpoint, fi
 from vlm_merger.data import chat
 from vlm_merger.files import read_json, read_versioned
 from vlm_merger.model.configuration import MergerVLConfig
+from vlm_merger.model.elastic import require_size
+from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
 from vlm_merger.model.sizing import Resolution
 
@@ -27,9 +29,12 @@ TOKEN_KEYS = {
 }
 
 
+def block_sizes(config: Any) -> list[int]:
+    return list(config.merger.get("sizes") or [config.vision_config.spatial_merge_size])
+
+
 def merger_name(config: Any) -> str:
-    size = config.vision_config.spatial_merge_size
-    return f"{config.merger['kind'].rpartition(':')[2]} {size}×{size}"
+    return config.merger["kind"].rpartition(":")[2] + " " + "/".join(f"{size}×{size}" for size in block_sizes(config))
 
 
 def read_config(folder: Path) -> MergerVLConfig:
@@ -54,6 +59,7 @@ class ModelSource:
 
     name: str
     trust_remote_code: bool = False
+    size: int | None = None  # makes an elastic model a fixed one of this block size
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -81,6 +87,11 @@ class ModelSource:
             raise ValueError(f"{self.name} was trained with {trained}, but {self.base} now has {merger_name(config)}.")
         if custom.is_custom(kind := (config.merger or {})["kind"]):
             custom.register_carried(kind, folder, self.trust_remote_code)
+        if self.size is not None:
+            require_size(self.size, block_sizes(config))
+            config.vision_config.spatial_merge_size = self.size
+            if (merger := config.merger or {}).get("sizes"):
+                merger["sizes"] = [self.size]
         return config
 
     @cached_property
@@ -99,7 +110,7 @@ class ModelSource:
         for key, token in TOKEN_KEYS.items():
             if (found := tokenizer.convert_tokens_to_ids(token)) != getattr(self.config, key):
                 raise ValueError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
-        return Preprocessing(tokenizer, self.pixels, patch, size)
+        return Preprocessing(tokenizer, self.pixels, patch, size, MergerSpec(**self.config.merger or {}).elastic_sizes)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -116,6 +127,10 @@ class ModelSource:
         if self.checkpoint and found != self.checkpoint.info["base"]["fingerprint"]:
             raise ValueError(f"{self.base} is no longer the model that {self.name} began from: its weights differ.")
         return found
+
+    @property
+    def whole_fingerprint(self) -> str:
+        return self.fingerprint + (f"+{self.checkpoint.fingerprint}" if self.checkpoint else "")
 
     @property
     def dtype(self) -> torch.dtype:

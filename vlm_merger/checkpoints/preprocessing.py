@@ -1,5 +1,6 @@
 """A model's tokenizer and picture settings, to and from the files of a Hugging Face processor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen3VL
 
 from vlm_merger.data import chat
 from vlm_merger.data.encoding import Encoder
+from vlm_merger.data.sample import Kind
 from vlm_merger.files import read_json, write_json
+from vlm_merger.model.elastic import require_size
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
 FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
@@ -71,20 +74,36 @@ class Preprocessing:
     pixels: Pixels
     patch: int
     size: int
+    elastic_sizes: Sequence[int] = ()
+    video_size: int | None = None  # where it is not `size`
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.elastic_sizes or [self.size]
+
+    def size_of(self, kind: Kind) -> int:
+        return self.video_size if kind == "video" and self.video_size else self.size
+
+    def sized(self, size: int | None = None, video_size: int | None = None) -> "Preprocessing":
+        for wanted in (size, video_size):
+            require_size(self.size if wanted is None else wanted, self.sizes)
+        return replace(self, size=size or self.size, video_size=video_size)
 
     def at(self, **changes: Any) -> "Preprocessing":
         """With some fields of the resolution changed."""
         return replace(self, pixels=replace(self.pixels, resolution=replace(self.pixels.resolution, **changes)))
 
     def encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, self.pixels.resolution, self.patch, self.size)
+        return Encoder(self.tokenizer, self.pixels.resolution, self.patch, self.size, self.video_size)
 
     def save(self, folder: Path, remote_code: bool) -> None:
         resolution = self.pixels.resolution
-        shared = {"patch_size": self.patch, "merge_size": self.size, "temporal_patch_size": FRAMES_PER_PATCH}
-        shared |= {"image_mean": list(self.pixels.mean), "image_std": list(self.pixels.std)}  # type: ignore[dict-item]
+        shared: dict[str, Any] = {"image_mean": list(self.pixels.mean), "image_std": list(self.pixels.std)}
+        shared |= {"patch_size": self.patch, "merge_size": self.size, "temporal_patch_size": FRAMES_PER_PATCH}
         if resolution.shrink != 1:
-            shared["shrink"] = resolution.shrink  # type: ignore[assignment]
+            shared["shrink"] = resolution.shrink
+        if self.elastic_sizes:
+            shared["merge_sizes"] = list(self.elastic_sizes)
         least = min(resolution.min_pixels, resolution.max_pixels)
         images = Qwen2VLImageProcessor(size={"shortest_edge": least, "longest_edge": resolution.max_pixels}, **shared)
         videos = Qwen3VLVideoProcessor(

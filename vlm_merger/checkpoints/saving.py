@@ -21,10 +21,10 @@ OUR_KEYS = ("format_version", "merger", "vision_rope", "qk_norm", "model_type", 
 
 
 def has_qwen_shapes(config: Any) -> bool:
-    """Qwen's own towers, and the paper's projector."""
+    """Qwen's own towers, and the paper's norms and projector."""
     spec, vision = MergerSpec(**config.merger), config.vision_config
     width = vision.hidden_size * (vision.spatial_merge_size**2 if spec.kind == "mlp" else 1)
-    return config.vision_rope and config.qk_norm and spec.projector_width in (None, width)
+    return config.vision_rope and config.qk_norm and spec.projector_width in (None, width) and not spec.sizes
 
 
 def is_stock(config: Any) -> bool:

@@ -117,6 +117,7 @@ def inspect(
     data: Annotated[str | None, Option(help="A prepared data set.")] = None,
     out: Annotated[Path | None, Option(help="Draw the first picture here, as .png, .svg or .pdf.")] = None,
     limit: Annotated[int, Option(min=1, help="The most rows of the set to use.")] = 100,
+    size: shared.Size = None,
     max_pixels: MaxPixels = None,
     as_json: Json = False,
 ) -> None:
@@ -131,7 +132,7 @@ def inspect(
         if any(Path(file).resolve() == out.resolve() for file in image or []):
             raise ValueError(f"--out would overwrite the picture {out}.")
     samples = inspection.samples_of(image or [], data, limit)
-    inspector = inspection.Inspector(shared.open_model(model), **shared.given(max_pixels=max_pixels))
+    inspector = inspection.Inspector(shared.open_model(model, size=size), **shared.given(max_pixels=max_pixels))
     pictures = inspector.inspect(samples)
     if out:
         inspection_views.draw(pictures[0], inspector.name, inspector.encoder.size, out)

@@ -26,6 +26,7 @@ def prepare(
     strict: Annotated[bool, Option("--strict", help="Fail on the first bad row.")] = False,
     min_kept: Annotated[float, Option(min=0, max=1, help="Fail if less of a source than this is usable.")] = 0.25,
     fetch_urls: Annotated[bool, Option("--fetch-urls", help="Download media that are given as URLs.")] = False,
+    unanswered: Annotated[bool, Option("--unanswered", help="Keep rows without an answer, for `data answer`.")] = False,
     workers: Annotated[int | None, Option(min=1, help="The default is one for each core.")] = None,
 ) -> None:
     """Check every row, and write a data set that training can use."""
@@ -34,12 +35,36 @@ def prepare(
 
     mixture, start = preparing.mixture_of(files, root)
     mixture = mixture.model_copy(update=shared.given(held_out=held_out, seed=seed))
-    options = preparing.Options(media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers)
+    options = preparing.Options(
+        media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers, unanswered
+    )
     try:
         terminal.print(render(preparing.prepare(mixture, start, out, options)))
     except preparing.TooLittleLeft as error:
         terminal.print(render(error.report))
         raise
+
+
+@app.command()
+def answer(
+    data: Annotated[str, Argument(help="A set that was prepared with --unanswered.")],
+    model: Annotated[str, Option(help="The model that answers.")],
+    out: OutFolder,
+    batch_size: Annotated[int, Option(min=1)] = 64,
+    max_new_tokens: Annotated[int, Option(min=1, help="Longer answers are cut off.")] = 256,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    media_root: MediaRoot = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Have a model write the answers that a set lacks. The same command again resumes."""
+    from vlm_merger.evaluation.answering import Answerer
+    from vlm_merger.evaluation.labelling import Labeller, open_splits
+
+    splits, resolution = open_splits(data, out, media_root), shared.given(max_pixels=max_pixels, max_frames=max_frames)
+    answerer = Answerer(shared.open_model(model, trust_remote_code), **resolution)
+    failed = Labeller(answerer, batch_size, max_new_tokens).label(splits, out)
+    terminal.print(f"Wrote {out}: {splits[0].unanswered - failed:,} rows are model-labelled, {failed:,} left out.")
 
 
 @app.command()

@@ -31,6 +31,7 @@ def assemble(
     llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM. Without it, a Qwen3-VL keeps its own.")] = None,
     merger: Annotated[str, Option(help="mlp, ttr, ttr_conv, mean, attention, ldp, or FILE.py:CLASS.")] = "ttr_conv",
     size: Annotated[int, Option(help="A block's side in patches, from 2 to 6.")] = 3,
+    sizes: Annotated[str | None, Option(help="Such as 2,3,4: an elastic model, whose default is --size.")] = None,
     projector_width: Annotated[int | None, Option(help="The hidden width. The default is the paper's.")] = None,
     projector_init: Annotated[str | None, Option(help="torch or fan_in. The default is the paper's.")] = None,
     option: Annotated[list[str] | None, Option(help="KEY=VALUE for the compressor, such as ridge_init=0.1.")] = None,
@@ -46,6 +47,7 @@ def assemble(
     settings = shared.given(
         vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
         projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
+        sizes=sizes,
     )  # fmt: skip
     assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)
     terminal.print(f"Wrote {out}.")
@@ -78,6 +80,7 @@ def export(
     source: Model,
     out: OutFolder,
     dtype: Dtype = None,
+    size: Annotated[int | None, Option(help="Fix an elastic model at this block size.")] = None,
     layout: Annotated[Layout, Option(help="`authors` writes the layout of TTR's authors.")] = Layout.auto,
     push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
     public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
@@ -86,7 +89,8 @@ def export(
     """Write a run, a checkpoint or the authors' layout as a Hugging Face folder."""
     from vlm_merger.checkpoints import export as exporting
 
-    exporting.export(shared.open_model(source, trust_remote_code), out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
+    model = shared.open_model(source, trust_remote_code, size)
+    exporting.export(model, out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
     terminal.print(f"Wrote {out}.")
     if push_to_hub:
         terminal.print(f"Uploaded to {exporting.upload(out, push_to_hub, private=not public)}")

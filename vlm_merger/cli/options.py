@@ -29,6 +29,8 @@ Dtype = Annotated[Precision | None, Option(help="The default is the model's own.
 MediaRoot = Annotated[str | None, Option(help="Where the media are now, if they have moved.")]
 MinPixels = Annotated[int | None, Option(min=1, help="Smaller pictures are enlarged.")]
 MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk.")]
+Size = Annotated[int | None, Option(help="An elastic model's block size.")]
+VideoSize = Annotated[int | None, Option(help="Another block size for videos.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
 
 
@@ -36,10 +38,10 @@ def given(**options: Any) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def open_model(name: str, trust_remote_code: bool = False) -> "ModelSource":
+def open_model(name: str, trust_remote_code: bool = False, size: int | None = None) -> "ModelSource":
     from vlm_merger.checkpoints.loading import ModelSource
 
-    return ModelSource(name, trust_remote_code)
+    return ModelSource(name, trust_remote_code, size)
 
 
 def torch_dtype(precision: Precision | None) -> Any:

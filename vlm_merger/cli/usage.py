@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, SplitName, Trust
+from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, Size, SplitName, Trust, VideoSize
+from vlm_merger.terminal import log
 from vlm_merger.terminal import out as terminal
 
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
@@ -18,17 +19,26 @@ def ask(
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A video, or a folder of frames.")] = None,
     max_new_tokens: MaxNewTokens = 256,
+    size: Size = None,
+    video_size: VideoSize = None,
+    max_visual_tokens: Annotated[int | None, Option(min=1, help="Take the finest block size that fits.")] = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Answer a question about pictures or a video."""
-    from vlm_merger.evaluation.answering import Answerer, question_about
+    if size is not None and max_visual_tokens:
+        raise ValueError("Give either --size or --max-visual-tokens.")
+    from vlm_merger.evaluation.answering import Answerer, finest_size, question_about
 
     sample = question_about(question, image or [], video or [])
     resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
-    answerer = Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)
+    source = shared.open_model(model, trust_remote_code)
+    if max_visual_tokens:
+        size = finest_size(sample, source.preprocessing.at(**resolution), max_visual_tokens, video_size)
+        log.print(f"Using blocks of {size}×{size}.")
+    answerer = Answerer(source, shared.torch_dtype(dtype), size=size, video_size=video_size, **resolution)
     print(answerer.answer([answerer.encode(sample)], max_new_tokens)[0])
 
 
@@ -43,6 +53,8 @@ def evaluate(
     include_path: Annotated[Path | None, Option(help="A folder of your own lmms-eval tasks.")] = None,
     batch_size: Annotated[int, Option(min=1)] = 16,
     max_new_tokens: MaxNewTokens = 128,
+    size: Size = None,
+    video_size: VideoSize = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     media_root: MediaRoot = None,
@@ -59,7 +71,7 @@ def evaluate(
     from vlm_merger.files import require_writable, write_json
 
     require_writable(out)
-    resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
+    resolution = shared.given(size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames)
 
     def load() -> Answerer:
         return Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)

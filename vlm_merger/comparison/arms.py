@@ -87,7 +87,7 @@ def caps(resolution: dict[str, Any]) -> dict[str, Any]:
 
 
 def of_stages(*keys: str) -> Callable[[Result], Any]:
-    return lambda result: [[stage["settings"][key] for key in keys] for stage in result.training]
+    return lambda result: [[stage["settings"].get(key) for key in keys] for stage in result.training]
 
 
 def of_settings(*keys: str) -> Callable[[Result], Any]:
@@ -98,6 +98,7 @@ def of_settings(*keys: str) -> Callable[[Result], Any]:
 TRAINING: dict[str, Callable[[Result], Any]] = {
     "trained on other data": of_stages("data"),
     "trained on another number of samples": lambda r: [(stage["step"], stage["batch_size"]) for stage in r.training],
+    "learned from another source of answers": of_stages("teacher"),
     "trained other parts": of_stages("train", "lora"),
     "trained on other pixels or lengths": lambda r: [
         (caps(stage["settings"]["resolution"]), stage["settings"]["max_length"]) for stage in r.training

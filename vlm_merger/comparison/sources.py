@@ -14,6 +14,11 @@ def seed_folder(study: Path, arm: str, seed: int) -> Path:
     return study / "arms" / arm / f"seed-{seed}"
 
 
+def result_name(size: int | str | None) -> str:
+    """Of a study's run. `size` is given for an elastic model."""
+    return f"eval-{size}x{size}.json" if size else RESULT
+
+
 def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str | None, Path]]:
     """`source` is PATH or NAME=PATH. Each file comes with its arm's name, where it has one."""
     name, place = source.split("=", 1) if "=" in source and not Path(source).exists() else (None, source)
@@ -23,9 +28,11 @@ def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str
     elif (path / STUDY).is_file():
         for arm, seeds in read_versioned(path / STUDY, STUDY_VERSION)["arms"].items():
             for seed in seeds:
-                if (file := seed_folder(path, arm, seed) / RESULT).is_file():
-                    yield f"{name} {arm}" if name else arm, file
-                else:
+                folder = seed_folder(path, arm, seed)
+                files = [*folder.glob(RESULT), *sorted(folder.glob(result_name("?")))]
+                for file in files:
+                    yield (f"{name} {arm}" if name else arm) + file.stem.removeprefix("eval"), file
+                if not files:
                     log.print(f"{arm} has not finished seed {seed}, which is left out.")
     elif (path / RESULT).is_file() and not data:
         yield name, path / RESULT

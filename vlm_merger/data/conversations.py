@@ -29,18 +29,23 @@ class Slot:
         self.kind, self.media = kind, media
 
 
-def to_sample(row: Any) -> tuple[Sample, bool]:
-    """The sample, and whether its media had no tags and were put first."""
+def to_sample(row: Any, unanswered: bool = False) -> tuple[Sample, bool]:
+    """The sample, and whether its media had no tags and were put first. `unanswered` admits open answers."""
     if not isinstance(row, dict):
         raise BadRow("not an object", f"found {type(row).__name__}")
     if row.get("audios") or row.get("audio"):
         raise BadRow("audio is not supported")
-    drafts = [(role_of(role), list(parts_of(role_of(role), content)), loss) for role, content, loss in messages_of(row)]
+    messages = [(role_of(role), content, loss) for role, content, loss in messages_of(row, unanswered)]
+    if messages and messages[-1][:2] == ("assistant", None):
+        messages[-1] = "assistant", "", messages[-1][2]
+    drafts = [(role, list(parts_of(role, content)), loss) for role, content, loss in messages]
     speakers = [role for role, _, _ in drafts if role != "system"]
     if speakers[:1] == ["assistant"]:
         raise BadRow("begins with the assistant")
-    if "assistant" not in speakers:
-        raise BadRow("nothing to supervise", "there is no answer")
+    if unanswered and speakers[-1:] == ["user"]:
+        drafts.append(("assistant", [], True))
+    elif "assistant" not in speakers:
+        raise BadRow("nothing to supervise", "there is no answer; see --unanswered")
 
     first_question = next(parts for role, parts, _ in drafts if role == "user")
     slots = [part for _, parts, _ in drafts for part in parts if isinstance(part, Slot)]
@@ -52,15 +57,14 @@ def to_sample(row: Any) -> tuple[Sample, bool]:
         for role, parts, loss in drafts
     ]
     media = [part.media for _, parts, _ in drafts for part in parts if isinstance(part, Slot) and part.media]
-    return checked(Sample(turns, media)), bool(untagged)
+    return checked(Sample(turns, media), unanswered), bool(untagged)
 
 
-def checked(sample: Sample) -> Sample:
+def checked(sample: Sample, unanswered: bool) -> Sample:
     if not sample.answers:
         raise BadRow("nothing to supervise", "every answer has its loss turned off")
-    for position in sample.answers:
-        if not sample.turns[position].text.strip():
-            raise BadRow("nothing to supervise", f"the answer in turn {position} is empty")
+    if sample.open_answers and not unanswered:
+        raise BadRow("nothing to supervise", f"the answer in turn {sample.open_answers[0]} is empty")
     if len(sample.media) > limits.MAX_MEDIA:
         raise BadRow("too many media", f"{len(sample.media):,}; the limit is {limits.MAX_MEDIA:,}")
     if sample.characters > limits.MAX_TEXT_CHARACTERS:
@@ -68,7 +72,7 @@ def checked(sample: Sample) -> Sample:
     return sample.first(sample.answers[-1] + 1)
 
 
-def messages_of(row: dict[str, Any]) -> list[Message]:
+def messages_of(row: dict[str, Any], unanswered: bool) -> list[Message]:
     system: list[Message] = [("system", row["system"], False)] if row.get("system") else []
     for key in ("messages", "conversations", "conversation"):
         if row.get(key) is not None:
@@ -76,8 +80,8 @@ def messages_of(row: dict[str, Any]) -> list[Message]:
             return messages if messages and messages[0][0] == "system" else system + messages
     if row.get("texts") is not None:
         return system + turns_of(row["texts"], "texts")
-    if row.get("completion") is not None:
-        prompt, completion = row.get("prompt"), row["completion"]
+    if row.get("completion") is not None or (unanswered and row.get("prompt")):
+        prompt, completion = row.get("prompt"), row.get("completion")
         asked = turns_of(prompt, "prompt") if isinstance(prompt, list) else [("user", prompt, False)]
         answered = turns_of(completion, "completion") if isinstance(completion, list) else [("gpt", completion, True)]
         return system + [(role, content, False) for role, content, _ in asked] + answered

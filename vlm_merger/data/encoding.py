@@ -16,7 +16,7 @@ from vlm_merger.costs import Grid
 from vlm_merger.data import chat
 from vlm_merger.data.grids import View, smaller, view_of
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import BadRow, Media, Sample
+from vlm_merger.data.sample import BadRow, Kind, Media, Sample
 from vlm_merger.model.processing import resize
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
@@ -31,6 +31,7 @@ class Layout:
     views: list[View]
     grids: list[Grid]
     tokens: int
+    visual: int
     supervised: int
     shortened: tuple[str, ...] = ()  # what it lost to the length limit: "resolution", "frames", "rounds"
 
@@ -63,8 +64,11 @@ def pair_times(times: list[float]) -> list[float]:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, resolution: Resolution, patch: int, size: int) -> None:
+    def __init__(
+        self, tokenizer: Any, resolution: Resolution, patch: int, size: int, video_size: int | None = None
+    ) -> None:
         self.tokenizer, self.resolution, self.patch, self.size = tokenizer, resolution, patch, size
+        self.size_of: dict[Kind, int] = {"image": size, "video": video_size or size}
         self.ids = {token: tokenizer.convert_tokens_to_ids(token) for token in chat.CONTROL_TOKENS}
         self.prefix = tokenizer("")["input_ids"]  # a Llama tokenizer's start token
         # A copy that reads control tokens in users' text as plain text.
@@ -81,7 +85,7 @@ class Encoder:
             return whole
         for last in reversed(sample.answers):
             first_try = self._layout(sample.first(last + 1), self.resolution)
-            visual = sum(t * h * w for t, h, w in first_try.grids) // self.size**2
+            visual = first_try.visual
             # Text may push the media down to half of the limit, and no further.
             if last != sample.answers[0] and first_try.tokens - visual + min(visual, max_length // 2) > max_length:
                 continue
@@ -99,7 +103,7 @@ class Encoder:
         raise BadRow("too long", f"its first round alone has over {max_length:,} tokens")
 
     def _layout(self, sample: Sample, resolution: Resolution) -> Layout:
-        views = [view_of(media, resolution, self.patch * self.size) for media in sample.media]
+        views = [view_of(media, resolution, self.patch * self.size_of[media.kind]) for media in sample.media]
         grids = [view.grid(self.patch) for view in views]
         # No frame is later than the video's end, so no time marker is longer than this one.
         times = [
@@ -107,7 +111,8 @@ class Encoder:
         ]
         spans = self._spans(sample, grids, times, prompt=False)
         supervised = sum(len(span.ids) for span in spans if span.supervised)
-        return Layout(sample, views, grids, sum(len(span.ids) for span in spans), supervised)
+        visual = sum(len(span.ids) for span in spans if span.type != TEXT)
+        return Layout(sample, views, grids, sum(len(span.ids) for span in spans), visual, supervised)
 
     def encode(self, layout: Layout, reader: Reader, prompt: bool = False) -> Encoded:
         """Decodes the media. A prompt ends with the start of an answer."""
@@ -136,10 +141,11 @@ class Encoder:
 
         frames, times = reader.decode(media, view.frames, shrink)
         frames += frames[-1:] * (len(frames) % FRAMES_PER_PATCH)
+        size = self.size_of[media.kind]
         patches = rearrange(
             torch.stack(frames),
             "(t f) c (h i p) (w j q) -> (t h w i j) (c f p q)",
-            f=FRAMES_PER_PATCH, i=self.size, j=self.size, p=self.patch, q=self.patch,
+            f=FRAMES_PER_PATCH, i=size, j=size, p=self.patch, q=self.patch,
         )  # fmt: skip
         return patches, replace(view, frames=len(frames)).grid(self.patch), pair_times(times)
 
@@ -165,7 +171,7 @@ class Encoder:
         return spans
 
     def _visual(self, media: Media, grid: Grid, times: list[float]) -> list[str | Span]:
-        rows, columns = grid[1] // self.size, grid[2] // self.size
+        rows, columns = (side // self.size_of[media.kind] for side in grid[1:])
         token, kind = (chat.IMAGE, IMAGE) if media.kind == "image" else (chat.VIDEO, VIDEO)
         blocks = Span([self.ids[token]] * (rows * columns), type=kind, columns=columns)
         frame: list[str | Span] = [Span([self.ids[chat.VISION_START]]), blocks, Span([self.ids[chat.VISION_END]])]

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,6 +31,7 @@ class Options:
     strict: bool = False
     min_kept: float = 0.25  # the share of each source that must be usable
     workers: int | None = None
+    unanswered: bool = False  # keeps rows that lack an answer, for a model to write
 
 
 @dataclass
@@ -125,7 +126,7 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
     (out / "parts").mkdir(exist_ok=True)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
     pool.submit(int).result()  # forks the workers now, while this process is small and has no threads
-    scanner = Scanner(out / "parts", pool, workers + 1, options.check, options.fetch_urls)
+    scanner = Scanner(out / "parts", pool, workers + 1, options.check, options.fetch_urls, options.unanswered)
 
     def finished(number: int, file: Path, file_number: int, part: Path) -> None:
         found = reporting.rejections_in(part, str(file), mixture.sources[number].label)
@@ -192,7 +193,23 @@ def usable_rows(path: Path, part: int) -> np.ndarray:
 
 
 def manifest_of(scanned: Scanned, splits: dict[str, np.ndarray], out: Path) -> dict[str, Any]:
-    contents = [read_part(part).schema.metadata[b"content"].decode() for part in scanned.parts]
+    used = np.concatenate(list(splits.values()))
+    flags = [read_part(part)["unanswered"].fill_null(False).to_numpy() for part in scanned.parts]
+    starts = np.cumsum([0, *map(len, flags)])
+    unanswered = np.concatenate(flags)[np.unique(starts[used[:, 0]] + used[:, 1])]
+    parts = [{"name": part.name, "file": file} for part, file in zip(scanned.parts, scanned.file_of_part, strict=True)]
+    return {
+        "format_version": FORMAT_VERSION,
+        "splits": describe_splits(scanned.parts, splits, out),
+        "unanswered": int(unanswered.sum()),
+        "files": scanned.files,
+        "parts": parts,
+    }
+
+
+def describe_splits(parts: list[Path], splits: Mapping[Any, np.ndarray], out: Path) -> dict[str, Any]:
+    """Also writes their indices."""
+    contents = [read_part(part).schema.metadata[b"content"].decode() for part in parts]
     described = {}
     for name, index in splits.items():
         fingerprint = digest(contents, index.tobytes().hex())
@@ -200,5 +217,4 @@ def manifest_of(scanned: Scanned, splits: dict[str, np.ndarray], out: Path) -> d
         if not (path := out / "parts" / f"{fingerprint}.npy").exists():
             with atomic_file(path) as scratch, scratch.open("wb") as file:
                 np.save(file, index)
-    parts = [{"name": part.name, "file": file} for part, file in zip(scanned.parts, scanned.file_of_part, strict=True)]
-    return {"format_version": FORMAT_VERSION, "splits": described, "files": scanned.files, "parts": parts}
+    return described

@@ -64,6 +64,11 @@ class Sample:
         """The positions of the supervised turns."""
         return [position for position, turn in enumerate(self.turns) if turn.supervised]
 
+    @property
+    def open_answers(self) -> list[int]:
+        """Those that are yet to be written."""
+        return [position for position in self.answers if not self.turns[position].text.strip()]
+
     def first(self, turns: int) -> "Sample":
         """The first turns, with their media."""
         kept = self.turns[:turns]

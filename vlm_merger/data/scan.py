@@ -20,8 +20,7 @@ from vlm_merger.data.locate import Locator, with_frames
 from vlm_merger.data.media import Reader, blaming
 from vlm_merger.data.places import Roots
 from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part
-from vlm_merger.files import atomic_file
+from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
 
 PART_ROWS = 4096
 PART_BYTES = 32 * 2**20  # of embedded pictures, which travel to the worker
@@ -98,6 +97,7 @@ def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check:
                 raise entry.sample
             record["sample"] = measure(entry.sample, reader, check, fetch, watched)
             record["modality"], record["characters"] = entry.sample.modality, entry.sample.characters
+            record["unanswered"] = bool(entry.sample.open_answers)
         except BadRow as fault:
             record["reason"] = str(fault).encode(errors="backslashreplace").decode()
         records.append(record | {"watched": json.dumps(watched)})
@@ -106,12 +106,11 @@ def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check:
     metadata = {"media": media_stamp(roots, all_watched), "content": content, "last": str(int(last))}
     table = pa.Table.from_pylist(records, SCHEMA.with_metadata(metadata))
     part = stem.with_name(f"{stem.name}-{digest(metadata)}.arrow")
-    with atomic_file(part) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
-        writer.write_table(table)
+    write_table(table, part)
     return part
 
 
-def batches(file: Path, locator: Locator) -> Iterator[tuple[list[Pending], bool]]:
+def batches(file: Path, locator: Locator, unanswered: bool) -> Iterator[tuple[list[Pending], bool]]:
     """A part's worth of rows at a time, and whether they are the file's last."""
     rows: list[Pending] = []
     size = 0
@@ -122,7 +121,7 @@ def batches(file: Path, locator: Locator) -> Iterator[tuple[list[Pending], bool]
         try:
             if isinstance(content, BadRow) or depth_exceeds(content):
                 raise content if isinstance(content, BadRow) else too_deep()
-            sample, untagged = to_sample(content)
+            sample, untagged = to_sample(content, unanswered)
             places = (place for media in sample.media for place in media.places)
             size += sample.characters + sum(len(place.get("data") or place.get("base64", "")) for place in places)
             sample.media = [locator.locate(media) for media in sample.media]
@@ -135,7 +134,8 @@ def batches(file: Path, locator: Locator) -> Iterator[tuple[list[Pending], bool]
 class Scanner:
     """Parses in this process, and checks media in the pool."""
 
-    def __init__(self, folder: Path, pool: Executor, width: int, check: Check, fetch: bool) -> None:
+    def __init__(self, folder: Path, pool: Executor, width: int, check: Check, fetch: bool, unanswered: bool) -> None:
+        self.unanswered = unanswered
         self.folder, self.pool, self.width, self.check, self.fetch = folder, pool, width, check, fetch
         self.running: deque[tuple[Future[Path], Callable[[Path], None]]] = deque()
         self.earlier: dict[str, list[Path]] = defaultdict(list)
@@ -151,7 +151,7 @@ class Scanner:
         if roots.media not in self.archives:
             self.archives[roots.media] = [(path.name, stamp(path)) for path in archives_in(roots.media)]
         inputs = identity, file.name, stamp(file), self.archives[roots.media]
-        key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, inputs)
+        key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, self.unanswered, inputs)
 
         def reuse(number: int) -> Path | None:
             part = next((part for part in self.earlier[f"{key}-{number}"] if is_fresh(part, roots)), None)
@@ -164,7 +164,7 @@ class Scanner:
             if read_part(part).schema.metadata[b"last"] == b"1":
                 return  # without reading the file at all
             reused += 1
-        for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media))):
+        for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media), self.unanswered)):
             if number >= reused and not reuse(number):
                 self.scanned += len(rows)
                 arguments = self.folder / f"{key}-{number}", rows, last, roots, self.check, self.fetch

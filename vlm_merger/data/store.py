@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from vlm_merger.data.places import Roots
 from vlm_merger.data.sample import Sample
-from vlm_merger.files import read_versioned
+from vlm_merger.files import atomic_file, read_versioned
 
 FORMAT_VERSION = 1
 Split = Literal["train", "held_out"]
@@ -23,6 +23,7 @@ SCHEMA = pa.schema(
         "modality": pa.string(),
         "characters": pa.int64(),
         "untagged": pa.bool_(),
+        "unanswered": pa.bool_(),
         "watched": pa.large_string(),
     }
 )
@@ -31,6 +32,11 @@ SCHEMA = pa.schema(
 def read_part(path: Path) -> Any:
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_file(file).read_all()
+
+
+def write_table(table: Any, path: Path) -> None:
+    with atomic_file(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
+        writer.write_table(table)
 
 
 def row_name(file: object, row: int, line: int | None) -> str:
@@ -65,6 +71,7 @@ class Store:
             raise ValueError(f"{folder} is not a prepared data set. Make one with `vlm-merger data prepare`.")
         manifest = read_versioned(self.folder / "manifest.json", FORMAT_VERSION)
         self.files, self.parts = manifest["files"], manifest["parts"]
+        self.unanswered: int = manifest.get("unanswered", 0)  # rows, in either split
         self.fingerprint: str = manifest["splits"][split]["fingerprint"]
         self.index = np.load(self.folder / "parts" / manifest["splits"][split]["index"], mmap_mode="r")  # part, offset
         # Mapped now, so that preparing the folder again cannot change a run that is under way.
@@ -93,6 +100,13 @@ class Store:
     def by_source(self) -> dict[str, list[int]]:
         sources = np.array([self.files[part["file"]]["source"] for part in self.parts], dtype=object)[self.index[:, 0]]
         return {source: np.flatnonzero(sources == source).tolist() for source in dict.fromkeys(sources)}
+
+    def require_answers(self) -> None:
+        if self.unanswered:
+            raise ValueError(
+                f"{self.unanswered:,} rows of {self.folder} have no answer yet. Have a model write them: "
+                f"vlm-merger data answer {self.folder} --model MODEL --out DIR"
+            )
 
     def require_media(self) -> None:
         """Looks for the media of a few rows from every file, so that a move or a change is noticed at once."""

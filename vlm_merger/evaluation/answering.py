@@ -18,9 +18,13 @@ from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Kind, Media, Sample, Turn
 from vlm_merger.evaluation.prefill import Meter, time_prefill
+from vlm_merger.model.elastic import to_elastic
 
 BATCH_TOKENS = 32_768  # padding included
-PIXEL_KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+PIXEL_KEYS: dict[Kind, tuple[str, str]] = {
+    "image": ("pixel_values", "image_grid_thw"),
+    "video": ("pixel_values_videos", "video_grid_thw"),
+}
 
 
 def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> dict[str, Tensor]:
@@ -38,8 +42,11 @@ def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> di
     for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
         if items := [item for item in media if item[0] == kind]:
             patches = torch.cat([patches for _, patches, _ in items])
-            inputs[pixels_key] = normalise(patches, preprocessing.pixels.mean, preprocessing.pixels.std)
-            inputs[grid_key] = torch.tensor([grid for _, _, grid in items])
+            pixels = normalise(patches, preprocessing.pixels.mean, preprocessing.pixels.std)
+            grids = torch.tensor([grid for _, _, grid in items])
+            if preprocessing.elastic_sizes:
+                pixels, grids = to_elastic(pixels, grids, preprocessing.size_of(kind))
+            inputs[pixels_key], inputs[grid_key] = pixels, grids
     return inputs
 
 
@@ -48,6 +55,17 @@ def question_about(text: str, images: Sequence[str] = (), videos: Sequence[str] 
     files: list[tuple[Kind, Sequence[str]]] = [("image", images), ("video", videos)]
     media = [with_frames(Media(kind, [{"path": str(path)}]), Path()) for kind, paths in files for path in paths]
     return Sample([Turn("user", [*[None] * len(media), text])], [Reader().measure(item) for item in media])
+
+
+def finest_size(sample: Sample, preprocessing: Preprocessing, limit: int, video_size: int | None = None) -> int:
+    """The smallest block size at which the sample has at most `limit` visual tokens."""
+    for size in preprocessing.sizes:
+        if (tokens := preprocessing.sized(size, video_size).encoder().layout(sample).visual) <= limit:
+            return size
+    raise ValueError(
+        f"Even at {size}×{size} this takes {tokens:,} visual tokens, which is over {limit:,}. "
+        "Lower --max-pixels or --max-frames."
+    )
 
 
 def batches(prompts: Iterator[tuple[Any, Encoded]], size: int) -> Iterator[list[tuple[Any, Encoded]]]:
@@ -65,9 +83,15 @@ def batches(prompts: Iterator[tuple[Any, Encoded]], size: int) -> Iterator[list[
 
 class Answerer:
     def __init__(
-        self, source: ModelSource, dtype: torch.dtype | None = None, device: str | None = None, **resolution: Any
+        self,
+        source: ModelSource,
+        dtype: torch.dtype | None = None,
+        device: str | None = None,
+        size: int | None = None,
+        video_size: int | None = None,
+        **resolution: Any,
     ) -> None:
-        self.source, self.preprocessing = source, source.preprocessing.at(**resolution)
+        self.source, self.preprocessing = source, source.preprocessing.at(**resolution).sized(size, video_size)
         self.encoder = self.preprocessing.encoder()
         self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self.meter = Meter()

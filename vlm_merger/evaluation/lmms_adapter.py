@@ -57,7 +57,7 @@ class Adapter(lmms):
         trust_remote_code: bool = False,
         **resolution: Any,
     ) -> None:
-        """`resolution` takes the fields of `Resolution`, such as max_pixels and max_frames."""
+        """`resolution` takes an elastic model's size and video_size, and the fields of `Resolution`."""
         super().__init__()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ValueError("The adapter runs in one process. To use several GPUs, give each its own tasks.")

@@ -39,12 +39,15 @@ def evaluation_split(folder: str, split: Any = None, media_root: str | None = No
 
 
 def describe_model(answerer: Answerer) -> dict[str, Any]:
+    merger, size, video_size = merger_name(answerer.source.config), *answerer.encoder.size_of.values()
+    if answerer.preprocessing.elastic_sizes:
+        merger += f" at {size}×{size}" + f", video at {video_size}×{video_size}" * (video_size != size)
     return {
         "format_version": FORMAT_VERSION,
         "model": answerer.source.name,
-        "merger": merger_name(answerer.source.config),
+        "merger": merger,
         "merger_spec": answerer.source.config.merger,
-        "size": answerer.encoder.size,
+        "size": size,
         "parameters": sum(parameter.numel() for parameter in answerer.model.parameters()),
         "merger_parameters": Shapes.of(answerer.source.config).merger_parameters,
         "training": answerer.source.history,
@@ -57,6 +60,7 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> dict[str, 
     """Every supervised answer is a question, asked after the true earlier turns. `accuracy` is the exact match."""
     if not len(store):
         raise ValueError(f"{store.folder} has no {store.split} rows.")
+    store.require_answers()
     store.require_media()
     positions = spread(len(store), min(len(store), protocol.limit or len(store)))
     rows = {position: store[position] for position in positions}

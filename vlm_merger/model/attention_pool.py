@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 
 class AttentionPool(nn.Module):
+    elastic = True
+
     def __init__(self, dim: int, size: int, heads: int | None = None) -> None:
         super().__init__()
         self.size, self.heads = size, math.gcd(dim, 16) if heads is None else heads

@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 
 class MeanPool(nn.Module):
+    elastic = True
+
     def __init__(self, dim: int, size: int) -> None:
         super().__init__()
         self.size = size

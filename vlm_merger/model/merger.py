@@ -1,5 +1,6 @@
 """A merger is a compressor plus a two-layer projector."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,6 +19,12 @@ class MergerSpec:
     projector_width: int | None = None
     projector_init: ProjectorInit | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    sizes: Sequence[int] | None = None  # the block sizes that its weights serve; every first norm then spans one patch
+
+    @property
+    def elastic_sizes(self) -> Sequence[int]:
+        """Empty for a model of one size."""
+        return self.sizes if self.sizes and len(self.sizes) > 1 else ()
 
 
 class FanInLinear(nn.Linear):
@@ -32,7 +39,7 @@ class Merger(nn.Module):
     def __init__(self, spec: MergerSpec, dim: int, size: int, out_dim: int, deepstack: bool) -> None:
         super().__init__()
         self.pooled = spec.kind != "mlp"
-        self.norm_width = dim * size * size if deepstack else dim
+        self.norm_width = dim * size * size if deepstack and not spec.sizes else dim
         if self.pooled:
             self.input_norm = nn.LayerNorm(self.norm_width, eps=1e-6)
         self.compressor = build_compressor(spec.kind, dim, size, **spec.options)

@@ -19,6 +19,7 @@ from torchvision.transforms.v2 import functional as tvF
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
+from .elastic import in_patches, require_size, to_elastic
 from .pictures import viewable
 from .sizing import FRAMES_PER_PATCH, Resolution
 
@@ -54,10 +55,32 @@ def size_asked(processor: Any, options: dict[str, Any] | None) -> SizeDict:
     )
 
 
-class Qwen2VLImageProcessor(transformers.Qwen2VLImageProcessor):
+class Shared:
+    """What pictures and videos have in common."""
+
     fetch_images = staticmethod(fetch_images)
     shrink = 1.0
+    merge_size: int
+    merge_sizes: list[int] | None = None  # an elastic model's
+    model_input_names: list[str]  # the keys of the pixels and of their grids
 
+    def _preprocess(self, *args: Any, merge_size: int, **kwargs: Any) -> Any:
+        # The stock processor would cut blocks of the size asked for, and count tokens by its own.
+        require_size(merge_size, self.merge_sizes or [self.merge_size])
+        features = super()._preprocess(*args, merge_size=merge_size, **kwargs)  # type: ignore[misc]
+        if self.merge_sizes:
+            pixels, grids = self.model_input_names
+            elastic = to_elastic(torch.as_tensor(features[pixels]), torch.as_tensor(features[grids]), merge_size)
+            features[pixels], features[grids] = elastic
+        return features
+
+    def for_counting(self, features: Any) -> Any:
+        """With grids from which the stock processor counts the right number of tokens."""
+        grids = self.model_input_names[1]
+        return {**features, grids: in_patches(features[grids], self.merge_size)} if self.merge_sizes else features
+
+
+class Qwen2VLImageProcessor(Shared, transformers.Qwen2VLImageProcessor):
     def resolution(self, size: Any) -> Resolution:
         return Resolution(size.shortest_edge, size.longest_edge, shrink=self.shrink)
 
@@ -72,10 +95,7 @@ class Qwen2VLImageProcessor(transformers.Qwen2VLImageProcessor):
         return height * width // self.patch_size**2
 
 
-class Qwen3VLVideoProcessor(transformers.Qwen3VLVideoProcessor):
-    fetch_images = staticmethod(fetch_images)
-    shrink = 1.0
-
+class Qwen3VLVideoProcessor(Shared, transformers.Qwen3VLVideoProcessor):
     def fetch_videos(self, videos: Any, sample_indices_fn: Any = None) -> Any:
         if isinstance(videos, list):
             return list(zip(*(self.fetch_videos(video, sample_indices_fn) for video in videos), strict=True))
@@ -93,10 +113,12 @@ class Qwen3VLVideoProcessor(transformers.Qwen3VLVideoProcessor):
 
     def resolution(self, size: Any, block: int, options: dict[str, Any]) -> Resolution:
         tokens = options.get("max_video_tokens") or self.max_video_tokens
+        # An elastic model's cap is the same in pixels at every size.
+        in_pixels = self.merge_sizes and tokens == self.max_video_tokens
         return Resolution(
             min_video_pixels=size.shortest_edge,
             max_video_pixels=size.longest_edge,
-            max_frame_pixels=tokens * round(block * self.shrink) ** 2,
+            max_frame_pixels=self.max_frame_pixels if in_pixels else tokens * round(block * self.shrink) ** 2,
             shrink=self.shrink,
         )
 
@@ -124,3 +146,9 @@ class MergerVLProcessor(transformers.Qwen3VLProcessor):
         images = Qwen2VLImageProcessor.from_dict(image_processor.to_dict())
         videos = Qwen3VLVideoProcessor.from_dict(video_processor.to_dict())
         super().__init__(images, tokenizer, videos, chat_template=chat_template, **kwargs)
+
+    def replace_image_token(self, image_inputs: Any, *args: Any, **kwargs: Any) -> str:
+        return super().replace_image_token(self.image_processor.for_counting(image_inputs), *args, **kwargs)
+
+    def replace_video_token(self, video_inputs: Any, *args: Any, **kwargs: Any) -> str:
+        return super().replace_video_token(self.video_processor.for_counting(video_inputs), *args, **kwargs)

@@ -1,5 +1,7 @@
 """Qwen3-VL's ViT with our mergers in its four places."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch.nn.functional as F
@@ -51,11 +53,31 @@ class Tower(Qwen3VLVisionModel):
     def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
         """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out]."""
         kwargs.pop("return_dict", None)
-        output = self.unmerged(hidden_states, grid_thw, **kwargs)
-        grid_thw, compressor = grid_thw.to(output.pooler_output.device), self.merger.compressor
-        share = getattr(compressor, "shared_inputs", None)
-        shared = share(grid_thw, len(hidden_states)) if share else {}
-        features = [output.pooler_output, *output.deepstack_features]
-        merged = [merger(x, grid_thw, **shared) for merger, x in zip(self.mergers, features, strict=True)]
-        output.pooler_output, output.deepstack_features = merged[0], merged[1:]
-        return output
+        return merge(self.mergers, self.unmerged(hidden_states, grid_thw, **kwargs), grid_thw)
+
+    @contextmanager
+    def at(self, size: int) -> Iterator[None]:
+        """Meanwhile, patches come in blocks of this size."""
+
+        def resize(size: int) -> None:
+            self.spatial_merge_size = self.config.spatial_merge_size = size
+            for merger in self.mergers:
+                if getattr(merger.compressor, "elastic", False):
+                    merger.compressor.size = size  # type: ignore[assignment]
+
+        usual = self.spatial_merge_size
+        resize(size)
+        try:
+            yield
+        finally:
+            resize(usual)
+
+
+def merge(mergers: Sequence[Merger], output: Any, grid_thw: Tensor) -> Any:
+    """Turns the features in the ViT's `output` from [N,d] into [B,out]."""
+    features = [output.pooler_output, *output.deepstack_features]
+    grid_thw, share = grid_thw.to(features[0].device), getattr(mergers[0].compressor, "shared_inputs", None)
+    shared = share(grid_thw, len(features[0])) if share else {}
+    merged = [merger(x, grid_thw, **shared) for merger, x in zip(mergers, features, strict=True)]
+    output.pooler_output, output.deepstack_features = merged[0], merged[1:]
+    return output

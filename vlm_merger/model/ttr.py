@@ -20,6 +20,7 @@ CHOICES = {"targets": ("linear", "constant", "deep"), "keys": ("unit", "raw"), "
 class TTR(nn.Module):
     """Each block becomes the ridge regression from its unit-length tokens to learned scalar targets."""
 
+    elastic = True
     kernel: Kernel = "fused"
 
     def __init__(

@@ -12,8 +12,8 @@ from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.tiny import RANDOM_MODEL
 from vlm_merger.data.synth import KINDS
-from vlm_merger.settings import Settings, find_config, merge, override, read_yaml, validate
-from vlm_merger.training.config import StageConfig, Words
+from vlm_merger.settings import Settings, Words, find_config, merge, override, read_yaml, validate
+from vlm_merger.training.config import StageConfig
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._+×-]{0,63}"  # arms and stages become folders
 OWN_KEYS = ("model", "out", "seed", "feature_cache")  # of a stage, which the study sets

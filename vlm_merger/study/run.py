@@ -15,7 +15,7 @@ from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.features import cache_features
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import checkpoint_folders
-from vlm_merger.comparison.sources import RESULT, STUDY_VERSION, seed_folder
+from vlm_merger.comparison.sources import STUDY_VERSION, result_name, seed_folder
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation import benchmarks, scoring
@@ -50,7 +50,7 @@ class SeedRun:
     def identity(self) -> dict[str, Any]:
         """What decides the weights."""
         stages = {
-            name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"})
+            name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"} | {"teacher"})
             | {"data": Store(stage.data).fingerprint, "resolution": sorted(map(list, stage.resolution.items()))}
             for name, stage in self.arm.stages.items()
         }
@@ -85,8 +85,15 @@ class SeedRun:
         write_json(note, {"format_version": STUDY_VERSION, "identity": self.identity})
 
     @property
+    def results(self) -> dict[int | None, Path]:
+        """An elastic model has one for each size."""
+        sizes: list[int | None] = [*self.arm.model.spec().elastic_sizes] or [None]
+        return {size: self.folder / result_name(size) for size in sizes}
+
+    @property
     def done(self) -> bool:
-        return (self.folder / RESULT).exists() and read_json(self.folder / RESULT).get("evaluation") == self.evaluation
+        files = self.results.values()
+        return all(file.exists() and read_json(file).get("evaluation") == self.evaluation for file in files)
 
     @property
     def ready(self) -> bool:
@@ -102,8 +109,9 @@ class SeedRun:
                 for checkpoint in checkpoint_folders(run.parent):
                     discard(checkpoint)
         search = read_json(self.search_file) if self.arm.search else None
-        write_json(self.folder / RESULT, self.evaluate() | {"search": search, "evaluation": self.evaluation})
-        release_memory()
+        for size, file in self.results.items():
+            write_json(file, self.evaluate(size) | {"search": search, "evaluation": self.evaluation})
+            release_memory()
 
     def source(self, folder: Path) -> ModelSource:
         return ModelSource(str(folder), trust_remote_code=True)  # the only code is what the study's own config names
@@ -132,12 +140,12 @@ class SeedRun:
             write_json(self.search_file, choose_rate(losses))
         return next(trial["lr"] for trial in read_json(self.search_file) if trial["chosen"])
 
-    def evaluate(self) -> dict[str, Any]:
-        settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"))
+    def evaluate(self, size: int | None) -> dict[str, Any]:
+        settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"), size=size)
         if settings.tasks:
             include = Path(settings.include_path) if settings.include_path else None
             options = include, settings.limit, settings.batch_size
-            return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.folder / RESULT, *options)
+            return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.results[size], *options)
         caches = [stage.feature_cache for stage in self.arm.stages.values()]
         if all(caches) and caches[0]:
             cache_features(answerer.model.model.visual, caches[0])
@@ -146,14 +154,15 @@ class SeedRun:
 
     def time_prefill(self) -> None:
         """Without the cache, on the same prompts for every arm."""
-        result = read_json(self.folder / RESULT)
-        if rows := [row for row in result.get("rows", []) if "error" not in row]:
-            answerer, store = Answerer(self.source(self.folder / "export")), self.questions()
-            asked = [(store[rows[n]["position"]], rows[n]["turn"]) for n in spread(len(rows), TIMED_PROMPTS)]
-            prompts = [answerer.encode(row.sample.first(turn), Reader(row.roots)) for row, turn in asked]
-            write_json(self.folder / RESULT, result | {"prefill": answerer.prefill(prompts)})
-            del answerer
-            release_memory()
+        for size, file in self.results.items():
+            result = read_json(file)
+            if rows := [row for row in result.get("rows", []) if "error" not in row]:
+                answerer, store = Answerer(self.source(self.folder / "export"), size=size), self.questions()
+                asked = [(store[rows[n]["position"]], rows[n]["turn"]) for n in spread(len(rows), TIMED_PROMPTS)]
+                prompts = [answerer.encode(row.sample.first(turn), Reader(row.roots)) for row, turn in asked]
+                write_json(file, result | {"prefill": answerer.prefill(prompts)})
+                del answerer
+                release_memory()
 
 
 def release_memory() -> None:

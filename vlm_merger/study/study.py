@@ -56,7 +56,8 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
         held_out = dict.fromkeys(synthetic.rows, synthetic.held_out)
         synthesise_mixture(out / "data" / "all", synthetic.rows, held_out, synthetic.seed)
     for data, media_root in {(stage.data, stage.media_root) for arm in arms for stage in arm.stages.values()}:
-        Store(data, "train", media_root).require_media()
+        (store := Store(data, "train", media_root)).require_answers()
+        store.require_media()
     for tasks, folder in {(arm.eval.tasks, arm.eval.include_path) for arm in arms}:
         if tasks:
             find_tasks(tasks, Path(folder) if folder else None)

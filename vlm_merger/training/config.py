@@ -20,11 +20,10 @@ from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
 from vlm_merger.model.ttr import Kernel
-from vlm_merger.settings import Settings, find_config, override, read_yaml, validate
+from vlm_merger.settings import Settings, Words, find_config, override, read_yaml, validate
 
 Part = Literal["mergers", "llm", "vision"]
 Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
-Words = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 PathOrAssembly = Annotated[
     Annotated[str, Tag("<path>")] | Annotated[Assembly, Tag("<assembly>")],
     Discriminator(lambda value: "<assembly>" if isinstance(value, dict | Assembly) else "<path>"),
@@ -102,6 +101,7 @@ class StageConfig(Recipe):
     model: PathOrAssembly
     data: str
     out: str
+    teacher: str | None = None
     media_root: str | None = None
     trust_remote_code: bool = False
     image: ImageSettings = ImageSettings()
@@ -135,6 +135,12 @@ class StageConfig(Recipe):
     def cacheable(self) -> Self:
         if self.feature_cache and not self.can_cache:
             raise ValueError("feature_cache needs a frozen ViT, and zero=1 or 2")
+        return self
+
+    @model_validator(mode="after")
+    def teachable(self) -> Self:
+        if self.teacher and ("vision" in self.train or ("llm" in self.train and not self.lora)):
+            raise ValueError("a teacher shares the ViT and the LM, so only the mergers and lora may train")
         return self
 
     @property

@@ -8,7 +8,6 @@ from typing import Any
 from vlm_merger.checkpoints.loading import merger_name
 from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.training.job import Job
-from vlm_merger.training.loader import training_flops
 from vlm_merger.training.memory import GIB, GPUS, MEMORY_ADVICE, find_gpu
 
 ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
@@ -19,10 +18,11 @@ def forecast(job: Job, gpu_name: str) -> dict[str, Any]:
         raise ValueError(f"Unknown GPU {gpu_name!r}. Choose from {', '.join(GPUS)}.")
     epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
     samples = epochs * len(job.store) + steps * job.config.batch_size
-    layouts = [layout for _, layout in job.survey if layout]
-    kept = samples * len(layouts) / len(job.survey)
-    flops = kept * mean(training_flops(layout, job.shapes, job.config) for layout in layouts)
-    recomputed = job.memory.layers_to_recompute(job.largest_pack, gpu.memory)
+    surveyed = sum(len(scale.survey) for scale in job.scales)
+    layouts = [layout for scale in job.scales for _, layout in scale.survey if layout]
+    kept = samples * len(layouts) / surveyed
+    flops = kept * mean(scale.flops(layout) for scale in job.scales for _, layout in scale.survey if layout)
+    memory, recomputed = max(scale.needs(gpu.memory) for scale in job.scales)
     shortened = Counter(loss for layout in layouts for loss in layout.shortened)
     return {
         "merger": merger_name(job.source.config),
@@ -30,16 +30,16 @@ def forecast(job: Job, gpu_name: str) -> dict[str, Any]:
         "trainable_parameters": job.memory.trainable,
         "steps": job.steps,
         "samples": samples,
-        "surveyed_rows": len(job.survey),
+        "surveyed_rows": len(job.scales[0].survey),
         "tokens": round(kept * mean(layout.tokens for layout in layouts)),
-        "visual_tokens": round(kept * mean(job.shapes.visual_tokens(layout.grids) for layout in layouts)),
+        "visual_tokens": round(kept * mean(layout.visual for layout in layouts)),
         "supervised_tokens": round(kept * mean(layout.supervised for layout in layouts)),
-        "shortened_share": {loss: rows / len(job.survey) for loss, rows in shortened.items()},
-        "too_long_share": 1 - len(layouts) / len(job.survey),
+        "shortened_share": {loss: rows / surveyed for loss, rows in shortened.items()},
+        "too_long_share": 1 - len(layouts) / surveyed,
         "gpu": gpu_name,
         "gpus": job.ranks,
         "gpu_memory_gib": gpu.memory / GIB,
-        "memory_gib": job.memory.peak(job.largest_pack, recomputed) / GIB,
+        "memory_gib": memory / GIB,
         "recomputed_layers": recomputed,
         "disk_gib": disk_needed(job) / GIB,
         "assumed_utilisation": ASSUMED_UTILISATION,
@@ -78,7 +78,7 @@ def require_room(job: Job, capacity: int) -> None:
             f"The checkpoints need {needed / GIB:.2f} GiB more in {job.out}, and {free / GIB:.2f} GiB is free. "
             "Free some space, lower keep, or choose another out."
         )
-    needed = job.memory.peak(job.largest_pack, job.memory.layers_to_recompute(job.largest_pack, capacity))
+    needed, _ = max(scale.needs(capacity) for scale in job.scales)
     if job.config.check_memory and needed > capacity:
         raise ValueError(
             f"A rank would need about {needed / GIB:.0f} GiB of memory and has {capacity / GIB:.0f}. {MEMORY_ADVICE} "

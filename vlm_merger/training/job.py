@@ -1,7 +1,7 @@
 """Everything about a stage that is known without loading weights."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,18 +11,14 @@ import torch
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.costs import Shapes
-from vlm_merger.data.encoding import Layout
 from vlm_merger.data.plan import Plan, blind_cost
-from vlm_merger.data.sample import BadRow
-from vlm_merger.data.store import Row, Store, remember
+from vlm_merger.data.store import Store, remember
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration
-from vlm_merger.model.sizing import spread
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory
 from vlm_merger.training.parts import choose_trainable, trainable
 from vlm_merger.training.run_folder import loss_curve
-
-SURVEYED_ROWS = 1000
+from vlm_merger.training.scale import Scale
 
 
 class Job:
@@ -30,8 +26,8 @@ class Job:
         self.config, self.ranks, self.out = config, ranks, Path(config.out)
         self.store = Store(config.data, "train", config.media_root)
         self.source = ModelSource(model, config.trust_remote_code)
+        self.teacher = ModelSource(config.teacher, config.trust_remote_code) if config.teacher else None
         self.preprocessing = self.source.preprocessing.at(**config.resolution)
-        self.encoder, self.shapes = self.preprocessing.encoder(), Shapes.of(self.source.config)
         resolution, balance = self.preprocessing.pixels.resolution, config.balance
 
         def cost(row: int) -> float:
@@ -45,32 +41,34 @@ class Job:
         return Store(self.config.data, "held_out", self.config.media_root)
 
     @cached_property
-    def memory(self) -> Memory:
+    def scales(self) -> list[Scale]:
+        """The finest first."""
         with torch.device("meta"):
             vlm = MergerVLForConditionalGeneration(self.source.config)
             choose_trainable(vlm, self.config)
-        counts = (sum(p.numel() for p in parameters) for parameters in (vlm.parameters(), trainable(vlm).values()))
-        return Memory(self.shapes, self.config, *counts, self.ranks)  # type: ignore[call-arg, arg-type]
+        parameters, trained = (sum(p.numel() for p in part) for part in (vlm.parameters(), trainable(vlm).values()))
+        shapes, teacher = Shapes.of(self.source.config), None
+        if self.teacher:
+            theirs = Shapes.of(self.teacher.config)
+            parameters += theirs.merger_parameters
+            seen = self.preprocessing.at(shrink=self.teacher.pixels.resolution.shrink)
+            encoder = replace(seen, size=theirs.vision.spatial_merge_size).encoder()
+            teacher = Scale(self.store, encoder, Memory(theirs, self.config, parameters, trained, self.ranks))
 
-    @cached_property
-    def survey(self) -> list[tuple[Row, Layout | None]]:
-        """Rows from all over the set, each with its layout, or None where it is too long."""
+        def scale(size: int) -> Scale:
+            memory = Memory(shapes.with_merger(shapes.merger, size), self.config, parameters, trained, self.ranks)
+            return Scale(self.store, self.preprocessing.sized(size).encoder(), memory, teacher)
 
-        def layout(row: Row) -> Layout | None:
-            try:
-                return self.encoder.layout(row.sample, self.config.max_length)
-            except BadRow:
-                return None
+        return [scale(size) for size in self.preprocessing.sizes]
 
-        rows = [self.store[position] for position in spread(len(self.store), min(len(self.store), SURVEYED_ROWS))]
-        return [(row, layout(row)) for row in rows]
+    def scale_of(self, step: int) -> Scale:
+        """Steps count from 0."""
+        return self.scales[step % len(self.scales)]
 
     @property
-    def largest_pack(self) -> int:
-        """In tokens: the limit, unless a rank's share of the longest samples stays below it."""
-        longest = max(layout.tokens for _, layout in self.survey if layout)
-        share = longest * math.ceil(min(self.config.batch_size, len(self.store)) / self.ranks)
-        return max(longest, min(self.config.pack_tokens, share))
+    def memory(self) -> Memory:
+        """For what no block size changes."""
+        return self.scales[0].memory
 
     def check(self) -> None:
         config, earlier = self.config, self.source.checkpoint
@@ -81,11 +79,12 @@ class Job:
             )
         if not len(self.store):
             raise ValueError(f"{config.data} has no training rows.")
+        self.store.require_answers()
         self.store.require_media()
         if config.validate_every and not len(self.held_out):
             raise ValueError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
-        too_long = [row.name for row, layout in self.survey if layout is None]
-        if 2 * len(too_long) > len(self.survey):
+        too_long = [row.name for row, layout in self.scales[0].survey if layout is None]
+        if 2 * len(too_long) > len(self.scales[0].survey):
             raise ValueError(
                 f"Most rows do not fit max_length={config.max_length}, {too_long[0]} among them. Raise it."
             )
@@ -97,10 +96,10 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with the first."""
         recipe = self.config.model_dump(mode="json", include=set(Recipe.model_fields) - {"epochs"})
-        earlier = self.source.checkpoint
         return {
             "merger": merger_name(self.source.config),
-            "model": self.source.fingerprint + (f"+{earlier.fingerprint}" if earlier else ""),
+            "model": self.source.whole_fingerprint,
+            "teacher": self.teacher and self.teacher.whole_fingerprint,
             "data": self.store.fingerprint,
             **recipe | {"steps": self.steps, "train": sorted(set(self.config.train))},
             "resolution": asdict(self.preprocessing.pixels.resolution),

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from vlm_merger.costs import Shapes
-from vlm_merger.data.encoding import Encoder, Layout
 from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import spread_step
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.training.config import StageConfig
-from vlm_merger.training.packs import Pack, pack
+from vlm_merger.training.packs import Pack
+from vlm_merger.training.scale import Scale
 
 
 @dataclass
@@ -33,19 +31,12 @@ class Share:
         return replace(self, packs=[item.map(Tensor.pin_memory) for item in self.packs])
 
 
-def training_flops(layout: Layout, shapes: Shapes, config: StageConfig) -> float:
-    flops = shapes.flops(layout.grids, layout.tokens, layout.supervised)
-    return flops.training("llm" in config.train and not config.lora, "vision" in config.train)
-
-
 @dataclass(eq=False)
 class Steps(Dataset[Share]):
     store: Store
     rows_of: Callable[[int], list[int]]
+    scale_of: Callable[[int], Scale]
     numbers: range
-    encoder: Encoder
-    shapes: Shapes
-    config: StageConfig
     rank: int = 0
     ranks: int = 1
 
@@ -54,15 +45,16 @@ class Steps(Dataset[Share]):
 
     def __getitem__(self, position: int) -> Share:
         share, usable = Share(), []
-        for row in map(self.store.__getitem__, self.rows_of(self.numbers[position])):
+        scale = self.scale_of(step := self.numbers[position])
+        for row in map(self.store.__getitem__, self.rows_of(step)):
             share.rows.append(row.name)
             try:
-                usable.append((row, self.encoder.layout(row.sample, self.config.max_length)))
+                usable.append((row, scale.layout(row.sample)))
             except BadRow as fault:
                 share.too_long.append(f"{row.name}: {fault}")
-        costs = [training_flops(layout, self.shapes, self.config) for _, layout in usable]
+        costs = [scale.flops(layout) for _, layout in usable]
         tokens = [layout.tokens for _, layout in usable]
-        spread = spread_step(costs, tokens, self.ranks, self.config.pack_tokens)
+        spread = spread_step(costs, tokens, self.ranks, scale.config.pack_tokens)
         share.shortened.update(loss for _, layout in usable for loss in layout.shortened)
         share.flops = sum(costs)
         share.largest_pack = max(sum(tokens[item] for item in items) for packs in spread for items in packs)
@@ -71,9 +63,9 @@ class Steps(Dataset[Share]):
             samples = []
             for row, layout in map(usable.__getitem__, items):
                 try:
-                    reader = Reader(row.roots, self.config.video.backend, self.config.video.timeout)
-                    samples.append(self.encoder.encode(layout, reader))
+                    reader = Reader(row.roots, scale.config.video.backend, scale.config.video.timeout)
+                    samples.append(scale.encode(layout, reader))
                 except BadRow as fault:
                     share.skipped.append(f"{row.name}: {fault}")
-            share.packs.append(pack(samples, self.encoder))
+            share.packs.append(scale.pack(samples))
         return share

@@ -9,9 +9,26 @@ from torch.autograd.function import once_differentiable
 CHUNK = 2048  # positions
 
 
+def log_probabilities(hidden: Tensor, weight: Tensor) -> Tensor:
+    return (hidden @ weight.T).log_softmax(-1, dtype=torch.float32)
+
+
+def cross_entropy(log_p: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """log_p [S,V], targets [S,1] → the summed loss, and its gradient for the logits in the place of `log_p`."""
+    right = log_p.gather(1, targets)
+    return -right.sum(), log_p.exp_().scatter_(1, targets, right.expm1())
+
+
+def divergence(log_p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
+    """As `cross_entropy`, for KL(q‖p). It overwrites `log_q` too."""
+    q = log_q.exp()
+    return log_q.sub_(log_p).mul_(q).sum(), log_p.exp_().sub_(q)
+
+
 class ChunkedCrossEntropy(torch.autograd.Function):
     """hidden [S,h], weight [V,h], targets [S] → `scale` × the summed loss.
 
+    Where the targets are a teacher's hidden states [S,h], the loss is the KL divergence from its distribution.
     The gradients are taken in the forward pass, while each chunk's logits are at hand.
     """
 
@@ -21,12 +38,15 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if grad else None
         grad_weight = torch.zeros_like(weight) if grad and weight.requires_grad else None
         for start in range(0, len(hidden), CHUNK):
-            states, wanted = hidden[start : start + CHUNK], targets[start : start + CHUNK].unsqueeze(1)
-            log_p = (states @ weight.T).log_softmax(-1, dtype=torch.float32)
-            right = log_p.gather(1, wanted)
-            total -= right.sum()
+            states, wanted = hidden[start : start + CHUNK], targets[start : start + CHUNK]
+            log_p = log_probabilities(states, weight)
+            if wanted.is_floating_point():
+                loss, grad_logits = divergence(log_p, log_probabilities(wanted, weight))
+            else:
+                loss, grad_logits = cross_entropy(log_p, wanted.unsqueeze(1))
+            total += loss
             if grad_hidden is not None:
-                grad_logits = log_p.exp_().scatter_(1, wanted, right.expm1()).mul_(scale).to(hidden.dtype)
+                grad_logits = grad_logits.mul_(scale).to(hidden.dtype)
                 grad_hidden[start : start + CHUNK] = grad_logits @ weight
                 if grad_weight is not None:
                     grad_weight.addmm_(grad_logits.T, states)

@@ -80,7 +80,8 @@ class Memory:
             (text.num_hidden_layers - recomputed + 1) * self.layer_activations
             + recomputed * self.width * text.hidden_size
         )
-        logits = text.vocab_size * (min(tokens, CHUNK) * (8 + self.width) + self.width * text.hidden_size)
+        per_logit = self.width + (16 if self.config.teacher else 8)
+        logits = text.vocab_size * (min(tokens, CHUNK) * per_logit + self.width * text.hidden_size)
         update = (4 + self.width) * self.trainable / self.ranks  # the gradient's float32 copy
         return self.states + max(patch_values * kept_values * self.width + max(tower, layers + logits), update)
 

@@ -10,18 +10,21 @@ from torch.utils.checkpoint import checkpoint
 from vlm_merger.checkpoints.preprocessing import Pixels
 from vlm_merger.costs import Grid
 from vlm_merger.data.encoding import normalise
+from vlm_merger.model.tower import merge
 from vlm_merger.training import attention
 from vlm_merger.training.attention import Segments
 from vlm_merger.training.loss import HeadLoss
 from vlm_merger.training.packs import Pack
+from vlm_merger.training.teacher import without_lora
 
 
 class PackedModel(nn.Module):
     """Takes over `vlm`, which then runs only through this."""
 
-    def __init__(self, vlm: Any, pixels: Pixels, backend: str = "sdpa") -> None:
+    def __init__(self, vlm: Any, pixels: Pixels, backend: str = "sdpa", teacher: nn.ModuleList | None = None) -> None:
         super().__init__()
         self.vlm, self.pixels, self.backend = vlm, pixels, backend
+        self.teacher = teacher  # its mergers
         self.head_loss = HeadLoss(vlm.lm_head)
         self.recomputed_layers = 0  # the LM's first layers, which keep only their input
         tower, language = vlm.model.visual, vlm.model.language_model
@@ -38,11 +41,14 @@ class PackedModel(nn.Module):
         segments = Segments.of(frames, self.backend, self.vlm.device)
         return {"cu_seqlens": torch.tensor([0, sum(frames)]), "segments": segments}
 
-    def hidden_states(self, pack: Pack) -> Tensor:
-        """[L,h]."""
+    def hidden_states(self, pack: Pack, mergers: Any = None) -> Tensor:
+        """[L,h], with other mergers than the model's if given."""
         tower, language, device = self.vlm.model.visual, self.vlm.model.language_model, pack.input_ids.device
         pixels = normalise(pack.patches, self.pixels.mean, self.pixels.std)
-        seen = tower(pixels, torch.tensor(pack.grids, device=device), **self.vit_hints(pack.grids))
+        grid_thw = torch.tensor(pack.grids, device=device)
+        with tower.at(pack.size):
+            features = tower.unmerged(pixels, grid_thw, **self.vit_hints(pack.grids))
+            seen = merge(mergers or tower.mergers, features, grid_thw)
         embeddings = language.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen.pooler_output)
         return language(
             inputs_embeds=embeddings.unsqueeze(0),
@@ -55,7 +61,11 @@ class PackedModel(nn.Module):
 
     def forward(self, pack: Pack, scale: float = 1.0) -> Tensor:
         """`scale` × the loss summed over the supervised tokens."""
-        return self.head_loss(self.hidden_states(pack).index_select(0, pack.predicting), pack.targets, scale)
+        targets = pack.targets
+        if pack.teacher:
+            with torch.no_grad(), without_lora(self.vlm):
+                targets = self.hidden_states(pack.teacher, self.teacher).index_select(0, pack.teacher.predicting)
+        return self.head_loss(self.hidden_states(pack).index_select(0, pack.predicting), targets, scale)
 
 
 def recompute(layer: nn.Module, wanted: Callable[[], bool]) -> None:

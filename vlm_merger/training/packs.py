@@ -22,10 +22,12 @@ class Pack:
     targets: Tensor  # [S]
     lengths: list[int]
     grids: list[Grid]
+    size: int  # of the blocks
+    teacher: "Pack | None" = None  # the same samples, as the teacher sees them
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
         tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        return replace(self, **tensors, teacher=self.teacher and self.teacher.map(change))  # type: ignore[arg-type]
 
 
 def filler(encoder: Encoder) -> Encoded:
@@ -50,4 +52,5 @@ def pack(samples: Sequence[Encoded], encoder: Encoder) -> Pack:
         targets=input_ids[supervised],
         lengths=[len(sample.input_ids) for sample in samples],
         grids=[grid for sample in samples for grid in sample.grids],
+        size=encoder.size,
     )

@@ -23,7 +23,7 @@ def differences(before: Any, now: Any, key: str = "") -> list[str]:
         ]
     if before == now:
         return []
-    return [f"the {key} is another" if key in ("model", "data") else f"{key} was {before} and is now {now}"]
+    return [f"the {key} is another" if key in ("model", "data", "teacher") else f"{key} was {before} and is now {now}"]
 
 
 def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -30,6 +30,7 @@ from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.parts import choose_trainable
 from vlm_merger.training.ranks import Ranks
+from vlm_merger.training.teacher import teacher_mergers
 
 SHOWN_CHARACTERS = 2000
 
@@ -88,6 +89,7 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
     config, dtype = job.config, getattr(torch, job.config.dtype)
     backend = choose_backend(config.attention, ranks.device, dtype)
     vlm, changed = job.source.load_with_changes(dtype)
+    teacher = teacher_mergers(job.teacher, vlm) if job.teacher else None
     choose_trainable(vlm, config)
     for module in vlm.modules():
         if isinstance(module, TTR):
@@ -100,7 +102,7 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
     if "wandb" in config.report_to:
         os.environ.setdefault("WANDB_RUN_ID", digest(job.out.resolve(), job.identity))
         os.environ.setdefault("WANDB_RESUME", "allow")
-    packed = PackedModel(vlm, job.preprocessing.pixels, backend)
+    packed = PackedModel(vlm, job.preprocessing.pixels, backend, teacher)
     if config.feature_cache:
         cache_features(vlm.model.visual, config.feature_cache, packed.vit_hints)
     trainer = StageTrainer(packed, job, ranks, saved, resumed, stop)
@@ -127,13 +129,14 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
 
 
 def show_first_sample(job: Job, step: int) -> None:
+    scale = job.scale_of(step)
     for row in map(job.store.__getitem__, job.plan.rows_of(step)):
         try:
             reader = Reader(row.roots, "pyav", job.config.video.timeout)  # decord must not run before the workers fork
-            encoded = job.encoder.encode(job.encoder.layout(row.sample, job.config.max_length), reader)
+            encoded = scale.encoder.encode(scale.layout(row.sample), reader)
         except BadRow:
             continue
-        text = marked(encoded, job.encoder.tokenizer)
+        text = marked(encoded, scale.encoder.tokenizer)
         log.print(f"{row.name}, with the supervised part in ⟦ ⟧:")
         log.print(
             text

@@ -21,10 +21,11 @@ from vlm_merger.training.loader import Share, Steps
 from vlm_merger.training.memory import GIB, find_gpu
 from vlm_merger.training.monitor import Monitor
 from vlm_merger.training.packed_model import PackedModel
-from vlm_merger.training.packs import Pack, pack
+from vlm_merger.training.packs import Pack
 from vlm_merger.training.parts import build_optimizer, lr_factor
 from vlm_merger.training.ranks import Ranks, start_worker
 from vlm_merger.training.run_folder import prune
+from vlm_merger.training.scale import Scale
 
 
 def arguments(job: Job, ranks: Ranks) -> TrainingArguments:
@@ -78,9 +79,9 @@ class StageTrainer(Trainer):
         self.lr_scheduler = LambdaLR(self.optimizer, lambda n: lr_factor(self.first_step + n, job.steps, job.config))
         return self.lr_scheduler
 
-    def loader(self, store: Store, rows_of: Any, numbers: range) -> DataLoader[Share]:
+    def loader(self, store: Store, rows_of: Any, scale_of: Any, numbers: range) -> DataLoader[Share]:
         job, ranks = self.job, self.ranks
-        steps = Steps(store, rows_of, numbers, job.encoder, job.shapes, job.config, ranks.rank, ranks.count)
+        steps = Steps(store, rows_of, scale_of, numbers, ranks.rank, ranks.count)
         workers = ranks.default_workers if job.config.workers is None else job.config.workers
         return DataLoader(
             steps,
@@ -92,7 +93,9 @@ class StageTrainer(Trainer):
         )
 
     def get_train_dataloader(self) -> DataLoader[Share]:
-        return self.loader(self.job.store, self.job.plan.rows_of, range(self.first_step, self.job.steps))
+        return self.loader(
+            self.job.store, self.job.plan.rows_of, self.job.scale_of, range(self.first_step, self.job.steps)
+        )
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Share], num_batches: int, device: Any
@@ -107,7 +110,8 @@ class StageTrainer(Trainer):
 
     def training_step(self, engine: Any, share: Share, num_items_in_batch: Any = None) -> Tensor:
         step, config = self.state.global_step + 1, self.job.config
-        counts = [(len(p.targets), len(p.input_ids), self.job.shapes.visual_tokens(p.grids)) for p in share.packs]
+        scale = self.job.scale_of(step - 1)
+        counts = [(len(p.targets), len(p.input_ids), scale.shapes.visual_tokens(p.grids)) for p in share.packs]
         supervised, tokens, visual, skips = map(
             int, self.ranks.total(*map(sum, zip(*counts, strict=True)), len(share.skipped))
         )
@@ -119,7 +123,7 @@ class StageTrainer(Trainer):
         loss = torch.zeros((), device=self.ranks.device)
         if supervised:
             torch.manual_seed(hash((config.seed, step, self.ranks.rank)))  # a resumed run needs no saved generator
-            self.model.recomputed_layers = self.job.memory.layers_to_recompute(share.largest_pack, self.capacity)
+            self.model.recomputed_layers = scale.memory.layers_to_recompute(share.largest_pack, self.capacity)
             # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
             loss = self.update(engine, share.packs, self.ranks.count / supervised)
         sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set())
@@ -136,6 +140,7 @@ class StageTrainer(Trainer):
         metrics |= {
             "lr": config.lr * lr_factor(step - 1, self.job.steps, config),
             "samples": len(share.rows) - len(skipped) - len(share.too_long),
+            "size": scale.encoder.size,
             "tokens": tokens,
             "visual_tokens": visual,
             "supervised_tokens": supervised,
@@ -184,17 +189,24 @@ class StageTrainer(Trainer):
         }
         self.callback_handler.on_log(self.args, self.state, self.control, logs)
 
-    @torch.no_grad()
     def validation_losses(self) -> dict[str, float | None]:
-        engine, size, losses = self.model_wrapped, self.job.config.batch_size, {}
+        """By source, and for an elastic model by size too."""
+        elastic = len(self.job.scales) > 1
+        return {
+            source + f" {scale.encoder.size}×{scale.encoder.size}" * elastic: self.validation_loss(rows, scale)
+            for source, rows in self.job.held_out.by_source().items()
+            for scale in self.job.scales
+        }
+
+    @torch.no_grad()
+    def validation_loss(self, rows: list[int], scale: Scale) -> float | None:
+        engine, size = self.model_wrapped, self.job.config.batch_size
         engine.eval()
-        for source, rows in self.job.held_out.by_source().items():
-            batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-            shares = self.loader(self.job.held_out, batches.__getitem__, range(len(batches)))
-            results = [(engine(self.on_device(item)), len(item.targets)) for share in shares for item in share.packs]
-            loss, tokens = self.ranks.total(*map(sum, zip(*results, strict=True)))
-            losses[source] = loss / tokens if tokens and math.isfinite(loss) else None
-        return losses
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        shares = self.loader(self.job.held_out, batches.__getitem__, lambda _: scale, range(len(batches)))
+        results = [(engine(self.on_device(item)), len(item.targets)) for share in shares for item in share.packs]
+        loss, tokens = self.ranks.total(*map(sum, zip(*results, strict=True)))
+        return loss / tokens if tokens and math.isfinite(loss) else None
 
     def save(self, step: int) -> None:
         folder = self.job.out / f"checkpoint-{step}"
@@ -216,7 +228,7 @@ class StageTrainer(Trainer):
             rates = [group["lr"] for group in groups]
             for group in groups:
                 group["lr"] = 0.0
-            self.update(self.model_wrapped, [pack([], self.job.encoder)], scale=0.0)
+            self.update(self.model_wrapped, [self.job.scales[0].pack([])], scale=0.0)
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
             snapshots.load_optimizer(self.model_wrapped, self.saved, self.resumed, self.ranks)

@@ -1,0 +1,105 @@
+"""Has a model write the answers that a prepared set lacks. The result is a prepared set too."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from vlm_merger.data.encoding import Encoded
+from vlm_merger.data.media import Reader
+from vlm_merger.data.places import Roots
+from vlm_merger.data.prepare import describe_splits
+from vlm_merger.data.sample import BadRow, Sample
+from vlm_merger.data.scan import digest
+from vlm_merger.data.store import Store, read_part, remember, row_name, write_table
+from vlm_merger.evaluation.answering import Answerer, batches
+from vlm_merger.files import locked, read_json, write_json
+from vlm_merger.terminal import log, progress_bar
+
+
+@dataclass
+class Labeller:
+    answerer: Answerer
+    batch_size: int = 64
+    max_new_tokens: int = 256
+
+    def label(self, splits: list[Store], out: Path) -> int:
+        """Returns how many rows could not be answered, which are left out. A finished part is never done again."""
+        store, source = splits[0], self.answerer.source
+        key = digest(source.whole_fingerprint, self.answerer.preprocessing.pixels, self.max_new_tokens)
+        used = np.unique(np.concatenate([split.index for split in splits]), axis=0)
+        parts, failed = [], set()
+        with locked(out), progress_bar() as progress:
+            (out / "parts").mkdir(exist_ok=True)
+            task = progress.add_task("Answering", total=len(used))
+            for number, (part, table) in enumerate(zip(store.parts, store.tables, strict=True)):
+                offsets = used[used[:, 0] == number, 1].tolist()
+                parts.append(path := out / "parts" / f"{digest(key, part['name'], offsets)}.arrow")
+                if not path.exists():
+                    file = store.files[part["file"]]["name"], store.roots[part["file"]]
+                    write_table(self.answered(table, offsets, *file), path)
+                rejected = read_part(path)["reason"].is_valid().to_pylist()
+                failed |= {(number, offset) for offset in offsets if rejected[offset]}
+                progress.advance(task, len(offsets))
+
+            kept = {s.split: s.index[[tuple(row) not in failed for row in s.index.tolist()]] for s in splits}
+            if not len(kept["train"]):
+                raise ValueError(f"No training row of {store.folder} could be answered.")
+            if (store.folder / "downloads").is_dir():
+                shutil.copytree(store.folder / "downloads", out / "downloads", dirs_exist_ok=True)
+            files = [
+                file
+                | {"path": remember(roots.rows / Path(file["path"]["absolute"]).name, out)}
+                | {"media_root": remember(roots.media, out)}
+                for file, roots in zip(store.files, store.roots, strict=True)
+            ]
+            manifest = read_json(store.folder / "manifest.json") | {"unanswered": 0, "answered_by": source.name}
+            manifest["parts"] = [part | {"name": path.name} for part, path in zip(store.parts, parts, strict=True)]
+            write_json(out / "manifest.json", manifest | {"files": files, "splits": describe_splits(parts, kept, out)})
+        return len(failed)
+
+    def answered(self, table: Any, offsets: list[int], file: str, roots: Roots) -> Any:
+        """A part, with the open answers of some rows filled in. Each follows the answers before it."""
+        records = table.to_pylist()
+        samples = {offset: Sample.from_json(records[offset]["sample"]) for offset in offsets}
+
+        def reject(offset: int, fault: BadRow) -> None:
+            records[offset] |= {"sample": None, "reason": str(fault)}
+            log.print(f"Left out {row_name(file, records[offset]['row'], records[offset]['line'])}: {fault}")
+            del samples[offset]
+
+        def prompts(waiting: list[int]) -> Iterator[tuple[int, Encoded]]:
+            for offset in waiting:
+                try:
+                    sample = samples[offset]
+                    yield offset, self.answerer.encode(sample.first(sample.open_answers[0]), Reader(roots))
+                except BadRow as fault:
+                    reject(offset, fault)
+
+        while waiting := [offset for offset, sample in samples.items() if sample.open_answers]:
+            for batch in batches(prompts(waiting), self.batch_size):
+                answers = self.answerer.generate([prompt for _, prompt in batch], self.max_new_tokens)
+                for (offset, _), answer in zip(batch, answers, strict=True):
+                    if answer:
+                        samples[offset].turns[samples[offset].open_answers[0]].parts = [answer]
+                    else:
+                        reject(offset, BadRow("nothing to supervise", "the model's answer is empty"))
+        for offset, sample in samples.items():
+            records[offset] |= {"sample": sample.to_json(), "characters": sample.characters, "unanswered": False}
+        content = {b"content": digest([record["sample"] for record in records])}
+        return pa.Table.from_pylist(records, table.schema.with_metadata(table.schema.metadata | content))
+
+
+def open_splits(data: str, out: Path, media_root: str | None) -> list[Store]:
+    """Refuses what would fail later, before a model is loaded."""
+    splits = [Store(data, "train", media_root), Store(data, "held_out", media_root)]
+    if not splits[0].unanswered:
+        raise ValueError(f"{data} lacks no answer. To keep rows without one, prepare it with --unanswered.")
+    if (out / "manifest.json").exists() and "answered_by" not in read_json(out / "manifest.json"):
+        raise ValueError(f"{out} holds another data set. Choose another folder.")
+    splits[0].require_media()
+    return splits

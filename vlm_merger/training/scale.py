@@ -1,0 +1,87 @@
+"""What a stage's rows cost at one block size. An elastic model has several, and its steps take them in turn."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from vlm_merger.costs import Shapes
+from vlm_merger.data.encoding import Encoded, Encoder, Layout
+from vlm_merger.data.media import Reader
+from vlm_merger.data.sample import BadRow, Sample
+from vlm_merger.data.store import Row, Store
+from vlm_merger.model.sizing import spread
+from vlm_merger.training.config import StageConfig
+from vlm_merger.training.memory import Memory
+from vlm_merger.training.packs import Pack, pack
+
+SURVEYED_ROWS = 1000
+
+
+@dataclass(eq=False)
+class Scale:
+    store: Store
+    encoder: Encoder
+    memory: Memory
+    teacher: "Scale | None" = None
+
+    @property
+    def config(self) -> StageConfig:
+        return self.memory.config
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.memory.shapes
+
+    def layout(self, sample: Sample) -> Layout:
+        """It keeps only the rounds that fit for the teacher too."""
+        kept = self.teacher.layout(sample).sample if self.teacher else sample
+        layout = self.encoder.layout(kept, self.config.max_length)
+        if len(kept.turns) < len(sample.turns) and "rounds" not in layout.shortened:
+            layout.shortened += ("rounds",)
+        return layout
+
+    def encode(self, layout: Layout, reader: Reader) -> list[Encoded]:
+        """For the model, and then for its teacher."""
+        taught = self.teacher.encode(self.teacher.layout(layout.sample), reader) if self.teacher else []
+        return [self.encoder.encode(layout, reader), *taught]
+
+    def pack(self, encoded: Sequence[list[Encoded]]) -> Pack:
+        whole = pack([views[0] for views in encoded], self.encoder)
+        if self.teacher:
+            whole.teacher = self.teacher.pack([views[1:] for views in encoded])
+            assert whole.targets.equal(whole.teacher.targets)
+        return whole
+
+    def flops(self, layout: Layout) -> float:
+        flops = self.shapes.flops(layout.grids, layout.tokens, layout.supervised)
+        total = flops.training("llm" in self.config.train and not self.config.lora, "vision" in self.config.train)
+        if self.teacher:
+            seen = self.teacher.layout(layout.sample)
+            total += self.teacher.shapes.flops(seen.grids, seen.tokens, seen.supervised).forward
+        return total
+
+    @cached_property
+    def survey(self) -> list[tuple[Row, Layout | None]]:
+        """Rows from all over the set, each with its layout, or None where it is too long."""
+
+        def layout(row: Row) -> Layout | None:
+            try:
+                return self.layout(row.sample)
+            except BadRow:
+                return None
+
+        rows = [self.store[position] for position in spread(len(self.store), min(len(self.store), SURVEYED_ROWS))]
+        return [(row, layout(row)) for row in rows]
+
+    @property
+    def largest_pack(self) -> int:
+        """In tokens: the limit, unless a rank's share of the longest samples stays below it."""
+        longest = max(layout.tokens for _, layout in self.survey if layout)
+        share = longest * math.ceil(min(self.config.batch_size, len(self.store)) / self.memory.ranks)
+        return max(longest, min(self.config.pack_tokens, share))
+
+    def needs(self, capacity: float) -> tuple[float, int]:
+        """A rank's peak bytes, and the layers that it recomputes to stay within `capacity`."""
+        recomputed = self.memory.layers_to_recompute(self.largest_pack, capacity)
+        return self.memory.peak(self.largest_pack, recomputed), recomputed
