@@ -9,6 +9,7 @@ from tests.helpers import chat, cli, metrics, picture_bytes, write_rows
 from tests.training.reference import load_plain, step_loss, train_plainly
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.costs import Shapes
 from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import Plan
 from vlm_merger.data.store import Store
@@ -16,6 +17,7 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.training import loss
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
+from vlm_merger.training.memory import GIB, GPUS, Memory
 from vlm_merger.training.train import train
 
 
@@ -125,3 +127,12 @@ def test_the_estimate_counts_the_teachers_mergers_and_work(settings, talkative, 
     mergers = ModelSource(str(teacher)).load().model.visual.mergers
     assert taught["parameters"] - alone["parameters"] == sum(p.numel() for m in mergers for p in m.parameters())
     assert taught["hours"] > 1.3 * alone["hours"] and taught["trainable_parameters"] == alone["trainable_parameters"]
+
+
+@pytest.mark.parametrize("gpu, recomputed, gib", [("H100", 13, 67), ("A100 40GB", 30, 34)])
+def test_the_4b_retrofit_fits_one_gpu_as_the_docs_say(gpu, recomputed, gib):
+    config = load_config("retrofit", [])
+    shapes = Shapes().with_merger(config.model.spec(), config.model.size)
+    memory = Memory(shapes, config, 4_437_815_808 + shapes.merger_parameters, shapes.merger_parameters, ranks=1)
+    assert memory.layers_to_recompute(config.pack_tokens, GPUS[gpu].memory) == recomputed
+    assert round(memory.peak(config.pack_tokens, recomputed) / GIB) == gib
