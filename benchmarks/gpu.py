@@ -17,6 +17,7 @@ from benchmarks import operator_speed
 from benchmarks.common import DEVICE, best_times, measured, scaled_4b, scratch, table, write_mix, write_stock
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.training.loss import HeadLoss
+from vlm_merger.training.ranks import fast_dtype
 from vlm_merger.training.run_folder import read_metrics
 
 ROOT = Path(__file__).parents[1]
@@ -50,6 +51,7 @@ def stages(folder: Path) -> None:
     for stage, per_rank, scale in [("stage1", 16, 1), ("stage2", 8, 2 if GPUS else 1)]:  # the paper's share of a rank
         data = write_mix(folder / f"{stage}-data", per_rank * max(GPUS, 3), scale, only_images=stage == "stage1")
         settings = f"model={folder / 'model'}", f"data={data}", f"out={folder / stage}", f"steps={STEPS}"
+        settings += (f"dtype={fast_dtype()}",)
         caps = "image.max_pixels=2000000", "video.max_frame_pixels=786432", f"batch_size={per_rank * max(GPUS, 1)}"
         measured(ROOT / "train/launch.sh", stage, *settings, *caps, PYTHON=sys.executable)
         lines = read_metrics(folder / stage)[WARM_UP:]

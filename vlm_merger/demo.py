@@ -24,6 +24,7 @@ from vlm_merger.model.sizing import Resolution
 from vlm_merger.settings import Settings, find_config, merge, read_yaml, validate
 from vlm_merger.terminal import log, out
 from vlm_merger.training.config import StageConfig
+from vlm_merger.training.ranks import fast_dtype
 from vlm_merger.training.train import train
 
 
@@ -46,13 +47,6 @@ class Headings:
 
     def __call__(self, text: str) -> None:
         log.print(f"\n[{time.monotonic() - self.began:4.0f} s] {text}", style="bold")
-
-
-def fast_dtype() -> str:
-    """Without hardware for it, bfloat16 is far slower than float32."""
-    if torch.cuda.is_available():
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:

@@ -17,6 +17,13 @@ import torch.distributed as dist
 from vlm_merger.processes import STOP_SIGNALS, available_cores, die_with_parent
 
 
+def fast_dtype() -> str:
+    """Without hardware for it, bfloat16 is far slower than float32."""
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
 @dataclass(frozen=True)
 class Ranks:
     rank: int

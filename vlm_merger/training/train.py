@@ -29,7 +29,7 @@ from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.parts import choose_trainable
-from vlm_merger.training.ranks import Ranks
+from vlm_merger.training.ranks import Ranks, fast_dtype
 from vlm_merger.training.teacher import teacher_mergers
 
 SHOWN_CHARACTERS = 2000
@@ -87,6 +87,8 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
     from vlm_merger.training.trainer import StageTrainer
 
     config, dtype = job.config, getattr(torch, job.config.dtype)
+    if config.dtype == "bfloat16" and fast_dtype() != "bfloat16":
+        say(ranks, "Warning: this device has no bf16 instructions. dtype=float32 may be many times faster.")
     backend = choose_backend(config.attention, ranks.device, dtype)
     vlm, changed = job.source.load_with_changes(dtype)
     teacher = teacher_mergers(job.teacher, vlm) if job.teacher else None
