@@ -1,6 +1,6 @@
 """Qwen3-VL's ViT with our mergers in its four places."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -50,10 +50,20 @@ class Tower(Qwen3VLVisionModel):
         """The ViT alone: as `forward`, but the features are the mergers' inputs, [N,d]."""
         return super().forward(hidden_states, grid_thw, return_dict=True, **kwargs)
 
-    def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
-        """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out]."""
+    def forward(self, hidden_states: Tensor, grid_thw: Tensor, mergers: Any = None, **kwargs: Any) -> Any:
+        """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out].
+
+        `mergers` take the place of its own.
+        """
         kwargs.pop("return_dict", None)
-        return merge(self.mergers, self.unmerged(hidden_states, grid_thw, **kwargs), grid_thw)
+        output, mergers = self.unmerged(hidden_states, grid_thw, **kwargs), mergers or self.mergers
+        grid_thw = grid_thw.to(output.pooler_output.device)
+        share = getattr(mergers[0].compressor, "shared_inputs", None)
+        shared = share(grid_thw, len(hidden_states)) if share else {}
+        features = [output.pooler_output, *output.deepstack_features]
+        merged = [merger(x, grid_thw, **shared) for merger, x in zip(mergers, features, strict=True)]
+        output.pooler_output, output.deepstack_features = merged[0], merged[1:]
+        return output
 
     @contextmanager
     def at(self, size: int) -> Iterator[None]:
@@ -71,13 +81,3 @@ class Tower(Qwen3VLVisionModel):
             yield
         finally:
             resize(usual)
-
-
-def merge(mergers: Sequence[Merger], output: Any, grid_thw: Tensor) -> Any:
-    """Turns the features in the ViT's `output` from [N,d] into [B,out]."""
-    features = [output.pooler_output, *output.deepstack_features]
-    grid_thw, share = grid_thw.to(features[0].device), getattr(mergers[0].compressor, "shared_inputs", None)
-    shared = share(grid_thw, len(features[0])) if share else {}
-    merged = [merger(x, grid_thw, **shared) for merger, x in zip(mergers, features, strict=True)]
-    output.pooler_output, output.deepstack_features = merged[0], merged[1:]
-    return output

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from vlm_merger.checkpoints.preprocessing import Pixels
 from vlm_merger.costs import Grid
 from vlm_merger.data.encoding import normalise
-from vlm_merger.model.tower import merge
 from vlm_merger.training import attention
 from vlm_merger.training.attention import Segments
 from vlm_merger.training.loss import HeadLoss
@@ -45,10 +44,8 @@ class PackedModel(nn.Module):
         """[L,h], with other mergers than the model's if given."""
         tower, language, device = self.vlm.model.visual, self.vlm.model.language_model, pack.input_ids.device
         pixels = normalise(pack.patches, self.pixels.mean, self.pixels.std)
-        grid_thw = torch.tensor(pack.grids, device=device)
         with tower.at(pack.size):
-            features = tower.unmerged(pixels, grid_thw, **self.vit_hints(pack.grids))
-            seen = merge(mergers or tower.mergers, features, grid_thw)
+            seen = tower(pixels, torch.tensor(pack.grids, device=device), mergers, **self.vit_hints(pack.grids))
         embeddings = language.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen.pooler_output)
         return language(
             inputs_embeds=embeddings.unsqueeze(0),
