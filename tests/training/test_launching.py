@@ -33,6 +33,7 @@ def start(tmp_path):
         with (log := tmp_path / f"{len(started)}.log").open("w") as file:
             process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT | variables, stdout=file, stderr=file)
         started.append(process)
+        process.log = log
         deadline = time.monotonic() + 300
         while not until():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
@@ -65,7 +66,8 @@ def test_kills_and_signals_change_nothing(settings, start, tmp_path):
     process = start(*command, until=lambda: len(read_metrics(out)) > 10, NPROC="1")
     for target in (process, *psutil.Process(process.pid).children()):
         target.send_signal(signal.SIGTERM)
-    assert process.wait(60) == 0 and 10 < find_checkpoint(out).step == len(metrics(out)) < 40
+    assert process.wait(60) == 0, process.log.read_text()
+    assert 10 < find_checkpoint(out).step == len(metrics(out)) < 40
 
     train(load_config("stage2", settings))
     assert_same_run(tmp_path / "unbroken", out)
@@ -73,10 +75,11 @@ def test_kills_and_signals_change_nothing(settings, start, tmp_path):
 
 def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_path):
     one, two, cpu = tmp_path / "one", tmp_path / "two", {"CUDA_VISIBLE_DEVICES": ""}
-    first = [*settings, f"out={one}", "steps=30"]
+    first = [*settings, f"out={one}", "steps=100"]  # many, so that a late signal still finds it running
     process = start(ROOT / "train/stage1.sh", *first, until=lambda: read_metrics(one), NPROC="2", **cpu)
     process.send_signal(signal.SIGUSR1)  # to the launcher alone
-    assert process.wait(120) == 0 and find_checkpoint(one).step == len(metrics(one)) < 30
+    assert process.wait(120) == 0, process.log.read_text()
+    assert find_checkpoint(one).step == len(metrics(one)) < 100
 
     deepspeed = Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", "--master_addr=127.0.0.1"
     done = run(
@@ -90,7 +93,7 @@ def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_p
         OMP_NUM_THREADS=1,
         **cpu,
     )
-    assert "on 2 × cpu" in done.stderr and [line["step"] for line in metrics(one)] == list(range(1, 31))
+    assert "on 2 × cpu" in done.stderr and [line["step"] for line in metrics(one)] == list(range(1, 101))
     assert all("merger" in name for name in weights(one))
 
     # Slurm's two commands, as far as the script uses them: srun starts one task on each "node".

@@ -1,5 +1,6 @@
 """The commands that make models: demo, assemble, train and export."""
 
+import atexit
 from enum import StrEnum
 from typing import Annotated
 
@@ -66,10 +67,12 @@ def train(
     from vlm_merger.training import forecast
     from vlm_merger.training import train as training
     from vlm_merger.training.config import load_config
+    from vlm_merger.training.ranks import leave
 
     stage = load_config(config, overrides or [])
     if not dry_run:
         training.train(stage)
+        atexit.register(leave)  # not after an error, where it could wait for the other ranks
     elif as_json:
         shared.print_json(training.dry_run(stage, gpu, gpus))
     else:

@@ -101,8 +101,19 @@ class Ranks:
         return min(8, max(1, available_cores() // self.on_node - 1)) if self.device.type == "cuda" else 0
 
 
-def start_worker(number: int) -> None:
-    """Schedulers signal every process of a job, and a worker that died would take the step with it."""
+def ignore_stops() -> None:
     for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
+
+
+def leave() -> None:
+    """For the exit after a success, which a late signal or a live process group could turn into a failure."""
+    ignore_stops()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def start_worker(number: int) -> None:
+    """Schedulers signal every process of a job, and a worker that died would take the step with it."""
+    ignore_stops()
     die_with_parent()
