@@ -41,9 +41,9 @@ def model(stock, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def elastic(talkative, tmp_path_factory):
-    """TTR+conv at 2×2, 3×3 and 4×4, on the towers of `talkative`."""
+    """`ttr_multi` at 2×2, 3×3 and 4×4, on the towers of `talkative`."""
     folder = tmp_path_factory.mktemp("elastic") / "model"
-    cli("assemble", "--vision", talkative, "--sizes", "4,2,3", "--out", folder)
+    cli("assemble", "--vision", talkative, "--merger", "ttr_multi", "--sizes", "4,2,3", "--out", folder)
     return folder
 
 

@@ -118,7 +118,7 @@ def test_a_cut_down_model_keeps_the_first_layers_and_the_main_merger(stock, tmp_
     assert len(vlm.model.visual.mergers) == 1
 
 
-@pytest.mark.parametrize("kind", ["mlp", "ttr", "ttr_conv", "mean", "attention", "ldp"])
+@pytest.mark.parametrize("kind", ["mlp", "ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp"])
 @pytest.mark.parametrize("size", range(2, 7))
 def test_every_merger_answers_at_every_size(stock, tmp_path, kind, size):
     noise().save(tmp_path / "a.png")

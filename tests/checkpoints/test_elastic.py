@@ -33,7 +33,7 @@ def logits(answerer, files):
     return answerer.model(**model_inputs([encoded(answerer, files)], answerer.preprocessing)).logits[0]
 
 
-@pytest.mark.parametrize("kind", ["ttr", "ttr_conv", "mean", "attention", "ldp"])
+@pytest.mark.parametrize("kind", ["ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp"])
 def test_each_size_is_exactly_a_fixed_model_with_the_same_weights(talkative, files, tmp_path, kind):
     assemble(Assembly(vision=str(talkative), merger=kind, sizes=[2, 3, 4]), tmp_path / "elastic")
     for size in (2, 3, 4):
@@ -53,7 +53,7 @@ def test_an_export_at_one_size_is_a_fixed_model(elastic, files, tmp_path):
     cli("export", elastic, "--size", 4, "--out", tmp_path / "four")
     fixed = answerer_of(tmp_path / "four")
     assert torch.equal(logits(fixed, files), logits(answerer_of(elastic, size=4), files))
-    assert "ttr_conv 4×4 merger" in (tmp_path / "four/README.md").read_text()
+    assert "ttr_multi 4×4 merger" in (tmp_path / "four/README.md").read_text()
     stock = transformers.AutoProcessor.from_pretrained(tmp_path / "four", trust_remote_code=False).image_processor
     assert stock.merge_size == 4 and not fixed.preprocessing.elastic_sizes
     with pytest.raises(ValueError, match="authors' layout"):

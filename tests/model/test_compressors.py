@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 
-from tests.model.primal import mixed_grids, perturbed
+from tests.model.primal import mixed_grids, perturbed, primal_ttr
 from vlm_merger import build_compressor
+from vlm_merger.model.merger import Merger, MergerSpec
 
 DIM = 16
 
@@ -54,6 +55,11 @@ def plain_ttr(module, x, grids, targets="linear", keys="unit", ridge="diagonal")
     return torch.linalg.solve(K.mT @ K + D, K.mT @ v.view(-1, size**2, 1)).squeeze(-1)
 
 
+def plain_multi(module, x, grids):
+    rest = module.ridge_rho, module.value_conv_weight
+    return torch.cat([primal_ttr(x, grids, module.size, a, *rest) for a in module.value_weight], dim=-1)
+
+
 def assert_same_function(module, plain, **options):
     grids = mixed_grids(module.size)
     x = torch.randn(sum(t * h * w for t, h, w in grids), DIM).double().requires_grad_()
@@ -70,6 +76,26 @@ def assert_same_function(module, plain, **options):
 )
 def test_pooling(kind, options, plain, size):
     assert_same_function(perturbed(kind, DIM, size, **options), plain)
+
+
+@pytest.mark.parametrize("size, summaries", [(2, 4), (3, 1), (4, 4), (6, 3)])
+def test_several_targets_are_as_many_regressions(size, summaries):
+    assert_same_function(perturbed("ttr_multi", DIM, size, summaries=summaries), plain_multi)
+
+
+def test_several_targets_start_apart_and_get_the_projector_of_mlp_2x2():
+    mlp, multi = (Merger(MergerSpec(kind), 256, size, 64, False) for kind, size in [("mlp", 2), ("ttr_multi", 4)])
+    assert multi.linear_fc1.weight.shape == mlp.linear_fc1.weight.shape == (1024, 1024)
+    assert all(merger.linear_fc1.weight.std().item() == pytest.approx(1 / 32, rel=0.01) for merger in (mlp, multi))
+    assert torch.linalg.matrix_rank(multi.compressor.value_weight) == 4
+
+
+@pytest.mark.parametrize("scale", [0, 1, 1e6])
+def test_several_targets_survive_zero_repeated_and_huge_tokens_in_bf16(scale):
+    compressor = perturbed("ttr_multi", 256, 4).bfloat16()
+    x, grid = (scale * torch.randn(2, 256)).repeat(8, 1).bfloat16(), torch.tensor([[1, 4, 4]])
+    found, exact = compressor(x, grid), compressor.double()(x.double(), grid)
+    assert found.dtype == torch.bfloat16 and (found - exact).norm() <= 0.02 * exact.norm()
 
 
 @pytest.mark.parametrize("ridge", ["diagonal", "scalar", "fixed"])
@@ -104,6 +130,7 @@ def test_the_papers_smallest_ridge_survives_repeated_tokens(keys):
         ("ttr", {"ridge": "diag"}, "ridge must be one of diagonal"),
         ("ttr_conv", {"targets": "constant"}, "Use the merger ttr"),
         ("ttr", {"ridge": "fixed", "ridge_init": 0}, "ridge_init"),
+        ("ttr_multi", {"summaries": 0}, "summaries must be"),
         ("attention", {"heads": 5}, "heads must divide"),
     ],
 )

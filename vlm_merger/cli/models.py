@@ -11,6 +11,8 @@ from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, Model, Out
 from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
 
+MERGERS = "mlp, ttr, ttr_conv, ttr_multi, mean, attention, ldp, or FILE.py:CLASS."
+
 
 class Layout(StrEnum):
     auto = "auto"
@@ -30,7 +32,7 @@ def assemble(
     vision: Annotated[str, Option(help="A Qwen3-VL or SigLIP model: a folder or a hub id.")],
     out: OutFolder,
     llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM. Without it, a Qwen3-VL keeps its own.")] = None,
-    merger: Annotated[str, Option(help="mlp, ttr, ttr_conv, mean, attention, ldp, or FILE.py:CLASS.")] = "ttr_conv",
+    merger: Annotated[str, Option(help=MERGERS)] = "ttr_conv",
     size: Annotated[int, Option(help="A block's side in patches, from 2 to 6.")] = 3,
     sizes: Annotated[str | None, Option(help="Such as 2,3,4: an elastic model, whose default is --size.")] = None,
     projector_width: Annotated[int | None, Option(help="The hidden width. The default is the paper's.")] = None,

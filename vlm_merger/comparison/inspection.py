@@ -87,7 +87,9 @@ class Inspector:
     def __init__(self, source: ModelSource, **resolution: Any) -> None:
         self.name, self.preprocessing = merger_name(source.config), source.preprocessing.at(**resolution)
         if (source.config.merger or {})["kind"] not in ("ttr", "ttr_conv"):
-            raise ValueError(f"{source.name} has the merger {self.name}. Only ttr and ttr_conv have weights α.")
+            raise ValueError(
+                f"{source.name} has the merger {self.name}. Only ttr and ttr_conv give a patch one weight α."
+            )
         self.encoder = self.preprocessing.encoder()
         self.tower = source.load().model.visual.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32).eval()
         layers = self.tower.config.deepstack_visual_indexes

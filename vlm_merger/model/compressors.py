@@ -12,11 +12,13 @@ from .concat import Concatenate
 from .conv_pool import ConvPool
 from .mean_pool import MeanPool
 from .ttr import TTR
+from .ttr_multi import MultiTTR
 
 COMPRESSORS: dict[str, Callable[..., nn.Module]] = {
     "mlp": Concatenate,
     "ttr": TTR,
     "ttr_conv": partial(TTR, conv=True),
+    "ttr_multi": MultiTTR,
     "mean": MeanPool,
     "attention": AttentionPool,
     "ldp": ConvPool,

@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 
 class Concatenate(nn.Module):
+    projector_init = "fan_in"
+
     def __init__(self, dim: int, size: int) -> None:
         super().__init__()
         self.out_dim = dim * size * size

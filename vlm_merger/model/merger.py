@@ -13,7 +13,7 @@ ProjectorInit = Literal["torch", "fan_in"]
 
 @dataclass(frozen=True)
 class MergerSpec:
-    """Left unset, the projector is the paper's: as wide as its input; `fan_in` for `mlp` and `torch` otherwise."""
+    """Left unset, the projector is as wide as its input, and starts as its compressor says, or else as `torch`."""
 
     kind: str = "mlp"
     projector_width: int | None = None
@@ -46,7 +46,7 @@ class Merger(nn.Module):
         width = getattr(self.compressor, "out_dim", dim)
         self.norm = nn.LayerNorm(width if self.pooled else self.norm_width, eps=1e-6)
 
-        init = spec.projector_init or ("torch" if self.pooled else "fan_in")
+        init = spec.projector_init or getattr(self.compressor, "projector_init", "torch")
         linear = {"torch": nn.Linear, "fan_in": FanInLinear}[init]
         self.linear_fc1 = linear(width, spec.projector_width or width)
         self.act_fn = nn.GELU()
