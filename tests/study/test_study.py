@@ -18,7 +18,7 @@ from vlm_merger.training.trainer import StageTrainer
 SMALL = {
     "synthetic": {"rows": {"words": 12}, "held_out": 3},
     "base": {
-        "model": {"vision": "random-qwen3-vl"},
+        "model": {"vision": "random-qwen3-vl", "llm": "random-qwen3-vl"},
         "stages": {"stage2": {"batch_size": 4, "lr": 1e-3, "dtype": "float32", "save_every": 1}},
         "eval": {"max_new_tokens": 2},
     },

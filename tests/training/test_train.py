@@ -308,7 +308,7 @@ def test_a_dry_run_needs_no_weights_and_counts_what_the_run_then_has(stage, sett
         "--dry-run",
     )
     one, eight = (json.loads(cli(*command, "--json", "--gpu", "a100", "--gpus", count)) for count in (1, 8))
-    assert "hours on 8 × H100" in cli(*command) and not (tmp_path / "run").exists()
+    assert "under a minute on 8 × H100" in cli(*command) and not (tmp_path / "run").exists()
     assert one["hours"] == pytest.approx(8 * eight["hours"]) and one["memory_gib"] > eight["memory_gib"]
     lines = metrics(stage("steps=3").out)
     assert (one["steps"], one["supervised_tokens"]) == (3, sum(line["supervised_tokens"] for line in lines))

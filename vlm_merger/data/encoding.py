@@ -34,6 +34,7 @@ class Layout:
     visual: int
     supervised: int
     shortened: tuple[str, ...] = ()  # what it lost to the length limit: "resolution", "frames", "rounds"
+    teacher: "Layout | None" = None  # the same rounds, as a teacher sees them
 
 
 @dataclass

@@ -105,8 +105,9 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
             raise ValueError(f"{where}: {folder!r} cannot name a folder here. Use letters, digits and . _ + -")
     if "seed" in arm.model.model_fields_set:
         raise ValueError(f"{where}: the study sets model.seed. Use seeds.")
-    if arm.model.vision == RANDOM_MODEL:
-        arm.model.vision = str(out / RANDOM_MODEL)
+    for tower in ("vision", "llm"):
+        if getattr(arm.model, tower) == RANDOM_MODEL:
+            setattr(arm.model, tower, str(out / RANDOM_MODEL))
     try:
         arm.model.check()
     except ValueError as error:

@@ -56,7 +56,8 @@ class SeedRun:
         }
         model: dict[str, Any] = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
         model["options"] = sorted(map(list, model["options"].items()))  # as a list, so that a new key is a difference
-        model["vision"] = model["vision"].removeprefix(f"{self.study}/")  # the study's folder may move
+        for tower in ("vision", "llm"):  # the study's folder may move
+            model[tower] = model[tower] and model[tower].removeprefix(f"{self.study}/")
         search = self.arm.search and self.arm.search.model_dump()
         return {"model": model, "order of stages": list(stages), "stages": stages, "search": search}
 

@@ -50,7 +50,7 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
         read_versioned(out / STUDY, STUDY_VERSION)
     else:
         write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {}})
-    if any(arm.model.vision == str(out / RANDOM_MODEL) for arm in arms):
+    if any(str(out / RANDOM_MODEL) in (arm.model.vision, arm.model.llm) for arm in arms):
         write_random_model(out / RANDOM_MODEL)
     if synthetic := study.synthetic:
         held_out = dict.fromkeys(synthetic.rows, synthetic.held_out)

@@ -50,6 +50,7 @@ def forecast(job: Job, gpu_name: str) -> dict[str, Any]:
 def describe(found: dict[str, Any]) -> str:
     lost = [f"{share:.1%} lose {loss}" for loss, share in found["shortened_share"].items()]
     fits = found["memory_gib"] <= found["gpu_memory_gib"]
+    time = "{hours:.2f} hours" if found["hours"] >= 1 / 60 else "under a minute"
     lines = [
         "Model     {merger}: {trainable_parameters:,} of {parameters:,} parameters train",
         "Steps     {steps:,} ({samples:,} samples)",
@@ -59,7 +60,7 @@ def describe(found: dict[str, Any]) -> str:
         "Memory    {memory_gib:.1f} of {gpu_memory_gib:.0f} GiB per GPU, with {recomputed_layers} layers recomputed",
         *([] if fits else [f"          That does not fit. {MEMORY_ADVICE}"]),
         "Disk      {disk_gib:.1f} GiB for checkpoints",
-        "Time      {hours:.2f} hours on {gpus} × {gpu}, assuming {assumed_utilisation:.0%} utilisation",
+        "Time      " + time + " on {gpus} × {gpu}, assuming {assumed_utilisation:.0%} utilisation",
     ]
     return "\n".join(lines).format(**found)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vlm_merger.costs import Shapes
@@ -35,15 +35,19 @@ class Scale:
 
     def layout(self, sample: Sample) -> Layout:
         """It keeps only the rounds that fit for the teacher too."""
-        kept = self.teacher.layout(sample).sample if self.teacher else sample
-        layout = self.encoder.layout(kept, self.config.max_length)
-        if len(kept.turns) < len(sample.turns) and "rounds" not in layout.shortened:
+        if not self.teacher:
+            return self.encoder.layout(sample, self.config.max_length)
+        seen = self.teacher.layout(sample)
+        layout = self.encoder.layout(seen.sample, self.config.max_length)
+        if "rounds" in layout.shortened:
+            seen = self.teacher.layout(layout.sample)
+        elif "rounds" in seen.shortened:
             layout.shortened += ("rounds",)
-        return layout
+        return replace(layout, teacher=seen)
 
     def encode(self, layout: Layout, reader: Reader) -> list[Encoded]:
         """For the model, and then for its teacher."""
-        taught = self.teacher.encode(self.teacher.layout(layout.sample), reader) if self.teacher else []
+        taught = self.teacher.encode(layout.teacher, reader) if self.teacher and layout.teacher else []
         return [self.encoder.encode(layout, reader), *taught]
 
     def pack(self, encoded: Sequence[list[Encoded]]) -> Pack:
@@ -56,8 +60,7 @@ class Scale:
     def flops(self, layout: Layout) -> float:
         flops = self.shapes.flops(layout.grids, layout.tokens, layout.supervised)
         total = flops.training("llm" in self.config.train and not self.config.lora, "vision" in self.config.train)
-        if self.teacher:
-            seen = self.teacher.layout(layout.sample)
+        if self.teacher and (seen := layout.teacher):
             total += self.teacher.shapes.flops(seen.grids, seen.tokens, seen.supervised).forward
         return total
 
