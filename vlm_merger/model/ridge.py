@@ -1,5 +1,6 @@
 """The ridge regression that turns a block of tokens into one."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,13 @@ MIN_NORM = 1e-6  # keeps an all-zero token harmless
 
 def solve_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
+
+
+def initial_rho(floor: float, ridge: float) -> float:
+    """The ρ at which floor + softplus ρ is `ridge`."""
+    if not 0 < floor < ridge:
+        raise ValueError(f"Expected 0 < ridge_floor < ridge_init, got {floor} and {ridge}.")
+    return math.log(math.expm1(ridge - floor))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The test-time regression compressor."""
 
-import math
 from typing import Literal
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .neighbours import depthwise_conv, neighbour_table, own_table
-from .ridge import full_precision, ridge_compress, solve_dtype
+from .ridge import full_precision, initial_rho, ridge_compress, solve_dtype
 from .ttr_fused import FusedTTR
 from .ttr_reference import direct_ttr
 
@@ -38,8 +37,8 @@ class TTR(nn.Module):
         for name, choice in {"targets": targets, "keys": keys, "ridge": ridge}.items():
             if choice not in CHOICES[name]:
                 raise ValueError(f"{name} must be one of {', '.join(CHOICES[name])}, not {choice!r}.")
-        if not (ridge_init > 0 if ridge == "fixed" else 0 < ridge_floor < ridge_init):
-            raise ValueError(f"Expected 0 < ridge_floor < ridge_init, got {ridge_floor} and {ridge_init}.")
+        if not ridge_init > 0:
+            raise ValueError(f"ridge_init must be above 0, not {ridge_init}.")
         if conv and targets == "constant":
             raise ValueError("Constant targets leave the convolution nothing to do. Use the merger ttr.")
         self.size, self.ridge_floor, self.ridge_init, self.unit_keys = size, ridge_floor, ridge_init, keys == "unit"
@@ -53,7 +52,7 @@ class TTR(nn.Module):
         if self.value_weight is not None:
             nn.init.normal_(self.value_weight, std=0.02)
         if self.ridge_rho is not None:
-            nn.init.constant_(self.ridge_rho, math.log(math.expm1(self.ridge_init - self.ridge_floor)))
+            nn.init.constant_(self.ridge_rho, initial_rho(self.ridge_floor, self.ridge_init))
         if self.value_conv_weight is not None:
             nn.init.zeros_(self.value_conv_weight)
             if not getattr(self.value_conv_weight, "_is_hf_initialized", False):  # set on weights already loaded
