@@ -1,10 +1,8 @@
 # New mergers for stock Qwen3-VL, which learn its own answer distribution on one GPU. See docs/retrofit.md.
 model:
   vision: Qwen/Qwen3-VL-4B-Instruct
-  merger: ttr_conv
+  merger: ttr_multi # its projector has the stock mergers' shape
   size: 3
-  projector_width: 4096 # 4d, as in the stock mergers
-  projector_init: fan_in
 teacher: Qwen/Qwen3-VL-4B-Instruct
 data: data/retrofit
 out: runs/retrofit

@@ -135,5 +135,7 @@ def test_the_shipped_studies(tmp_path):
     for arm in arms:
         for name in ("stage1", "stage2"):
             assert all(getattr(arm.stages[name], key) == getattr(load_config(name), key) for key in Recipe.model_fields)
-    _, arms = load_study("study/cpu", [], tmp_path)
-    assert all((arm.search, arm.stages) == (arms[0].search, arms[0].stages) for arm in arms) and arms[0].search
+    for name in ("cpu", "coarse", "elastic"):
+        _, arms = load_study(f"study/{name}", [], tmp_path)
+        assert all((arm.search, arm.seeds[0]) == (arms[0].search, arms[0].seeds[0]) for arm in arms)
+        assert name == "elastic" or (arms[0].search and all(arm.stages == arms[0].stages for arm in arms))

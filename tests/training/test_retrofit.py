@@ -129,7 +129,7 @@ def test_the_estimate_counts_the_teachers_mergers_and_work(settings, talkative, 
     assert taught["hours"] > 1.3 * alone["hours"] and taught["trainable_parameters"] == alone["trainable_parameters"]
 
 
-@pytest.mark.parametrize("gpu, recomputed, gib", [("H100", 13, 67), ("A100 40GB", 30, 34)])
+@pytest.mark.parametrize("gpu, recomputed, gib", [("H100", 13, 67), ("A100 40GB", 31, 33)])
 def test_the_4b_retrofit_fits_one_gpu_as_the_docs_say(gpu, recomputed, gib):
     config = load_config("retrofit", [])
     shapes = Shapes().with_merger(config.model.spec(), config.model.size)
