@@ -33,12 +33,11 @@ class Past(NamedTuple):
 def attend(q: Tensor, r: Tensor, memory: Memory, spec: AttentionSpec) -> Tensor:
     """Queries q and retrieval queries r [Z,L,h,e], of the last L tokens in `memory` → [Z,L,h,e]."""
     past = Past(memory.keys.all, memory.values.all, memory.block_keys.all, memory.block_biases.all)
-    starts, outputs = range(memory.keys.length - q.shape[1], memory.keys.length, SPAN), []
-    for span in zip(q.split(SPAN, 1), r.split(SPAN, 1), starts, strict=True):
-        if torch.is_grad_enabled():
-            outputs.append(checkpoint(attend_span, *span, past, spec, use_reentrant=False, preserve_rng_state=False))
-        else:
-            outputs.append(attend_span(*span, past, spec))
+    starts = range(memory.keys.length - q.shape[1], memory.keys.length, SPAN)
+    outputs = [
+        checkpoint(attend_span, *span, past, spec, use_reentrant=False, preserve_rng_state=False)
+        for span in zip(q.split(SPAN, 1), r.split(SPAN, 1), starts, strict=True)
+    ]
     return torch.cat(outputs, dim=1)
 
 
