@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# From the checkout: sbatch train/slurm.sh CONFIG [key=value ...]
+# From the checkout: sbatch train/slurm.sh [lm] CONFIG [key=value ...]
 # Ten minutes before the time limit the run saves and leaves. The same command resumes it.
 #SBATCH --job-name=vlm-merger
 #SBATCH --nodes=2

@@ -110,7 +110,7 @@ def test_a_finished_run_lets_go_of_its_weights(stage, monkeypatch):
 
 
 def test_bf16_without_hardware_for_it_gets_a_warning(stage, monkeypatch, capsys):
-    monkeypatch.setattr("vlm_merger.training.train.fast_dtype", lambda: "float32")
+    monkeypatch.setattr("vlm_merger.training.conduct.fast_dtype", lambda: "float32")
     for dtype in ("bfloat16", "float32"):
         stage(f"dtype={dtype}", "steps=1", out=dtype)
         assert ("no bf16 instructions" in capsys.readouterr().err) == (dtype == "bfloat16")

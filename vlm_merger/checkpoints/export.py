@@ -7,14 +7,12 @@ import torch
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import Layout, save_model
 from vlm_merger.files import require_empty
-from vlm_merger.terminal import log
 
 
 def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, layout: Layout = "auto") -> None:
     require_empty(out)
-    checkpoint = source.checkpoint
-    if checkpoint and not checkpoint.finished:
-        log.print(f"Exporting step {checkpoint.step:,} of {checkpoint.info['steps']:,}: the run has not finished.")
+    if source.checkpoint:
+        source.checkpoint.warn_if_unfinished("Exporting")
     save_model(source.load(dtype), source.preprocessing, out, source.history, layout)
 
 

@@ -12,9 +12,9 @@ from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.hub import model_folder, weights_fingerprint
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.checkpoints.preprocessing import Pixels, Preprocessing, load_tokenizer, read_pixels
-from vlm_merger.checkpoints.runs import HISTORY, HISTORY_VERSION, Checkpoint, find_checkpoint
+from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history
 from vlm_merger.data import chat
-from vlm_merger.files import read_json, read_versioned
+from vlm_merger.files import read_json
 from vlm_merger.model.configuration import MergerVLConfig
 from vlm_merger.model.elastic import require_size
 from vlm_merger.model.merger import MergerSpec
@@ -63,6 +63,8 @@ class ModelSource:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
+        if holds_language_model(self.name):
+            raise ValueError(f"{self.name} is a language model, which sees no pictures. See `vlm-merger lm --help`.")
         return find_checkpoint(self.name)
 
     @property
@@ -115,10 +117,7 @@ class ModelSource:
     @property
     def history(self) -> list[dict[str, Any]]:
         """The stages that trained it here: their settings, data and losses."""
-        if self.checkpoint:
-            return self.checkpoint.info["history"]
-        path = self.folder(weights=False) / HISTORY
-        return read_versioned(path, HISTORY_VERSION)["stages"] if path.exists() else []
+        return self.checkpoint.info["history"] if self.checkpoint else read_history(self.folder(weights=False))
 
     @cached_property
     def fingerprint(self) -> str:

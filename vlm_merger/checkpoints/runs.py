@@ -11,11 +11,13 @@ from torch import Tensor
 
 from vlm_merger.checkpoints.hub import weights_fingerprint
 from vlm_merger.data.store import recall
-from vlm_merger.files import read_versioned
+from vlm_merger.files import read_json, read_versioned, write_json
+from vlm_merger.terminal import log
 
 FORMAT_VERSION = 1
 INFO = "checkpoint.json"
 HISTORY, HISTORY_VERSION = "training.json", 1  # in an export
+LANGUAGE_MODEL = "language_model"  # the key of its config, in a checkpoint of `lm train`
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Checkpoint:
     @property
     def finished(self) -> bool:
         return self.step == self.info["steps"]
+
+    def warn_if_unfinished(self, doing: str) -> None:
+        if not self.finished:
+            log.print(f"{doing} step {self.step:,} of {self.info['steps']:,}: the run has not finished.")
 
     @property
     def base(self) -> str:
@@ -86,3 +92,20 @@ def find_checkpoint(source: str | Path) -> Checkpoint | None:
     if (newest := next(complete_checkpoints(path), None)) is None:
         raise ValueError(f"The run {path} has no complete checkpoint yet.")
     return newest
+
+
+def holds_language_model(source: str | Path) -> bool:
+    """Whether this run, checkpoint or local export comes from `lm train`."""
+    if checkpoint := find_checkpoint(source):
+        return LANGUAGE_MODEL in checkpoint.info
+    config = Path(source).expanduser() / "config.json"
+    return config.is_file() and "sparse_attention" in read_json(config)
+
+
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    return read_versioned(folder / HISTORY, HISTORY_VERSION)["stages"] if (folder / HISTORY).exists() else []
+
+
+def write_history(folder: Path, stages: list[dict[str, Any]] | None) -> None:
+    if stages:
+        write_json(folder / HISTORY, {"format_version": HISTORY_VERSION, "stages": stages})

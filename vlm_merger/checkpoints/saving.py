@@ -11,7 +11,7 @@ import vlm_merger.model
 from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.card import model_card
 from vlm_merger.checkpoints.preprocessing import Preprocessing
-from vlm_merger.checkpoints.runs import HISTORY, HISTORY_VERSION
+from vlm_merger.checkpoints.runs import write_history
 from vlm_merger.data import chat
 from vlm_merger.files import atomic_folder, read_json, write_json
 from vlm_merger.model.merger import MergerSpec
@@ -63,8 +63,7 @@ def save_model(
         preprocessing.save(folder, remote_code)
         if layout == "authors":
             write_json(path := folder / "tokenizer_config.json", authors.their_tokenizer_config(read_json(path)))
-        if history:
-            write_json(folder / HISTORY, {"format_version": HISTORY_VERSION, "stages": history})
+        write_history(folder, history)
         tokenizer = preprocessing.tokenizer
         end = tokenizer.convert_tokens_to_ids(chat.TURN_END)
         GenerationConfig(eos_token_id=end, pad_token_id=tokenizer.pad_token_id).save_pretrained(folder)

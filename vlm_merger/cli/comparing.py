@@ -92,7 +92,7 @@ def compare(
     runs: Annotated[list[str], Argument(help="Studies, runs, models or result files. NAME=PATH names an arm.")],
     out: OutFolder,
     data: Annotated[str | None, Option(help="Evaluate the runs and models on this prepared set.")] = None,
-    baseline: Annotated[str | None, Option(help="An arm's name. The default is MLP 2×2.")] = None,
+    baseline: Annotated[str | None, Option(help="An arm's name. The default is MLP 2×2, or attention pooling.")] = None,
     metric: Annotated[Metric, Option(help="For results on a prepared set.")] = Metric.exact_match,
     paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
 ) -> None:

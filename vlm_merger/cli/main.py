@@ -7,7 +7,7 @@ import warnings
 
 from typer import Typer
 
-from vlm_merger.cli import comparing, data, models, usage
+from vlm_merger.cli import comparing, data, language, models, usage
 from vlm_merger.terminal import log
 
 app = Typer(
@@ -18,6 +18,7 @@ app = Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(data.app, name="data")
+app.add_typer(language.app, name="lm")
 for command in (models.demo, models.assemble, models.train, models.export, usage.ask):
     app.command()(command)
 app.command("eval")(usage.evaluate)

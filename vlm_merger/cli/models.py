@@ -93,9 +93,17 @@ def export(
 ) -> None:
     """Write a run, a checkpoint or the authors' layout as a Hugging Face folder."""
     from vlm_merger.checkpoints import export as exporting
+    from vlm_merger.checkpoints.runs import holds_language_model
 
-    model = shared.open_model(source, trust_remote_code, size)
-    exporting.export(model, out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
+    if holds_language_model(source):
+        from vlm_merger.language import source as language
+
+        if size or layout != Layout.auto:
+            raise ValueError(f"{source} is a language model, which has no --size and no other --layout.")
+        language.export(language.LanguageSource(source), out, shared.torch_dtype(dtype))
+    else:
+        model = shared.open_model(source, trust_remote_code, size)
+        exporting.export(model, out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
     terminal.print(f"Wrote {out}.")
     if push_to_hub:
         terminal.print(f"Uploaded to {exporting.upload(out, push_to_hub, private=not public)}")

@@ -41,8 +41,9 @@ class Arm:
 
 def recipe(result: Result) -> str:
     """Everything but the seed. Results of which too little is known are never taken for seeds of each other."""
+    seeded = ("seed",) if result.lengths else ("seed", "model")  # the latter is the first weights' fingerprint
     stages = [
-        [stage["step"], {key: value for key, value in stage["settings"].items() if key not in ("seed", "model")}]
+        [stage["step"], {key: value for key, value in stage["settings"].items() if key not in seeded}]
         for stage in result.training
     ]
     model = [result.facts.get(key) for key in ("merger", "merger_spec", "parameters", "resolution", "dtype")]
@@ -51,7 +52,8 @@ def recipe(result: Result) -> str:
 
 def default_name(result: Result) -> str:
     shrunk = result.facts.get("resolution", {}).get("shrink", 1) != 1
-    return str(result.facts.get("merger") or result.facts.get("model_name") or result.path) + ", shrunk" * shrunk
+    name = next(filter(None, map(result.facts.get, ("merger", "attention", "model_name"))), result.path)
+    return str(name) + ", shrunk" * shrunk
 
 
 def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
@@ -73,9 +75,13 @@ def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
     return [*named.values(), *unnamed]
 
 
+def is_default_baseline(arm: Arm) -> bool:
+    return arm.facts.get("attention") == "attention" or (arm.facts.get("merger") == "mlp 2×2" and arm.shrink == 1)
+
+
 def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
     if name is None:
-        return next((arm for arm in arms if arm.facts.get("merger") == "mlp 2×2" and arm.shrink == 1), None)
+        return next(filter(is_default_baseline, arms), None)
     for arm in arms:
         if arm.name.replace("×", "x") == name.replace("×", "x"):
             return arm
@@ -101,7 +107,7 @@ TRAINING: dict[str, Callable[[Result], Any]] = {
     "learned from another source of answers": of_stages("teacher"),
     "trained other parts": of_stages("train", "lora"),
     "trained on other pixels or lengths": lambda r: [
-        (caps(stage["settings"]["resolution"]), stage["settings"]["max_length"]) for stage in r.training
+        (caps(stage["settings"].get("resolution", {})), stage["settings"].get("max_length")) for stage in r.training
     ],
 }
 # For results of `vlm-merger eval`.
@@ -109,6 +115,16 @@ EVALUATION: dict[str, Callable[[Result], Any]] = {
     "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
     "was evaluated under other pixel or frame caps": lambda r: caps(r.facts["resolution"]),
     "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation"),
+}
+# For results of `lm eval`.
+NEEDLES: dict[str, Callable[[Result], Any]] = {
+    "trained on other lengths or needles": of_stages("length", "ramp", "needles"),
+    "has another shape": of_stages("model"),
+    "has other blocks or windows": lambda r: [
+        [stage["settings"]["attention"][key] for key in ("block", "window", "top_k")] for stage in r.training
+    ],
+    "was evaluated on other haystacks": lambda r: r.facts["data_fingerprint"],
+    "was evaluated with other settings": of_settings("samples", "seed", "gap"),
 }
 
 
@@ -119,6 +135,7 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
         for result in arm.results:
             checks = TRAINING if result.training and first.training else {}
             checks = checks | (EVALUATION if "resolution" in result.facts and "resolution" in first.facts else {})
+            checks = checks | (NEEDLES if result.lengths and first.lengths else {})
             faults = [fault for fault, fact in checks.items() if fact(result) != fact(first)]
             found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
             if result.facts.get("unreadable"):

@@ -51,6 +51,26 @@ def against_cost(summary: dict[str, Any], cost: str, suffix: str = ".svg") -> by
         return encoded(drawn, suffix)
 
 
+def against_length(summary: dict[str, Any], suffix: str = ".svg") -> bytes | None:
+    """A panel for each needle task. The tasks of a summary are named "TASK LENGTH"."""
+    if not (lengths := summary.get("lengths")):
+        return None
+    tasks = list(dict.fromkeys(name.rpartition(" ")[0] for name in summary["tasks"]))
+    with figure(8.6, max(3.2, 0.26 * len(summary["arms"]))) as drawn:
+        panels = drawn.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
+        for task, axes in zip(tasks, panels, strict=True):
+            for place, arm in enumerate(summary["arms"]):
+                nudged = np.arange(len(lengths)) + 0.4 * ((place + 0.5) / len(summary["arms"]) - 0.5)  # or ties hide
+                scores, marker = [arm["tasks"][f"{task} {n}"] for n in lengths], MARKERS[place % len(MARKERS)]
+                axes.plot(nudged, scores, marker + "-", ms=4, linewidth=1, label=short(arm["name"]), **style(place))
+            axes.set_xticks(range(len(lengths)), [str(n) if n % 1024 else f"{n // 1024}K" for n in lengths])
+            axes.set(title=task, xlabel="tokens", ylim=(-4, 104))
+            axes.grid(axis="y")
+        panels[0].set_ylabel("score (mean over seeds)")
+        drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+        return encoded(drawn, suffix)
+
+
 def intervals(summary: dict[str, Any]) -> bytes | None:
     arms = [(place, arm) for place, arm in enumerate(summary["arms"]) if arm["difference"]]
     if not arms:

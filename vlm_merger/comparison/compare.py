@@ -9,6 +9,7 @@ from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
 from vlm_merger.comparison.results import Result, read_result
 from vlm_merger.comparison.sources import result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
+from vlm_merger.comparison.subjects import ATTENTION, MERGERS, PAPER_NEEDLES
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 
 FORMAT_VERSION = 1
@@ -34,9 +35,9 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
         have = "; ".join(f"{arm.name} has {', '.join(arm.results[0].tasks) or 'none'}" for arm in arms)
         raise ValueError(f"The results share no task: {have}. Evaluate them on the same set.")
     baseline = choose_baseline(arms, baseline_name)
-    warnings = (
-        [] if baseline else [f"No arm is MLP 2×2, so the baseline is {arms[0].name}. --baseline chooses another."]
-    )
+    lengths = sorted(set.intersection(*(set(result.lengths) for result in results)))
+    usual = (ATTENTION if lengths else MERGERS).baseline
+    warnings = [f"No arm is {usual}, so the baseline is {arms[0].name}. --baseline chooses another."] * (not baseline)
     baseline = baseline or arms[0]
     rows = [describe(arm, baseline, tasks) for arm in arms]
     front = pareto_front({row["name"]: (row["visual_tokens"], row["score"]) for row in rows if row["visual_tokens"]})
@@ -49,7 +50,7 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     machines = sorted({result.facts["prefill"]["machine"] for result in results if result.facts.get("prefill")})
     if len(machines) > 1:
         warnings.append(f"Prefill times come from different machines: {'; '.join(machines)}.")
-    return {
+    summary = {
         "format_version": FORMAT_VERSION,
         "metric": metric if any("rows" in result.facts for result in results) else "each task's own",
         "baseline": baseline.name,
@@ -62,6 +63,9 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
         if paper
         else None,
     }
+    if lengths:
+        summary |= {"metric": "substring match", "lengths": lengths, "paper": PAPER_NEEDLES if paper else None}
+    return summary
 
 
 def describe(arm: Arm, baseline: Arm, tasks: list[str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from PIL import Image
 from vlm_merger.comparison import charts, tables
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.compare import read_arms, summarise
+from vlm_merger.comparison.subjects import subject_of
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.files import atomic_file, read_json, write_json
@@ -39,7 +40,7 @@ def compare(
     files = {
         "results.md": tables.markdown(summary).encode(errors="backslashreplace"),
         "report.html": page(summary, arms).encode(errors="backslashreplace"),
-        "accuracy.png": charts.against_cost(summary, "visual_tokens", ".png"),
+        "accuracy.png": charts.against_length(summary, ".png") or charts.against_cost(summary, "visual_tokens", ".png"),
     }
     for name, content in files.items():
         (out / name).unlink(missing_ok=True)
@@ -56,8 +57,10 @@ def data_url(content: bytes, kind: str) -> str:
 def page(summary: dict[str, Any], arms: list[Arm]) -> str:
     drawn = {cost: charts.against_cost(summary, cost) for cost in charts.COSTS}
     drawn |= {"intervals": charts.intervals(summary), "losses": charts.losses(arms)}
+    drawn |= {"lengths": charts.against_length(summary)}
     return Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True).render(
         summary=summary,
+        title=subject_of(summary).title,
         tables=tables.all_tables(summary),
         charts={name: data_url(chart, "svg+xml") for name, chart in drawn.items() if chart},
         examples=disagreements(arms, summary["tasks"]),

@@ -1,4 +1,4 @@
-"""Evaluations from anywhere, in one form: `eval --data`, `eval --tasks`, and lmms-eval's own files."""
+"""Evaluations from anywhere, in one form: `eval --data`, `eval --tasks`, `lm eval`, and lmms-eval's own files."""
 
 import math
 from collections.abc import Iterator
@@ -44,6 +44,11 @@ class Result:
         return [stage["settings"]["seed"] for stage in self.training]
 
     @property
+    def lengths(self) -> list[int]:
+        """Of the needle tasks. Only a result of `lm eval` has any."""
+        return self.facts.get("settings", {}).get("lengths", [])
+
+    @property
     def origin(self) -> str:
         """lmms-eval adds a file to a model's folder each time it runs, and those share their origin."""
         if "format_version" in self.facts:
@@ -63,7 +68,7 @@ def read_result(path: Path, metric: str) -> Result:
         if facts.get("format_version", 0) > NEWEST_FORMAT:
             raise ValueError(f"{path} has format {facts['format_version']}. Upgrade vlm-merger to open it.")
         if "rows" in facts:
-            return Result(path, facts, data_tasks(facts["rows"], metric))
+            return Result(path, facts, data_tasks(facts["rows"], "found" if "attention" in facts else metric))
         scored = facts["tasks"] if "format_version" in facts else lmms_tasks(path, facts)
         found = {name: benchmark_task(name, task) for name, task in scored.items()}
     except (KeyError, TypeError, AttributeError):

@@ -49,10 +49,13 @@ def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str
 def evaluated(model: Path, data: str | None, out: Path) -> Path:
     """On `data`, or else on the held-out rows of the set that the run trained on."""
     from vlm_merger.checkpoints.loading import ModelSource
+    from vlm_merger.checkpoints.runs import holds_language_model
     from vlm_merger.data.store import Store
     from vlm_merger.evaluation.answering import Answerer
     from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_split
 
+    if holds_language_model(model):
+        raise ValueError(f"A language model needs its result: vlm-merger lm eval {model} --out {model / RESULT}")
     own = read_json(model / "run.json")["config"]["data"] if (model / "run.json").is_file() else None
     store = evaluation_split(data) if data else Store(own, "held_out") if own and Path(own).is_dir() else None
     if store is None or not len(store):

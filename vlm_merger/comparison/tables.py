@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
+from vlm_merger.comparison.subjects import subject_of
 from vlm_merger.evaluation.paper import PAPER_TASKS
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS
 
@@ -15,6 +16,11 @@ class Table:
     note: str
     header: list[str]
     rows: list[list[str]]
+
+    def without(self, *titles: str) -> "Table":
+        kept = [place for place, title in enumerate(self.header) if title not in titles]
+        header, *rows = ([line[place] for place in kept] for line in [self.header, *self.rows])
+        return Table(self.title, self.note, header, rows)
 
     def markdown(self) -> str:
         lines = [map(escaped, self.header), ["---"] + ["--:"] * (len(self.header) - 1)]
@@ -66,10 +72,10 @@ def overview(summary: dict[str, Any]) -> Table:
     ]
     note = (
         f"The score is the mean of the tasks, from 0 to 100 (metric: {summary['metric']}), ± its standard deviation "
-        f"over seeds. The difference is against {summary['baseline']}. "
-        "★ marks the Pareto front of score and visual tokens."
-    )
-    return Table("Overview", note, ["arm", "tokens", "prefill, ms", "score", "seeds", "difference", ""], rows)
+        f"over seeds. The difference is against {summary['baseline']}."
+    ) + " ★ marks the Pareto front of score and visual tokens." * ("lengths" not in summary)
+    table = Table("Overview", note, ["arm", "tokens", "prefill, ms", "score", "seeds", "difference", ""], rows)
+    return table.without("tokens", "prefill, ms") if "lengths" in summary else table
 
 
 def differences(summary: dict[str, Any]) -> Table:
@@ -110,7 +116,8 @@ def by_seed(summary: dict[str, Any]) -> Table:
         for arm in summary["arms"]
     ]
     header = ["arm", "merger parameters, M", "learning rate", "score by seed"]
-    return Table("Seeds", "A seed sets the mergers' first weights and the order of the samples.", header, rows)
+    table = Table("Seeds", f"A seed sets {subject_of(summary).seeded}.", header, rows)
+    return table.without(header[1]) if "lengths" in summary else table
 
 
 def search(summary: dict[str, Any]) -> Table:
@@ -125,6 +132,10 @@ def search(summary: dict[str, Any]) -> Table:
 
 
 def papers(summary: dict[str, Any]) -> Table:
+    if "lengths" in summary:
+        rows = [[name, f"{score:.2f}"] for name, score in (summary["paper"] or {}).items()]
+        note = "Reported by Yang et al. (arXiv 2610.31574) for 345M models on RULER. None of it was measured here."
+        return Table("The paper's figures", note, ["attention", "mean"], rows)
     rows = [
         [name, *(f"{score:.2f}" for score in [*scores.values(), mean(scores.values())])]
         for name, scores in (summary["paper"] or {}).items()
@@ -141,4 +152,5 @@ def all_tables(summary: dict[str, Any]) -> dict[str, Table]:
 def markdown(summary: dict[str, Any]) -> str:
     warnings = "".join(f"- {escaped(warning)}\n" for warning in summary["warnings"])
     tables = [table.markdown() for table in all_tables(summary).values()]
-    return "\n".join(["# Mergers compared\n", tables[0], *[f"## Warnings\n\n{warnings}"] * bool(warnings), *tables[1:]])
+    title = f"# {subject_of(summary).title}\n"
+    return "\n".join([title, tables[0], *[f"## Warnings\n\n{warnings}"] * bool(warnings), *tables[1:]])

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +14,28 @@ from vlm_merger.data.webdataset import natural_order, read_shard_rows
 from vlm_merger.terminal import log
 
 # A folder often holds the same rows twice, so only the first of these kinds that it has is read.
-PREFERENCE = [(".parquet",), (".arrow",), (".json", ".jsonl"), (".tar",)]
+Kinds = Sequence[tuple[str, ...]]
+PREFERENCE: Kinds = [(".parquet",), (".arrow",), (".json", ".jsonl"), (".tar",)]
 NOT_ROWS = re.compile(r"(_meta|dataset_infos?|dataset_dict|^state|^index|^manifest|^report)\.json$|^cache-.*\.arrow$")
 OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)")
 HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:/(.+))?")
 
 
-def find_files(source: str, start: Path) -> list[tuple[Path, Path]]:
+def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE) -> list[tuple[Path, Path]]:
     """The files of a path, folder, glob or hub id, each with the folder that its media paths start from by default."""
     pattern = os.path.expanduser(source)
     path = start / pattern
     matches = [path] if path.exists() else [start / name for name in glob.glob(pattern, root_dir=start, recursive=True)]
     if matches:
-        found = [(match, files_in(match)) if match.is_dir() else (match.parent, [match]) for match in matches]
+        found = [(match, files_in(match, kinds)) if match.is_dir() else (match.parent, [match]) for match in matches]
         return sorted(
             ((file, root) for root, files in found for file in files), key=lambda pair: natural_order(str(pair[0]))
         )
     hub = HUB_ID.fullmatch(source)
-    looks_local = (start / source.partition("/")[0]).exists() or any(source.endswith(kind) for kind in PREFERENCE)
+    looks_local = (start / source.partition("/")[0]).exists() or any(source.endswith(kind) for kind in kinds)
     if hub and (source.startswith("hf://") or not looks_local):
         folder = download(hub[1], hub[2])
-        return [(file, folder) for file, _ in find_files(f"./{hub[2] or ''}", folder)]
+        return [(file, folder) for file, _ in find_files(f"./{hub[2] or ''}", folder, kinds)]
     raise ValueError(f"{path} does not exist.")
 
 
@@ -48,18 +49,14 @@ def download(repository: str, pattern: str | None) -> Path:
         raise ValueError(f"{repository} is not a local path, and the hub does not serve it: {error}") from None
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, kinds: Kinds = PREFERENCE) -> list[Path]:
     names = [
-        name
-        for name in glob.iglob("**/*.*", root_dir=folder, recursive=True)
-        if name.lower().endswith(sum(PREFERENCE, ()))
+        name for name in glob.iglob("**/*.*", root_dir=folder, recursive=True) if name.lower().endswith(sum(kinds, ()))
     ]
     names = sorted((name for name in names if not NOT_ROWS.search(Path(name).name)), key=natural_order)
-    chosen = next(
-        (found for kind in PREFERENCE if (found := [name for name in names if name.lower().endswith(kind)])), []
-    )
+    chosen = next((found for kind in kinds if (found := [name for name in names if name.lower().endswith(kind)])), [])
     if not chosen:
-        raise ValueError(f"{folder} holds no parquet, Arrow, JSON or tar files.")
+        raise ValueError(f"{folder} holds no files that end in {', '.join(sum(kinds, ()))}.")
     chosen = [name for name in chosen if not OTHER_SPLITS.search(name)] or chosen
     if others := sorted(set(names) - set(chosen)):
         log.print(f"{folder}: reading {len(chosen)} files and not {len(others)} others, such as {others[0]}.")

@@ -34,6 +34,8 @@ def attend(q: Tensor, r: Tensor, memory: Memory, spec: AttentionSpec) -> Tensor:
     """Queries q and retrieval queries r [Z,L,h,e], of the last L tokens in `memory` → [Z,L,h,e]."""
     past = Past(memory.keys.all, memory.values.all, memory.block_keys.all, memory.block_biases.all)
     starts = range(memory.keys.length - q.shape[1], memory.keys.length, SPAN)
+    if len(starts) == 1:
+        return attend_span(q, r, starts[0], past, spec)
     outputs = [
         checkpoint(attend_span, *span, past, spec, use_reentrant=False, preserve_rng_state=False)
         for span in zip(q.split(SPAN, 1), r.split(SPAN, 1), starts, strict=True)
@@ -43,7 +45,8 @@ def attend(q: Tensor, r: Tensor, memory: Memory, spec: AttentionSpec) -> Tensor:
 
 def attend_span(q: Tensor, r: Tensor, start: int, past: Past, spec: AttentionSpec) -> Tensor:
     blocks = spec.far_blocks(start + q.shape[1] - 1) if spec.retrieves and spec.top_k else 0
-    strips = zip(q.split(STRIP, 1), r.split(STRIP, 1), range(start, start + q.shape[1], STRIP), strict=True)
+    size = min(STRIP, 4 * spec.window)
+    strips = zip(q.split(size, 1), r.split(size, 1), range(start, start + q.shape[1], size), strict=True)
     parts = zip(*(attend_strip(*strip, past, blocks, spec) for strip in strips), strict=True)
     output, chosen, shares = (torch.cat(part, dim=1) for part in parts)
     if blocks:

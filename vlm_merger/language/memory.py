@@ -32,6 +32,9 @@ class Growing:
             self.room[:, self.length : end] = new
         self.length = end
 
+    def select(self, rows: list[int]) -> "Growing":
+        return Growing(self.length, self.room[rows]) if self.length else Growing()
+
 
 @dataclass
 class Memory:
@@ -42,3 +45,9 @@ class Memory:
     block_keys: Growing = field(default_factory=Growing)  # κ [Z,C,e]
     block_biases: Growing = field(default_factory=Growing)  # [Z,C,h]
     pending: Tensor | None = None  # [B, N mod S, d]: the inputs of the unfinished block
+
+    def select(self, sequences: list[int], groups: int) -> "Memory":
+        """A copy with these of the B sequences, each of which has `groups` KV groups."""
+        rows = [sequence * groups + group for sequence in sequences for group in range(groups)]
+        grown = {name: part.select(rows) for name, part in vars(self).items() if isinstance(part, Growing)}
+        return Memory(**grown, pending=None if self.pending is None else self.pending[sequences])

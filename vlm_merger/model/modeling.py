@@ -12,29 +12,10 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import (
 
 from .configuration import MergerVLConfig
 from .elastic import from_elastic, in_patches, require_size
+from .exact_loading import ExactLoading
+from .exact_loading import require_exact_weights as require_exact_weights
 from .merger import MergerSpec
 from .tower import Tower
-
-
-def require_exact_weights(source: object, info: dict[str, Any]) -> None:
-    """transformers only warns when it leaves a weight random or unused. `info` is its loading info."""
-    for key, fault in [
-        ("missing_keys", "lacks"),
-        ("unexpected_keys", "has unused"),
-        ("mismatched_keys", "has ill-shaped"),
-    ]:
-        if names := sorted(map(str, info[key])):
-            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-            raise ValueError(f"{source} {fault} weights: {', '.join(names[:4])}{more}. They do not fit its config.")
-
-
-class ExactLoading:
-    @classmethod
-    def from_pretrained(cls, source: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        kwargs["ignore_mismatched_sizes"] = True  # reported below, by name
-        model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
-        require_exact_weights(source, info)
-        return (model, info) if output_loading_info else model
 
 
 class MergerVLModel(ExactLoading, Qwen3VLModel):

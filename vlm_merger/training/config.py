@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Discriminator,
     Field,
     NonNegativeInt,
@@ -21,6 +20,7 @@ from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
 from vlm_merger.model.ttr import Kernel
 from vlm_merger.settings import Settings, Words, find_config, override, read_yaml, validate
+from vlm_merger.training.common_config import RunConfig, Schedule
 
 Part = Literal["mergers", "llm", "vision"]
 Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
@@ -63,68 +63,41 @@ class Balance(Settings):
     group: PositiveInt = 16
 
 
-class Recipe(Settings):
+class Recipe(Schedule):
     """The settings that decide the result. A run resumes only under the same ones."""
 
     train: Annotated[list[Part], Words, Field(min_length=1)] = ["mergers"]
     lora: Lora | None = None
-    epochs: PositiveFloat = 1
-    steps: PositiveInt | None = None
-    batch_size: PositiveInt = 128
-    lr: PositiveFloat = 1e-3
-    min_lr: float = Field(0, ge=0)
     part_lr: PartRates = PartRates()
-    warmup: float = Field(0.03, ge=0, le=1)
-    weight_decay: float = Field(0, ge=0)
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
-    max_grad_norm: float = Field(1, ge=0)
     max_length: PositiveInt = 16_384
     balance: Balance = Balance()
-    seed: int = Field(0, ge=0, lt=2**32)
-    dtype: Annotated[
-        Literal["bfloat16", "float32"],
-        BeforeValidator(lambda name: {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name)),
-    ] = "bfloat16"
 
     @model_validator(mode="after")
     def consistent(self) -> Self:
         if self.lora and "llm" not in self.train:
             raise ValueError("lora adapts the LM, so train must include llm")
-        if self.min_lr > self.lr:
-            raise ValueError(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})")
         if frozen := self.part_lr.model_dump(exclude_none=True).keys() - set(self.train):
             raise ValueError(f"part_lr sets a rate for {frozen.pop()}, which is not in train")
         return self
 
 
-class StageConfig(Recipe):
+class StageConfig(Recipe, RunConfig):
     model: PathOrAssembly
     data: str
-    out: str
     teacher: str | None = None
     media_root: str | None = None
     trust_remote_code: bool = False
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
-    zero: int = Field(1, ge=1, le=3)
-    deepspeed: str | None = None
-    pack_tokens: PositiveInt = 16_384
     checkpoint_layers: Annotated[Literal["auto", "all"], Tag("<word>")] | Annotated[NonNegativeInt, Tag("<number>")] = (
         "auto"
     )
     attention: Attention = "auto"
     ttr_kernel: Kernel = "fused"
-    workers: NonNegativeInt | None = None
     check_memory: bool = True
     feature_cache: FeatureCache | None = None
-
-    save_every: PositiveInt = 1000
-    keep: PositiveInt = 2
-    validate_every: PositiveInt | None = None
-    report_to: Annotated[list[Literal["tensorboard", "wandb"]], Words] = []
     max_skipped: NonNegativeInt = 100
-    max_bad_steps: NonNegativeInt = 0
 
     @property
     def can_cache(self) -> bool:

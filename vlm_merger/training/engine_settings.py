@@ -5,7 +5,7 @@ from typing import Any
 
 from vlm_merger.files import read_json
 from vlm_merger.settings import CONFIGS, merge
-from vlm_merger.training.config import StageConfig
+from vlm_merger.training.common_config import RunConfig
 
 # Trainer fills each "auto" from the stage's config.
 OURS = {
@@ -18,7 +18,7 @@ OURS = {
 }
 
 
-def deepspeed_settings(config: StageConfig) -> dict[str, Any]:
+def deepspeed_settings(config: RunConfig) -> dict[str, Any]:
     path = Path(config.deepspeed or CONFIGS / "deepspeed" / f"zero{config.zero}.json")
     settings = read_json(path)
     if (stage := settings.get("zero_optimization", {}).get("stage")) != config.zero:

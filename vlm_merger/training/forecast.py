@@ -1,12 +1,10 @@
 """What a run will need: for `train --dry-run`, and for the checks before step 1. These are estimates."""
 
-import shutil
 from collections import Counter
 from statistics import mean
 from typing import Any
 
 from vlm_merger.checkpoints.loading import merger_name
-from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import GIB, GPUS, MEMORY_ADVICE, find_gpu
 
@@ -66,19 +64,11 @@ def describe(found: dict[str, Any]) -> str:
 
 
 def disk_needed(job: Job) -> float:
-    """A new checkpoint is whole before an old one goes. The last one has no optimizer state."""
-    with_optimizer = (job.steps - 1) // job.config.save_every
-    return job.memory.checkpoint_bytes * min(job.config.keep + 1, with_optimizer + 1 / 3)
+    return job.disk_needed(job.memory.trainable)
 
 
 def require_room(job: Job, capacity: int) -> None:
-    stored = sum(size for checkpoint in complete_checkpoints(job.out) for size in checkpoint.info["files"].values())
-    free, needed = shutil.disk_usage(job.out).free, disk_needed(job) - stored
-    if needed > free:
-        raise ValueError(
-            f"The checkpoints need {needed / GIB:.2f} GiB more in {job.out}, and {free / GIB:.2f} GiB is free. "
-            "Free some space, lower keep, or choose another out."
-        )
+    job.require_disk(disk_needed(job))
     needed, _ = max(scale.needs(capacity) for scale in job.scales)
     if job.config.check_memory and needed > capacity:
         raise ValueError(

@@ -1,9 +1,7 @@
 """Everything about a stage that is known without loading weights."""
 
-import math
 from dataclasses import asdict, replace
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +12,16 @@ from vlm_merger.costs import Shapes
 from vlm_merger.data.plan import Plan, blind_cost
 from vlm_merger.data.store import Store, remember
 from vlm_merger.model.modeling import MergerVLForConditionalGeneration
+from vlm_merger.training.base_job import BaseJob, require_extra
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory
 from vlm_merger.training.parts import choose_trainable, trainable
-from vlm_merger.training.run_folder import loss_curve
 from vlm_merger.training.scale import Scale
 
 
-class Job:
+class Job(BaseJob):
+    config: StageConfig
+
     def __init__(self, config: StageConfig, model: str, ranks: int) -> None:
         self.config, self.ranks, self.out = config, ranks, Path(config.out)
         self.store = Store(config.data, "train", config.media_root)
@@ -34,7 +34,7 @@ class Job:
             return blind_cost(self.store[row].sample, resolution, config.max_length)
 
         self.plan = Plan(len(self.store), config.batch_size, config.seed, balance.window, balance.group, cost)
-        self.steps = config.steps or math.ceil(round(config.epochs * self.plan.steps_per_epoch, 6))
+        self.steps = config.step_count(self.plan.steps_per_epoch)
 
     @cached_property
     def held_out(self) -> Store:
@@ -89,12 +89,10 @@ class Job:
                 f"Most rows do not fit max_length={config.max_length}, {too_long[0]} among them. Raise it."
             )
         for extra in [*config.report_to, *{config.video.backend} - {"pyav"}]:
-            if not find_spec(extra):
-                raise ValueError(f"{extra} is not installed. In the checkout, run: pip install '.[{extra}]'")
+            require_extra(extra)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What a resumed run must share with the first."""
         recipe = self.config.model_dump(mode="json", include=set(Recipe.model_fields) - {"epochs"})
         return {
             "merger": merger_name(self.source.config),
@@ -106,15 +104,12 @@ class Job:
         }
 
     def checkpoint_info(self, step: int, folder: Path) -> dict[str, Any]:
-        """What a reader needs to make a whole model of the checkpoint in `folder`."""
         config, base = self.config, Path(self.source.base).expanduser()
         parts = [f"{part} (LoRA)" if part == "llm" and config.lora else part for part in config.train]
-        stage = {"trained": parts, "step": step, "steps": self.steps, "batch_size": config.batch_size, "lr": config.lr}
-        stage |= {"settings": self.identity, "losses": loss_curve(self.out)}
         place = remember(base, folder) if base.exists() else {"hub": self.source.base}
         return {
             "step": step,
             **{key: self.identity[key] for key in ("steps", "merger", "dtype", "lora", "resolution")},
             "base": place | {"fingerprint": self.source.fingerprint},
-            "history": [*self.source.history, stage],
+            "history": [*self.source.history, {"trained": parts} | self.history_entry(step)],
         }

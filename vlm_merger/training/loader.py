@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -11,7 +12,6 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import spread_step
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.training.packs import Pack
 from vlm_merger.training.scale import Scale
 
 
@@ -19,7 +19,7 @@ from vlm_merger.training.scale import Scale
 class Share:
     """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
 
-    packs: list[Pack] = field(default_factory=list)
+    packs: list[Any] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # rows that did not decode, with the reason
     rows: list[str] = field(default_factory=list)
     too_long: list[str] = field(default_factory=list)

@@ -7,6 +7,7 @@ from vlm_merger.training.config import StageConfig
 from vlm_merger.training.loss import CHUNK
 
 GIB = 2**30
+CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
 USABLE = 0.85  # of a device's memory; the rest goes to its runtime, communication and fragmentation
 MEMORY_ADVICE = (
     "Lower pack_tokens and max_length, or image.max_pixels and video.max_frames; "
@@ -93,4 +94,4 @@ class Memory:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 12 * self.trainable
+        return CHECKPOINT_BYTES * self.trainable

@@ -7,7 +7,7 @@ from statistics import mean
 from typing import Any
 
 from vlm_merger.terminal import log
-from vlm_merger.training.job import Job
+from vlm_merger.training.base_job import BaseJob
 from vlm_merger.training.run_folder import append_metrics, read_metrics
 
 SECONDS_BETWEEN_LINES = 5
@@ -16,7 +16,7 @@ SECONDS_BETWEEN_LINES = 5
 class Monitor:
     """Every rank keeps the counts, so that all stop together. Only the first one writes."""
 
-    def __init__(self, job: Job, writes: bool) -> None:
+    def __init__(self, job: BaseJob, writes: bool) -> None:
         self.job, self.writes = job, writes
         self.skipped: set[str] = set()
         self.counts: Counter[str] = Counter()
@@ -32,7 +32,7 @@ class Monitor:
         self.counts["steps were not finite"] += "not_finite" in metrics
 
     def skip_fault(self, skipped: list[str]) -> str | None:
-        limit = self.job.config.max_skipped
+        limit = getattr(self.job.config, "max_skipped", 0)  # only media can fail to decode
         if len(self.skipped | set(skipped)) <= limit:
             return None
         return (

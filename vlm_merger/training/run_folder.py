@@ -10,7 +10,7 @@ from typing import Any
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.runs import checkpoint_folders, complete_checkpoints
 from vlm_merger.files import atomic_file, read_json, read_versioned, write_json
-from vlm_merger.training.config import StageConfig
+from vlm_merger.training.common_config import RunConfig
 
 FORMAT_VERSION = 1
 
@@ -46,10 +46,15 @@ def model_in(out: Path, assembly: Assembly) -> None:
         assemble(assembly, base)
 
 
-def claim(out: Path, identity: dict[str, Any], config: StageConfig) -> None:
+def identity_of(out: Path) -> dict[str, Any]:
+    return read_versioned(out / "run.json", FORMAT_VERSION)["identity"]
+
+
+def claim(out: Path, identity: dict[str, Any], config: RunConfig) -> None:
     """Refuses another run's folder, and clears what a killed run left half done."""
     if (out / "run.json").exists():
-        require_same(out, read_versioned(out / "run.json", FORMAT_VERSION)["identity"], identity)
+        require_same(out, before := identity_of(out), identity)
+        identity = {key: identity[key] for key in [*before, *identity] if key in identity}  # its order names a W&B run
     elif checkpoint_folders(out) or any((out / name).exists() for name in ("config.json", "metrics.jsonl")):
         raise ValueError(f"{out} holds a model or another tool's run. Choose another out.")
     write_json(

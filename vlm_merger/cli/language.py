@@ -1,0 +1,69 @@
+"""The commands for language models with block-sparse attention."""
+
+import atexit
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option, Typer
+
+from vlm_merger.cli import options as shared
+from vlm_merger.cli.options import Dtype, Json, Model
+from vlm_merger.processes import die_with_launcher
+from vlm_merger.terminal import out as terminal
+
+app = Typer(help="Language models with block-sparse attention.", no_args_is_help=True)
+Config = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
+Overrides = Annotated[list[str] | None, Argument(help="key=value, such as attention.kind=mean.")]
+
+
+@app.command()
+def prepare(config: Config, overrides: Overrides = None) -> None:
+    """Only fetch and tokenise the text, which needs no GPU. The same command again resumes."""
+    from vlm_merger.language import corpus
+    from vlm_merger.language.recipe import load_config
+
+    corpus.prepare(settings := load_config(config, overrides or []))
+    folder = corpus.corpus_folder(settings)
+    terminal.print(f"{folder} holds {len(corpus.Corpus(folder)):,} tokens.")
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None) -> None:
+    """Train a model from scratch. The same command again resumes it."""
+    die_with_launcher()  # before the slow imports
+    from vlm_merger.language import train as training
+    from vlm_merger.language.recipe import load_config
+    from vlm_merger.training.ranks import leave
+
+    training.train(load_config(config, overrides or []))
+    atexit.register(leave)  # not after an error, where it could wait for the other ranks
+
+
+@app.command("eval")
+def evaluate(
+    run: Model,
+    out: Annotated[Path, Option("--out", help="The JSON file to write.")],
+    lengths: Annotated[str | None, Option(help="Such as 4096,8192. The default: 1, 2 and 4 × the trained.")] = None,
+    samples: Annotated[int, Option(min=1, help="For each task and length.")] = 100,
+    gap: Annotated[int, Option(min=0, help="The fewest tokens between a needle and the question.")] = 0,
+    essays: Annotated[str | None, Option(help="Text for the haystacks, in place of generated prose.")] = None,
+    seed: int = 0,
+    dtype: Dtype = None,
+    as_json: Json = False,
+) -> None:
+    """Score three single-needle tasks and a multi-key task, by length."""
+    from vlm_merger.files import require_writable, write_json
+    from vlm_merger.language import scoring
+    from vlm_merger.language.source import LanguageSource
+
+    parts = lengths.split(",") if lengths else []
+    if not all(part.strip().isdecimal() for part in parts):
+        raise BadParameter(f"expected numbers with commas between them, got {lengths!r}", param_hint="--lengths")
+    require_writable(out)
+    protocol = scoring.Protocol(tuple(map(int, parts)), samples, seed, gap, essays)
+    write_json(out, result := scoring.evaluate(LanguageSource(run), protocol, shared.torch_dtype(dtype)))
+    if as_json:
+        shared.print_json({key: value for key, value in result.items() if key != "rows"})
+    else:
+        terminal.print(scoring.render(result))
+        terminal.print(f"{scoring.verdict(result)} Wrote {out}.")

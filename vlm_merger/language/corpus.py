@@ -1,0 +1,112 @@
+"""Documents as one stream of tokens on disk. Each source file is tokenised once, into a part of its own."""
+
+import hashlib
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from vlm_merger.data.scan import digest, stamp
+from vlm_merger.files import atomic_file, atomic_folder, locked, read_json, read_versioned, write_json
+from vlm_merger.language.recipe import LMConfig
+from vlm_merger.language.texts import new_tokenizer, open_tokenizer, read_texts, text_files, vocabulary_fingerprint
+from vlm_merger.terminal import log, progress_bar
+
+FORMAT_VERSION = 1
+TOKEN = np.dtype("<u4")
+BATCH_CHARACTERS = 2**23
+
+
+def corpus_folder(config: LMConfig) -> Path:
+    """Runs on other text may share `prepared`."""
+    home = Path(config.prepared).expanduser() if config.prepared else Path(config.out) / "tokens"
+    return home / digest(config.data, config.column, config.tokenizer)[:12]
+
+
+def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
+    """Tokenises the files that are new or have changed, unless they hold more than `most_bytes`."""
+    folder, files = corpus_folder(config), text_files(config.data)
+    with locked(folder, wait=True):
+        parts = [(file, folder / f"{digest(file and file.resolve(), file and stamp(file))}.json") for file in files]
+        missing = [(file, note) for file, note in parts if not is_whole(note)]
+        if most_bytes is not None and sum(file.stat().st_size for file, _ in missing if file) > most_bytes:
+            raise ValueError("The other ranks cannot wait while so much text is tokenised. Run `lm prepare` first.")
+        if not (folder / "tokenizer").exists():
+            texts = chain.from_iterable(read_texts(file, config.column) for file in files)
+            with atomic_folder(folder / "tokenizer") as scratch:
+                (open_tokenizer(config.tokenizer) if config.tokenizer else new_tokenizer(texts)).save_pretrained(
+                    scratch
+                )
+        if missing:
+            log.print(f"Tokenising {len(missing):,} of {len(files):,} sources into {folder}.")
+            tokenizer = open_tokenizer(folder / "tokenizer")
+            with progress_bar() as progress, patch.dict(os.environ, TOKENIZERS_PARALLELISM="true"):
+                for file, note in progress.track(missing, description="Tokenising"):
+                    write_part(read_texts(file, config.column), tokenizer, note)
+        manifest = {"format_version": FORMAT_VERSION, "parts": [read_json(note) for _, note in parts]}
+        write_json(folder / "corpus.json", manifest)
+
+
+def is_whole(note: Path) -> bool:
+    found = stamp(note.with_suffix(".bin"))
+    return note.exists() and found is not None and found[0] == read_json(note)["tokens"] * TOKEN.itemsize
+
+
+def in_batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    batch, characters = [], 0
+    for item in texts:
+        batch.append(item)
+        if (characters := characters + len(item[0])) >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def write_part(texts: Iterable[tuple[str, bool]], tokenizer: Any, note: Path) -> None:
+    backend, content, count = tokenizer.backend_tokenizer, hashlib.sha256(), 0
+    backend.encode_special_tokens = True  # a document that spells one out is still only text
+    with atomic_file(path := note.with_suffix(".bin")) as scratch, scratch.open("wb") as file:
+        for batch in in_batches(texts):
+            encoded = backend.encode_batch_fast([text for text, _ in batch])
+            ids = (text.ids + [tokenizer.eos_token_id] * ends for text, (_, ends) in zip(encoded, batch, strict=True))
+            tokens = np.fromiter(chain.from_iterable(ids), TOKEN)
+            file.write(tokens.data)
+            content.update(tokens.data)
+            count += len(tokens)
+    write_json(note, {"file": path.name, "tokens": count, "content": content.hexdigest()[:24]})
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.parts = read_versioned(folder / "corpus.json", FORMAT_VERSION)["parts"]
+        self.starts = [0, *accumulate(part["tokens"] for part in self.parts)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return open_tokenizer(self.folder / "tokenizer")
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([part["content"] for part in self.parts], vocabulary_fingerprint(self.tokenizer))
+
+    def read(self, start: int, count: int) -> list[int]:
+        tokens: list[int] = []
+        while (wanted := count - len(tokens)) > 0:
+            at = start + len(tokens)
+            part = bisect_right(self.starts, at) - 1
+            path, offset = self.folder / self.parts[part]["file"], (at - self.starts[part]) * TOKEN.itemsize
+            found = np.fromfile(path, TOKEN, wanted, offset=offset)
+            if len(found) != min(wanted, self.starts[part + 1] - at):
+                raise ValueError(f"{path} has changed during the run. The same command mends it, and resumes.")
+            tokens += found.tolist()
+        return tokens

@@ -1,0 +1,88 @@
+"""Needle-in-a-haystack problems of an exact length in tokens. The four tasks follow RULER's; the wording is ours."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice, product
+from random import Random
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from vlm_merger.language.prose import ADJECTIVES, NOUNS
+
+
+class Task(NamedTuple):
+    in_text: bool = True  # or else in one sentence, repeated
+    uuid: bool = False  # or else seven digits
+    needles: int = 1
+
+
+TASKS = {"single_1": Task(in_text=False), "single_2": Task(), "single_3": Task(uuid=True), "multikey": Task(needles=4)}
+KEYS = [f"{adjective} {noun}" for adjective, noun in product(ADJECTIVES, NOUNS)]
+FILLER = " The tide comes in. The tide goes out."
+NEEDLE, QUESTION, ANSWER = " The code of {} is", "\nRecall: The code of {} is", " {}."
+
+
+class TooShort(ValueError):
+    pass
+
+
+class Question(NamedTuple):
+    text: str
+    reference: str
+    answer: slice  # its place in the problem's tokens
+    distance: int  # the tokens between the needle and the answer
+
+
+class Problem(NamedTuple):
+    tokens: list[int]
+    questions: list[Question]
+
+
+def draw_value(task: Task, rng: Random) -> str:
+    return str(UUID(int=rng.getrandbits(128), version=4) if task.uuid else rng.randrange(10**6, 10**7))
+
+
+def wording() -> Iterator[str]:
+    """For a new tokenizer to learn."""
+    return (FILLER + NEEDLE.format(key) + QUESTION.format(key) for key in KEYS)
+
+
+@dataclass
+class Needles:
+    tokenizer: Any
+
+    def __post_init__(self) -> None:
+        self.full_stops = {number for token, number in self.tokenizer.get_vocab().items() if token.endswith(".")}
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+    def problem(self, task: Task, text: list[int], length: int, rng: Random, asked: int = 1, gap: int = 0) -> Problem:
+        """A haystack from `text` with needles between its sentences, then `asked` of them, each with its answer.
+
+        At least `gap` tokens of haystack follow every needle.
+        """
+        keys = rng.sample(KEYS, task.needles)
+        values = {key: draw_value(task, rng) for key in keys}
+        answers = {key: self.encode(ANSWER.format(values[key])) for key in keys}
+        needles = {key: self.encode(NEEDLE.format(key)) + answers[key] for key in keys}
+        prompts = {key: self.encode(QUESTION.format(key)) for key in rng.sample(keys, min(asked, len(keys)))}
+        needed = sum(map(len, [*needles.values(), *prompts.values(), *map(answers.__getitem__, prompts)]))
+        if needed + gap > length:
+            raise TooShort(f"{length} tokens are too few: the needles and questions take {needed}, the gap {gap}.")
+
+        haystack = list(islice(cycle(text if task.in_text else self.encode(FILLER)), length - needed))
+        stops = [0, *(at + 1 for at, token in enumerate(haystack[: len(haystack) - gap]) if token in self.full_stops)]
+        tokens, ends, start = [], {}, 0
+        for key, stop in zip(keys, sorted(rng.choices(stops, k=len(keys))), strict=True):
+            tokens += haystack[start:stop] + needles[key]
+            ends[key], start = len(tokens), stop
+        tokens += haystack[start:]
+
+        questions = []
+        for key, prompt in prompts.items():
+            tokens += prompt
+            place = slice(len(tokens), len(tokens) + len(answers[key]))
+            questions.append(Question(QUESTION.format(key).strip(), values[key], place, len(tokens) - ends[key]))
+            tokens += answers[key]
+        return Problem(tokens, questions)

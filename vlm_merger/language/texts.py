@@ -1,0 +1,117 @@
+"""Users' documents, and the tokenizer that reads them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from vlm_merger.data.containers import PREFERENCE, find_files, read_rows
+from vlm_merger.data.sample import BadRow
+from vlm_merger.data.scan import digest
+from vlm_merger.data.store import row_name
+from vlm_merger.language import needles
+from vlm_merger.language.prose import essays
+
+GENERATED, GENERATED_ESSAYS = "generated", 2000  # as a source, it names our filler prose
+KINDS = [*PREFERENCE, (".txt",)]
+PIECE = 2**20  # characters of a text file that are read at a time
+END, VOCABULARY, LEARNED_CHARACTERS = "<|endoftext|>", 4096, 2**24  # of a new tokenizer
+
+
+def text_files(sources: Sequence[str]) -> list[Path | None]:
+    """None stands for the generated prose."""
+    found = ([(None, None)] if source == GENERATED else find_files(source, Path(), KINDS) for source in sources)
+    return [file for files in found for file, _ in files]
+
+
+def read_texts(file: Path | None, column: str) -> Iterator[tuple[str, bool]]:
+    """Texts, each with whether it ends its document. A .txt file is one document, and so is a row of any other."""
+    if file is None:
+        yield from ((essay, True) for essay in essays(GENERATED_ESSAYS, "training"))
+    elif file.suffix.lower() == ".txt":
+        yield from read_plain(file)
+    else:
+        for number, (line, row) in enumerate(read_rows(file), start=1):
+            try:
+                text = text_of(row, column)
+            except BadRow as fault:
+                raise ValueError(f"{row_name(file, number, line)}: {fault}") from None
+            if text.strip():
+                yield text, True
+
+
+def read_plain(file: Path) -> Iterator[tuple[str, bool]]:
+    with file.open(encoding="utf-8-sig", errors="surrogateescape") as opened:
+        lines, text = 0, opened.read(PIECE) + opened.readline(PIECE)
+        while text:
+            if (at := first_fault(text)) is not None:
+                line = lines + text.count("\n", 0, at) + 1
+                raise ValueError(f"{file}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+            following = opened.read(PIECE) + opened.readline(PIECE)
+            yield text, not following
+            lines, text = lines + text.count("\n"), following
+
+
+def first_fault(text: str) -> int | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def text_of(row: Any, column: str) -> str:
+    if isinstance(row, BadRow):
+        raise row
+    if not isinstance(row, dict) or column not in row:
+        has = ", ".join(map(str, row)) if isinstance(row, dict) else "no columns"
+        raise BadRow(f"no {column!r}", f"it has {has}. Set column to the one that holds the text.")
+    if not isinstance(text := "" if row[column] is None else row[column], str):
+        raise BadRow(f"{column!r} is not text", repr(text))
+    if first_fault(text) is not None:
+        raise BadRow("this is not UTF-8 text")
+    return text
+
+
+def leading(texts: Iterable[tuple[str, bool]], characters: int) -> Iterator[str]:
+    for text, _ in texts:
+        yield text[:characters]
+        if (characters := characters - len(text)) <= 0:
+            return
+
+
+def new_tokenizer(texts: Iterable[tuple[str, bool]]) -> Any:
+    """A small byte-level BPE, in which each digit is a token."""
+    trained = Tokenizer(models.BPE())
+    digits, words = pre_tokenizers.Split(Regex(r"\p{N}"), "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trained.pre_tokenizer, trained.decoder = pre_tokenizers.Sequence([digits, words]), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=[END], initial_alphabet=words.alphabet(), show_progress=False
+    )
+    trained.train_from_iterator(chain(leading(texts, LEARNED_CHARACTERS), needles.wording()), trainer)
+    return plain_tokenizer(trained, END)
+
+
+def open_tokenizer(source: str | Path) -> Any:
+    try:
+        given = PreTrainedTokenizerFast.from_pretrained(Path(source).expanduser() if "~" in str(source) else source)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{source} is not a folder or a hub id with a tokenizer.json: {error}") from None
+    if given.eos_token is None:
+        raise ValueError(f"The tokenizer of {source} names no eos_token, which must stand between the documents.")
+    return plain_tokenizer(given.backend_tokenizer, given.eos_token)
+
+
+def vocabulary_fingerprint(tokenizer: Any) -> str:
+    return digest(sorted(tokenizer.get_vocab().items()))
+
+
+def plain_tokenizer(backend: Tokenizer, end: str) -> Any:
+    """It adds no token of its own to a text, as in training."""
+    backend.post_processor = None
+    backend.no_truncation()
+    backend.no_padding()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, pad_token=end, padding_side="left")

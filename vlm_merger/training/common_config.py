@@ -1,0 +1,51 @@
+"""The settings that every kind of training has. docs/training.md describes each key."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from vlm_merger.settings import Settings, Words
+
+
+class Schedule(Settings):
+    """These decide the result. A run resumes only under the same ones."""
+
+    epochs: PositiveFloat = 1
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt = 128
+    lr: PositiveFloat = 1e-3
+    min_lr: float = Field(0, ge=0)
+    warmup: float = Field(0.03, ge=0, le=1)
+    weight_decay: float = Field(0, ge=0)
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.95)
+    max_grad_norm: float = Field(1, ge=0)
+    seed: int = Field(0, ge=0, lt=2**32)
+    dtype: Annotated[
+        Literal["bfloat16", "float32"],
+        BeforeValidator(lambda name: {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name)),
+    ] = "bfloat16"
+
+    @model_validator(mode="after")
+    def descending(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})")
+        return self
+
+    def step_count(self, steps_per_epoch: int) -> int:
+        return self.steps or math.ceil(round(self.epochs * steps_per_epoch, 6))
+
+
+class RunConfig(Schedule):
+    """The keys that this adds may change between starts."""
+
+    out: str
+    zero: int = Field(1, ge=1, le=3)
+    deepspeed: str | None = None
+    pack_tokens: PositiveInt = 16_384
+    workers: NonNegativeInt | None = None
+    save_every: PositiveInt = 1000
+    keep: PositiveInt = 2
+    validate_every: PositiveInt | None = None
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], Words] = []
+    max_bad_steps: NonNegativeInt = 0
