@@ -21,6 +21,7 @@ from vlm_merger.data.store import Store
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "samples"
+OLDEST = Path(sys.prefix) / "oldest-transformers"  # `make test` installs it
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the real sample files are not here")
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -39,6 +40,17 @@ def run(*command, check=True, timeout=600, cwd=None, **variables):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def run_on_two_ranks(folder, config, plans, copies):
+    """`plans` are overrides by name. A run that `copies` names starts from that checkpoint."""
+    runs = [{"settings": settings, "copy": copies.get(name)} for name, settings in plans.items()]
+    (folder / "runs.json").write_text(json.dumps(runs, default=str))
+    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    script = ROOT / "tests/training/many_runs.py", config, folder / "runs.json"
+    run(
+        sys.executable, "-m", "torch.distributed.run", *loopback, "--nproc-per-node=2", *script, CUDA_VISIBLE_DEVICES=""
+    )
 
 
 def noise(width=96, height=64, seed=0):

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.video_utils import load_video
 
-from tests.helpers import ROOT, cli, noise, run, write_clip
+from tests.helpers import OLDEST, ROOT, cli, noise, run, write_clip
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
@@ -24,8 +24,6 @@ from vlm_merger.training.config import load_config
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.packs import pack
 from vlm_merger.training.train import train
-
-OLDEST = Path(sys.prefix) / "oldest-transformers"  # `make test` installs it
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,13 @@ from pathlib import Path
 
 import deepspeed
 
-from vlm_merger.training.config import load_config
-from vlm_merger.training.train import train
+name, listed = sys.argv[1:]
+if name.startswith("lm/"):
+    from vlm_merger.language.recipe import load_config
+    from vlm_merger.language.train import train
+else:
+    from vlm_merger.training.config import load_config
+    from vlm_merger.training.train import train
 
 step, steps = deepspeed.DeepSpeedEngine.step, []
 
@@ -21,9 +26,9 @@ def noting_step(engine):
 
 deepspeed.DeepSpeedEngine.step = noting_step
 first = os.environ["RANK"] == "0"
-for run in json.loads(Path(sys.argv[1]).read_text()):
-    config = load_config("stage2", run["settings"])
-    if first and "copy" in run:  # as that run would be, had it been killed after this checkpoint
+for run in json.loads(Path(listed).read_text()):
+    config = load_config(name, run["settings"])
+    if first and run["copy"]:  # as that run would be, had it been killed after this checkpoint
         shutil.copytree(Path(run["copy"]).parent, config.out, ignore=shutil.ignore_patterns("checkpoint-*"))
         shutil.copytree(run["copy"], Path(config.out) / Path(run["copy"]).name)
     steps.clear()

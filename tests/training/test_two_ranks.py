@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import chat, cli, encode, metrics, picture_bytes, prepared, run, write_rows
+from tests.helpers import chat, cli, encode, metrics, picture_bytes, prepared, run_on_two_ranks, write_rows
 from tests.training.reference import load_plain, mean_loss, train_plainly
 from tests.training.test_train import assert_same_run, poisoned, weights
 from vlm_merger.checkpoints.loading import ModelSource
@@ -82,25 +80,7 @@ def runs(settings, media, mixed, model, elastic, teacher, tmp_path_factory):
     copies = {f"resumed-{zero}": f"bf16-{zero}/checkpoint-{zero + 1}" for zero in ZERO} | {
         "lora-resumed": "lora/checkpoint-1"
     }
-    listed = [
-        {"settings": s} | ({"copy": str(folder / copies[name])} if name in copies else {}) for name, s in plans.items()
-    ]
-    (folder / "runs.json").write_text(json.dumps(listed))
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    run(
-        sys.executable,
-        *launcher,
-        "--nproc-per-node=2",
-        Path(__file__).with_name("many_runs.py"),
-        folder / "runs.json",
-        CUDA_VISIBLE_DEVICES="",
-    )
+    run_on_two_ranks(folder, "stage2", plans, {name: folder / copy for name, copy in copies.items()})
     return folder, plans
 
 

@@ -22,9 +22,10 @@ class MemoryLayer(DynamicLayer):
     def of(cls, cache: Any, number: int, batch: int, groups: int) -> "MemoryLayer":
         """Takes the place of the empty layer that `generate` made."""
         cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), number + 1))
-        if not isinstance(layer := cache.layers[number], cls):
-            if type(layer) is not DynamicLayer or layer.get_seq_length():
-                raise ValueError("This model keeps block summaries, so it needs the default cache, empty at first.")
+        layer = cache.layers[number]
+        if not isinstance(layer, cls) and (type(layer) is not DynamicLayer or layer.get_seq_length()):
+            raise ValueError("This model keeps block summaries, so it needs the default cache, empty at first.")
+        if not layer.get_seq_length():
             layer = cache.layers[number] = cls(batch, groups)
         return layer
 

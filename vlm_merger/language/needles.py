@@ -55,7 +55,7 @@ class Needles:
         self.full_stops = {number for token, number in self.tokenizer.get_vocab().items() if token.endswith(".")}
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        return self.tokenizer.backend_tokenizer.encode(text).ids
 
     def problem(self, task: Task, text: list[int], length: int, rng: Random, asked: int = 1, gap: int = 0) -> Problem:
         """A haystack from `text` with needles between its sentences, then `asked` of them, each with its answer.

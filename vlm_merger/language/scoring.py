@@ -1,5 +1,6 @@
 """A language model's score on the needle tasks, by length."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -12,6 +13,7 @@ import torch
 from rich.table import Table
 
 from vlm_merger.data.scan import digest
+from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.needles import TASKS, Needles, Problem
 from vlm_merger.language.prose import essays
 from vlm_merger.language.source import LanguageSource
@@ -40,7 +42,7 @@ def haystack_text(needles: Needles, source: str | None) -> list[int]:
     texts = chain.from_iterable(read_texts(file, "text") for file in text_files([source]))
     if not (text := "\n".join(leading(texts, HAYSTACK_CHARACTERS))).strip():
         raise ValueError(f"{source} holds no text.")
-    return needles.encode(text)
+    return needles.tokenizer.encode(text, split_special_tokens=True)
 
 
 def problems(needles: Needles, text: list[int], task: str, length: int, protocol: Protocol) -> Iterator[Problem]:
@@ -93,7 +95,6 @@ def evaluate(source: LanguageSource, protocol: Protocol, dtype: torch.dtype | No
                     | {"question": question.text, "reference": question.reference, "distance": question.distance}
                     | {"answer": answer, "found": float(question.reference in answer.lower())}
                 )
-    reach = source.config.num_hidden_layers * (spec.window + spec.block - 2)
     return {
         "format_version": FORMAT_VERSION,
         "model": source.name,
@@ -103,13 +104,19 @@ def evaluate(source: LanguageSource, protocol: Protocol, dtype: torch.dtype | No
         "dtype": str(model.dtype).removeprefix("torch."),
         "data_fingerprint": digest(text),
         "settings": asdict(protocol),
-        **summarise(rows, reach),
+        **summarise(rows, reach_of(source.config)),
         "rows": rows,
     }
 
 
+def reach_of(config: SparseLMConfig) -> int:
+    """How far back the windows of all layers together can see. A window starts where a block does."""
+    spec = config.attention_spec()
+    further = math.ceil((spec.window - 1) / spec.block) * spec.block
+    return spec.window + spec.block - 2 + (config.num_hidden_layers - 1) * further
+
+
 def summarise(rows: list[dict[str, Any]], reach: int) -> dict[str, Any]:
-    """`reach` is how far back the windows of all layers together can see."""
     cells: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         cells[row["task"]][str(row["length"])].append(row["found"])

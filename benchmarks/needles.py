@@ -1,0 +1,56 @@
+"""Every kind of attention on lm/cpu: the same search for its learning rate, then its seeds, scores and a report.
+
+Usage: python -m benchmarks.needles OUT [key=value ...]. It takes one core a run, and the same command resumes.
+"""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+from statistics import mean
+
+from benchmarks.common import CLI, measured
+from vlm_merger.cli.comparing import show
+from vlm_merger.comparison.report import compare
+from vlm_merger.files import read_json, write_json
+from vlm_merger.language.spec import KINDS
+from vlm_merger.processes import available_cores
+from vlm_merger.training.run_folder import read_metrics
+
+RATES, TRIAL_STEPS, TRIAL_SEED = (2.5e-3, 5e-3, 1e-2), 800, 100
+SEEDS = dict.fromkeys(KINDS, (0,)) | dict.fromkeys(["attention", "ttr"], (0, 1, 2))
+GAP = 96
+
+
+def command(*arguments: object) -> None:
+    seconds, _ = measured(*CLI, "lm", *arguments, OMP_NUM_THREADS=1)
+    print(f"{seconds:4.0f} s  lm", *arguments, flush=True)
+
+
+def main(out: Path, overrides: list[str]) -> None:
+    def train(run: Path, kind: str, rate: float, *more: str) -> None:
+        settings = f"out={run}", f"prepared={out / 'tokens'}", f"attention.kind={kind}", f"lr={rate}"
+        command("train", "lm/cpu", *overrides, *settings, f"min_lr={rate / 20}", *more)
+
+    def trial(kind: str, rate: float) -> float:
+        train(run := out / "search" / f"{kind}-{rate:g}", kind, rate, f"steps={TRIAL_STEPS}", f"seed={TRIAL_SEED}")
+        return mean(line["loss"] for line in read_metrics(run)[-TRIAL_STEPS // 10 :])
+
+    def finish(kind: str, seed: int) -> str:
+        best, run = min(RATES, key=lambda rate: losses[kind, rate]), out / f"{kind}-{seed}"
+        train(run, kind, best, f"seed={seed}")
+        if not (result := run / "eval.json").exists():
+            command("eval", run, "--out", result, "--gap", GAP)
+        search = [{"lr": rate, "loss": losses[kind, rate], "chosen": rate == best} for rate in RATES]
+        write_json(result, read_json(result) | {"search": search})
+        return str(result)
+
+    with ThreadPoolExecutor(available_cores()) as pool:
+        trials, runs = list(product(KINDS, RATES)), [(kind, seed) for kind in KINDS for seed in SEEDS[kind]]
+        losses = dict(zip(trials, pool.map(lambda pair: trial(*pair), trials), strict=True))
+        results = list(pool.map(lambda pair: finish(*pair), runs))
+    show(compare(results, out, paper=True), out)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
