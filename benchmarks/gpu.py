@@ -1,6 +1,7 @@
-"""Everything that needs a GPU, with no network: the GPU tests, the operator, and both stages at the 4B shapes.
+"""Everything that needs a GPU, with no network: the GPU tests, the operator, both stages at the 4B shapes, and
+sparse attention at the 345M shapes.
 
-Without a GPU it rehearses the two stages on a small model.
+Without a GPU it rehearses the training on small models.
 """
 
 import subprocess
@@ -13,7 +14,7 @@ from statistics import mean
 
 import torch
 
-from benchmarks import operator_speed
+from benchmarks import operator_speed, sparse_attention
 from benchmarks.common import DEVICE, best_times, measured, scaled_4b, scratch, table, write_mix, write_stock
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.training.loss import HeadLoss
@@ -54,13 +55,25 @@ def stages(folder: Path) -> None:
         settings += (f"dtype={fast_dtype()}",)
         caps = "image.max_pixels=2000000", "video.max_frame_pixels=786432", f"batch_size={per_rank * max(GPUS, 1)}"
         measured(ROOT / "train/launch.sh", stage, *settings, *caps, PYTHON=sys.executable)
-        lines = read_metrics(folder / stage)[WARM_UP:]
-        keys = "tokens_per_second", "tflops", "mfu", "data_wait", "recomputed_layers", "peak_memory_gib"
-        rows.append(
-            {"stage": stage}
-            | {key: f"{mean(line[key] for line in lines):.3g}" for key in keys if lines[0][key] is not None}
-        )
+        rows.append({"stage": stage} | speeds(folder / stage))
     table(rows)
+
+
+def language_models(folder: Path) -> None:
+    """On generated prose, so with a small vocabulary."""
+    rows, config = [], "lm/345m" if GPUS else "lm/tiny"
+    for kind in sparse_attention.KINDS:
+        settings = f"attention.kind={kind}", f"out={folder / kind}", f"steps={STEPS}", f"batch_size={2 * max(GPUS, 1)}"
+        offline = "data=generated", "tokenizer=null", f"prepared={folder / 'tokens'}"
+        measured(ROOT / "train/launch.sh", "lm", config, *settings, *offline, PYTHON=sys.executable)
+        rows.append({config: kind} | speeds(folder / kind))
+    table(rows)
+
+
+def speeds(run: Path) -> dict[str, str]:
+    lines = read_metrics(run)[WARM_UP:]
+    keys = "tokens_per_second", "tflops", "mfu", "data_wait", "recomputed_layers", "peak_memory_gib"
+    return {key: f"{mean(line[key] for line in lines):.3g}" for key in keys if lines[0].get(key) is not None}
 
 
 def main() -> None:
@@ -69,12 +82,14 @@ def main() -> None:
         print(f"{GPUS} × {torch.cuda.get_device_name()}, torch {torch.__version__}")
         failed = bool(subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu"], cwd=ROOT).returncode)
         operator_speed.main()
+        sparse_attention.main()
         if find_spec("liger_kernel"):
             losses()
     else:
         print("There is no GPU: this is a rehearsal, and its figures say nothing about one.")
     with scratch() as folder:
         stages(folder)
+        language_models(folder)
     print(f"{time.monotonic() - began:.0f} seconds")
     sys.exit("Some GPU tests failed." if failed else 0)
 

@@ -3,13 +3,16 @@
 Usage: python -m benchmarks.needles OUT [key=value ...]. It takes one core a run, and the same command resumes.
 """
 
+import os
+import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.common import CLI, measured
+from benchmarks.common import CLI
 from vlm_merger.cli.comparing import show
 from vlm_merger.comparison.report import compare
 from vlm_merger.files import read_json, write_json
@@ -23,8 +26,11 @@ GAP = 96
 
 
 def command(*arguments: object) -> None:
-    seconds, _ = measured(*CLI, "lm", *arguments, OMP_NUM_THREADS=1)
-    print(f"{seconds:4.0f} s  lm", *arguments, flush=True)
+    began, environment = time.monotonic(), os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run([*CLI, "lm", *map(str, arguments)], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    print(f"{time.monotonic() - began:4.0f} s  lm", *arguments, flush=True)
 
 
 def main(out: Path, overrides: list[str]) -> None:

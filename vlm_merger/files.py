@@ -1,6 +1,7 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and fingerprints that tell whether they changed."""
 
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -91,3 +92,15 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if stored["format_version"] > newest:
         raise ValueError(f"{path} has format {stored['format_version']}. Upgrade vlm-merger to open it.")
     return stored
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:24]
+
+
+def stamp(path: str | Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

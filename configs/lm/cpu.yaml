@@ -10,7 +10,7 @@ ramp: {start: 48, share: 0.8}
 
 length: 256
 batch_size: 8
-steps: 6000
+steps: 4500
 lr: 5.0e-3
 min_lr: 2.5e-4
 warmup: 0.01

@@ -1,20 +1,23 @@
 """`lm train`, against plain PyTorch and against itself when broken off."""
 
 import json
+import re
 import shutil
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import cli, metrics, run_on_two_ranks
+from tests.helpers import ROOT, cli, metrics, run, run_on_two_ranks
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.language.job import LMJob
 from vlm_merger.language.modeling import SparseLMForCausalLM
-from vlm_merger.language.recipe import load_config
+from vlm_merger.language.recipe import LMConfig, load_config
 from vlm_merger.language.sequences import TextSteps
 from vlm_merger.language.source import LanguageSource
 from vlm_merger.language.train import train
+from vlm_merger.settings import all_keys
 from vlm_merger.training.parts import lr_factor
 
 
@@ -135,3 +138,15 @@ def test_each_kind_of_model_is_sent_to_its_own_commands(lm_run, model, tmp_path)
     shutil.copytree(lm_run / "checkpoint-5", tmp_path / "checkpoint-5")
     with pytest.raises(ValueError, match="needs its own run's tokenizer"):
         cli("export", tmp_path / "checkpoint-5", "--out", tmp_path / "export")
+
+
+def test_the_docs_name_every_key():
+    docs = (ROOT / "docs/language.md").read_text()
+    named, keys = set(re.findall(r"`([\w.]+)`", docs)), all_keys(LMConfig)
+    assert [key for key in keys if key not in named and not any(other.startswith(f"{key}.") for other in keys)] == []
+
+
+def test_vision_commands_import_nothing_of_it():
+    modules = "cli.main", "training.train", "training.trainer", "checkpoints.export", "comparison.report", "demo"
+    code = f"import sys, {', '.join(f'vlm_merger.{name}' for name in modules)}; print(*sys.modules)"
+    assert "vlm_merger.language" not in run(sys.executable, "-c", code).stdout

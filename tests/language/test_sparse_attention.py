@@ -1,6 +1,7 @@
 """The block-sparse layer: its fast path against the dense reference, and the invariants of the method."""
 
 import math
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -76,6 +77,19 @@ def test_the_fast_path_gives_the_references_values_and_gradients(kind, changes, 
     expected = layer(x)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(y, [x, *layer.parameters()], upstream) for y in (found, expected)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("kind", ["full", "attention", "ttr_conv"])
+def test_the_devices_own_kernels_agree_with_float64(kind, dtype, error, device):
+    """Every block is read, since rounding may change which of two is chosen."""
+    layer, x = layer_of(kind=kind, top_k=99, head_width=64).to(dtype), tokens().to(dtype).requires_grad_()
+    found, memory = deepcopy(layer).to(device), Memory()
+    y = torch.cat([found(part, memory) for part in x.to(device).split([30, 14, 1], dim=1)], dim=1).cpu()
+    exact = layer.double()(x.double())
+    gradients = [torch.autograd.grad(output.square().sum(), x)[0] for output in (y, exact)]
+    assert y.dtype == dtype and all((a - b).norm() < error * b.norm() for a, b in [(y, exact), gradients])
 
 
 def test_a_token_by_hand():
@@ -226,12 +240,6 @@ def test_slow_frequencies_do_not_turn(width, turning):
     x = torch.ones(1, 1, width)
     omega = frequencies(AttentionSpec(head_width=width), x.bfloat16())
     assert omega.dtype == torch.float32 and (rotate(x, torch.tensor([1000]), omega) != x).sum() == 2 * turning
-
-
-def test_bf16_stays_close_to_float32():
-    layer, x = layer_of(top_k=99).bfloat16(), tokens().bfloat16()
-    found, exact = layer(x), layer.float()(x.float())
-    assert found.dtype == torch.bfloat16 and (found - exact).norm() < 0.03 * exact.norm()
 
 
 def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):

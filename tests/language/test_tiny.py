@@ -73,8 +73,8 @@ def test_the_evaluation_harness_finds_our_answers_and_likelihoods(tiny, asked):
     run(
         sys.executable, "-m", "lm_eval", "--model", "hf", "--device", "cpu", "--batch_size", 2,
         "--model_args", f"pretrained={tiny / 'export'},trust_remote_code=True",
-        "--tasks", f"{tiny}/tasks/written.yaml,{tiny}/tasks/likely.yaml", "--log_samples", "--output_path", tiny / "out",
-        HF_HOME=tiny / "home",
+        "--tasks", f"{tiny}/tasks/written.yaml,{tiny}/tasks/likely.yaml", "--log_samples",
+        "--output_path", tiny / "out", HF_HOME=tiny / "home",
     )  # fmt: skip
 
     def responses(task):

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -9,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from vlm_merger.files import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
+# A config could name a kernel on the hub, which is remote code, or a pickle.
+UNSAFE_KEYS = ("attn_implementation", "_attn_implementation", "transformers_weights", "auto_map")
 
 
 def model_folder(source: str | Path, weights: bool = True) -> Path:
@@ -31,6 +34,13 @@ def model_folder(source: str | Path, weights: bool = True) -> Path:
             if not name.endswith(".safetensors") or not (folder / name).is_file():
                 raise ValueError(f"{index} names {name}, which is missing or is not a safetensors file.")
     return folder
+
+
+def add_card(folder: Path, card: str) -> None:
+    """Also opens the weights to whoever may read the card: safetensors makes them private to the user."""
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "README.md", file)
 
 
 def weights_fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 
 from vlm_merger.checkpoints import authors, custom
-from vlm_merger.checkpoints.hub import model_folder, weights_fingerprint
+from vlm_merger.checkpoints.hub import UNSAFE_KEYS, model_folder, weights_fingerprint
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.checkpoints.preprocessing import Pixels, Preprocessing, load_tokenizer, read_pixels
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history
@@ -45,8 +45,7 @@ def read_config(folder: Path) -> MergerVLConfig:
     if kind == "qwen3_vl":
         content["merger"] = authors.merger_of(content["vision_config"])
     for part in (content, content["vision_config"], content["text_config"]):
-        # The first could name a kernel on the hub, which is remote code; the second, a pickle.
-        for key in ("attn_implementation", "_attn_implementation", "transformers_weights", "auto_map"):
+        for key in UNSAFE_KEYS:
             part.pop(key, None)
     content["vision_config"].pop("model_type", None)
     content.setdefault("tie_word_embeddings", content["text_config"].get("tie_word_embeddings", False))

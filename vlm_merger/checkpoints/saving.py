@@ -10,6 +10,7 @@ from transformers import GenerationConfig, Qwen3VLConfig
 import vlm_merger.model
 from vlm_merger.checkpoints import authors, custom
 from vlm_merger.checkpoints.card import model_card
+from vlm_merger.checkpoints.hub import add_card
 from vlm_merger.checkpoints.preprocessing import Preprocessing
 from vlm_merger.checkpoints.runs import write_history
 from vlm_merger.data import chat
@@ -67,10 +68,7 @@ def save_model(
         tokenizer = preprocessing.tokenizer
         end = tokenizer.convert_tokens_to_ids(chat.TURN_END)
         GenerationConfig(eos_token_id=end, pad_token_id=tokenizer.pad_token_id).save_pretrained(folder)
-        card = model_card(model, preprocessing.pixels.resolution, history, remote_code, layout == "authors")
-        (folder / "README.md").write_text(card, encoding="utf-8")
-        for file in folder.glob("*.safetensors"):  # safetensors makes them private to the user
-            shutil.copymode(folder / "README.md", file)
+        add_card(folder, model_card(model, preprocessing.pixels.resolution, history, remote_code, layout == "authors"))
 
 
 def write_code(folder: Path, kind: str) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """Turns an annotation file into parts: Arrow files of checked rows. A part whose inputs are unchanged is kept."""
 
-import hashlib
 import json
-import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
@@ -21,6 +19,7 @@ from vlm_merger.data.media import Reader, blaming
 from vlm_merger.data.places import Roots
 from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
+from vlm_merger.files import digest, stamp
 
 PART_ROWS = 4096
 PART_BYTES = 32 * 2**20  # of embedded pictures, which travel to the worker
@@ -34,18 +33,6 @@ class Pending:
     line: int | None
     sample: Sample | BadRow
     untagged: bool = False
-
-
-def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:24]
-
-
-def stamp(path: str | Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
 
 
 def media_stamp(roots: Roots, watched: list[dict[str, Any]]) -> str:

@@ -17,6 +17,7 @@ from vlm_merger.model.ridge import solve_dtype
 
 SPAN = 1024  # queries that are sorted together, and recomputed together in the backward pass
 STRIP = 128  # queries whose windows are one product
+GPU_STRIP = 512  # there, more launches would cost more than a longer strip's masked products
 TILE = 32  # the most readers of a block in one attention
 CPU_PIECE = 2**19  # elements of the queries that are gathered at a time
 
@@ -45,7 +46,7 @@ def attend(q: Tensor, r: Tensor, memory: Memory, spec: AttentionSpec) -> Tensor:
 
 def attend_span(q: Tensor, r: Tensor, start: int, past: Past, spec: AttentionSpec) -> Tensor:
     blocks = spec.far_blocks(start + q.shape[1] - 1) if spec.retrieves and spec.top_k else 0
-    size = min(STRIP, 4 * spec.window)
+    size = min(STRIP if q.device.type == "cpu" else GPU_STRIP, 4 * spec.window)
     strips = zip(q.split(size, 1), r.split(size, 1), range(start, start + q.shape[1], size), strict=True)
     parts = zip(*(attend_strip(*strip, past, blocks, spec) for strip in strips), strict=True)
     output, chosen, shares = (torch.cat(part, dim=1) for part in parts)

@@ -12,8 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from vlm_merger.data.scan import digest, stamp
-from vlm_merger.files import atomic_file, atomic_folder, locked, read_json, read_versioned, write_json
+from vlm_merger.files import atomic_file, atomic_folder, digest, locked, read_json, read_versioned, stamp, write_json
 from vlm_merger.language.recipe import LMConfig
 from vlm_merger.language.texts import new_tokenizer, open_tokenizer, read_texts, text_files, vocabulary_fingerprint
 from vlm_merger.terminal import log, progress_bar

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from vlm_merger.data.scan import digest
+from vlm_merger.files import digest
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.needles import TASKS, Needles, Problem
 from vlm_merger.language.prose import essays

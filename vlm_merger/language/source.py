@@ -1,7 +1,6 @@
 """Opens a language model's run, checkpoint or export, and writes exports. No remote code is needed."""
 
 import re
-import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from jinja2 import Template
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from vlm_merger.checkpoints.hub import model_folder
+from vlm_merger.checkpoints.hub import UNSAFE_KEYS, add_card, model_folder
 from vlm_merger.checkpoints.runs import LANGUAGE_MODEL, Checkpoint, find_checkpoint, read_history, write_history
 from vlm_merger.files import atomic_folder, read_json, require_empty
 from vlm_merger.language.configuration import SparseLMConfig
@@ -50,9 +49,7 @@ class LanguageSource:
         content = checkpoint.info.get(LANGUAGE_MODEL, {}) if checkpoint else read_json(self.folder / "config.json")
         if content.get("model_type") != SparseLMConfig.model_type:
             raise ValueError(f"{self.name} is not a model of `vlm-merger lm train`.")
-        # The first could name a kernel on the hub, which is remote code; the second, a pickle.
-        dropped = "attn_implementation", "_attn_implementation", "transformers_weights", "auto_map", "model_type"
-        return SparseLMConfig(**{key: value for key, value in content.items() if key not in dropped})
+        return SparseLMConfig(**{key: value for key, value in content.items() if key not in UNSAFE_KEYS})
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -100,6 +97,4 @@ def export(source: LanguageSource, out: Path, dtype: torch.dtype | None = None) 
         card = Template((HERE / "card.md.jinja").read_text(encoding="utf-8"), keep_trailing_newline=True).render(
             spec=model.config.attention_spec(), parameters=model.num_parameters(), history=source.history
         )
-        (folder / "README.md").write_text(card, encoding="utf-8")
-        for file in folder.glob("*.safetensors"):  # safetensors makes them private to the user
-            shutil.copymode(folder / "README.md", file)
+        add_card(folder, card)

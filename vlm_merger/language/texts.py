@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.data.containers import PREFERENCE, find_files, read_rows
 from vlm_merger.data.sample import BadRow
-from vlm_merger.data.scan import digest
 from vlm_merger.data.store import row_name
+from vlm_merger.files import digest
 from vlm_merger.language import needles
 from vlm_merger.language.prose import essays
 

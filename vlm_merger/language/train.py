@@ -60,9 +60,8 @@ class LMTrainer(StepTrainer):
         return TextPack.of([], self.job.length_at(self.first_step))
 
     def validation_losses(self) -> dict[str, float | None]:
-        rows, size, ranks = self.job.held_out, self.job.config.batch_size, self.ranks
-        batches = [list(rows[start : start + size]) for start in range(0, len(rows), size)]
-        steps = TextSteps(self.job, batches.__getitem__, range(len(batches)), ranks.rank, ranks.count, training=False)
+        rows_of, numbers = self.in_steps(self.job.held_out)
+        steps = TextSteps(self.job, rows_of, numbers, self.ranks.rank, self.ranks.count, training=False)
         return {"text": self.mean_loss(self.loading(steps))}
 
 

@@ -11,8 +11,7 @@ import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from vlm_merger.checkpoints.runs import Checkpoint, complete_checkpoints
-from vlm_merger.data.scan import digest
-from vlm_merger.files import locked
+from vlm_merger.files import digest, locked
 from vlm_merger.processes import STOP_SIGNALS, handling
 from vlm_merger.terminal import log
 from vlm_merger.training import run_folder

@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from threading import Event
 from typing import Any
 
@@ -107,6 +107,12 @@ class StepTrainer(Trainer, ABC):
             multiprocessing_context="fork" if workers else None,
             pin_memory=ranks.device.type == "cuda",
         )
+
+    def in_steps(self, rows: Sequence[int]) -> tuple[Callable[[int], list[int]], range]:
+        """Held-out rows as steps: the rows of each, and their numbers."""
+        size = self.job.config.batch_size
+        batches = [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+        return batches.__getitem__, range(len(batches))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Share], num_batches: int, device: Any

@@ -51,6 +51,5 @@ class StageTrainer(StepTrainer):
         }
 
     def validation_loss(self, rows: list[int], scale: Scale) -> float | None:
-        size = self.job.config.batch_size
-        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-        return self.mean_loss(self.loader(self.job.held_out, batches.__getitem__, lambda _: scale, range(len(batches))))
+        rows_of, numbers = self.in_steps(rows)
+        return self.mean_loss(self.loader(self.job.held_out, rows_of, lambda _: scale, numbers))
