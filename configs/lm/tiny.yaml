@@ -3,13 +3,14 @@ out: runs/lm-tiny
 data: generated
 
 model: {layers: 2, width: 64, mlp_width: 128, heads: 2, kv_heads: 1, head_width: 32, init_std: 0.1}
-attention: {kind: ttr_conv, block: 16, window: 16, top_k: 3, calibration_rank: 8}
+attention: {kind: ttr_conv, block: 16, window: 16, top_k: 2, calibration_rank: 8}
 needles: {share: 1, answers_only: true}
-ramp: {start: 48, share: 1}
+ramp: {start: 42, share: 1}
 
-length: 160
-batch_size: 8
-steps: 500
-lr: 5.0e-3
-min_lr: 3.0e-4
+length: 96
+batch_size: 28
+steps: 450
+lr: 4.0e-3
+min_lr: 1.0e-3
+weight_decay: 0.1
 dtype: float32

@@ -50,7 +50,7 @@ def write_parquet(path, column="text"):
     return path
 
 
-def test_every_container_gives_the_same_stream(prepare, tmp_path, monkeypatch):
+def test_every_container_gives_the_same_stream(prepare, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(texts, "PIECE", 12)
     monkeypatch.setattr(corpus, "BATCH_CHARACTERS", 20)
     (folder := tmp_path / "plain").mkdir()
@@ -60,6 +60,7 @@ def test_every_container_gives_the_same_stream(prepare, tmp_path, monkeypatch):
     sources = [write_rows(tmp_path / name, rows) for name in ("rows.jsonl", "rows.json")]
     for source in [folder, folder / "*.txt", write_parquet(tmp_path / "rows.parquet"), *sources]:
         assert documents(prepare(source)) == DOCUMENTS
+    assert "11.txt among them" in capsys.readouterr().err
     stream = prepare(folder)
     whole = stream.read(0, len(stream))
     assert all(stream.read(at, 9) == whole[at : at + 9] for at in range(len(whole) - 8))

@@ -48,8 +48,10 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
             with progress_bar() as progress, patch.dict(os.environ, TOKENIZERS_PARALLELISM="true"):
                 for file, note in progress.track(missing, description="Tokenising"):
                     write_part(read_texts(file, config.column), tokenizer, note)
-        manifest = {"format_version": FORMAT_VERSION, "parts": [read_json(note) for _, note in parts]}
-        write_json(folder / "corpus.json", manifest)
+        notes = [read_json(note) for _, note in parts]
+        write_json(folder / "corpus.json", {"format_version": FORMAT_VERSION, "parts": notes})
+    if empty := [file for file, note in zip(files, notes, strict=True) if not note["tokens"]]:
+        log.print(f"Warning: {len(empty):,} of the files hold no text, {empty[0]} among them.")
 
 
 def is_whole(note: Path) -> bool:

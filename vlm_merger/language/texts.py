@@ -1,12 +1,13 @@
 """Users' documents, and the tokenizer that reads them."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from vlm_merger.data.containers import PREFERENCE, find_files, read_rows
 from vlm_merger.data.sample import BadRow
@@ -96,13 +97,16 @@ def new_tokenizer(texts: Iterable[tuple[str, bool]]) -> Any:
 
 
 def open_tokenizer(source: str | Path) -> Any:
+    """tokenizer.json as it stands. AutoTokenizer would rebuild it, but alone knows the end token of older models."""
+    name = os.path.expanduser(source)
     try:
-        given = PreTrainedTokenizerFast.from_pretrained(Path(source).expanduser() if "~" in str(source) else source)
+        given = PreTrainedTokenizerFast.from_pretrained(name)
+        end = given.eos_token or AutoTokenizer.from_pretrained(name, trust_remote_code=False).eos_token
     except (OSError, ValueError) as error:
-        raise ValueError(f"{source} is not a folder or a hub id with a tokenizer.json: {error}") from None
-    if given.eos_token is None:
+        raise ValueError(f"{source} is not a folder or a hub id with a tokenizer.json that can be read.") from error
+    if end is None:
         raise ValueError(f"The tokenizer of {source} names no eos_token, which must stand between the documents.")
-    return plain_tokenizer(given.backend_tokenizer, given.eos_token)
+    return plain_tokenizer(given.backend_tokenizer, end)
 
 
 def vocabulary_fingerprint(tokenizer: Any) -> str:
