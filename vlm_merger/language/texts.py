@@ -35,7 +35,7 @@ def read_texts(file: Path | None, column: str) -> Iterator[tuple[str, bool]]:
     elif file.suffix.lower() == ".txt":
         yield from read_plain(file)
     else:
-        for number, (line, row) in enumerate(read_rows(file), start=1):
+        for number, (line, row) in enumerate(read_rows(file)):
             try:
                 text = text_of(row, column)
             except BadRow as fault:
