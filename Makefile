@@ -10,8 +10,9 @@ install: .venv/.installed
 demo: .venv/.installed
 	$(BIN)/vlm-merger demo --out $(OUT)
 
+# The models are so small that two processes do more than two threads.
 test: .venv/.developing
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.developing
 	$(BIN)/ruff check .
