@@ -19,7 +19,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
-from vlm_merger.training import forecast, snapshots
+from vlm_merger.training import snapshots
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
 from vlm_merger.training.packed_model import PackedModel
@@ -277,7 +277,7 @@ def test_unusable_rows_are_left_out_counted_and_limited(stage, tmp_path):
 
 def test_too_little_room_is_found_before_step_1(stage, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="checkpoints need"):
-        patch.setattr(forecast.shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
         stage()
     monkeypatch.setattr(Ranks, "capacity", 10**6)
     with pytest.raises(ValueError, match=r"would need about .* pack_tokens"):
