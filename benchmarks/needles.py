@@ -20,7 +20,7 @@ from vlm_merger.language.spec import KINDS
 from vlm_merger.processes import available_cores
 from vlm_merger.training.run_folder import read_metrics
 
-RATES, TRIAL_STEPS, TRIAL_SEED = (2.5e-3, 5e-3, 1e-2), 800, 100
+RATES, TRIAL_STEPS, TRIAL_SEED = (1.25e-3, 2.5e-3, 5e-3, 1e-2), 800, 100
 SEEDS = dict.fromkeys(KINDS, (0,)) | dict.fromkeys(["attention", "ttr"], (0, 1, 2))
 GAP = 96
 
