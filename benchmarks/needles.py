@@ -21,7 +21,8 @@ from vlm_merger.processes import available_cores
 from vlm_merger.training.run_folder import read_metrics
 
 RATES, TRIAL_STEPS, TRIAL_SEED = (1.25e-3, 2.5e-3, 5e-3, 1e-2), 800, 100
-SEEDS = dict.fromkeys(KINDS, (0,)) | dict.fromkeys(["attention", "ttr"], (0, 1, 2))
+# A short trial can choose badly, so the two rivals also run all their seeds at lm/cpu's own rate.
+RIVALS, RIVAL_SEEDS, OWN_RATE = ("attention", "ttr"), (0, 1, 2), 5e-3
 GAP = 96
 
 
@@ -42,19 +43,21 @@ def main(out: Path, overrides: list[str]) -> None:
         train(run := out / "search" / f"{kind}-{rate:g}", kind, rate, f"steps={TRIAL_STEPS}", f"seed={TRIAL_SEED}")
         return mean(line["loss"] for line in read_metrics(run)[-TRIAL_STEPS // 10 :])
 
-    def finish(kind: str, seed: int) -> str:
-        best, run = min(RATES, key=lambda rate: losses[kind, rate]), out / f"{kind}-{seed}"
-        train(run, kind, best, f"seed={seed}")
+    def finish(kind: str, rate: float, seed: int) -> str:
+        train(run := out / f"{kind}-{rate:g}-{seed}", kind, rate, f"seed={seed}")
         if not (result := run / "eval.json").exists():
             command("eval", run, "--out", result, "--gap", GAP)
-        search = [{"lr": rate, "loss": losses[kind, rate], "chosen": rate == best} for rate in RATES]
+        search = [{"lr": tried, "loss": losses[kind, tried], "chosen": tried == best[kind]} for tried in RATES]
         write_json(result, read_json(result) | {"search": search})
-        return str(result)
+        return f"{kind}={result}" if rate == best[kind] else f"{kind} at {rate:g}={result}"
 
     with ThreadPoolExecutor(available_cores()) as pool:
-        trials, runs = list(product(KINDS, RATES)), [(kind, seed) for kind in KINDS for seed in SEEDS[kind]]
+        trials = list(product(KINDS, RATES))
         losses = dict(zip(trials, pool.map(lambda pair: trial(*pair), trials), strict=True))
-        results = list(pool.map(lambda pair: finish(*pair), runs))
+        best = {kind: min(RATES, key=lambda rate: losses[kind, rate]) for kind in KINDS}
+        runs = [(kind, best[kind], seed) for kind in KINDS for seed in (RIVAL_SEEDS if kind in RIVALS else (0,))]
+        runs += [(kind, OWN_RATE, seed) for kind in RIVALS if best[kind] != OWN_RATE for seed in RIVAL_SEEDS]
+        results = list(pool.map(lambda run: finish(*run), runs))
     show(compare(results, out, paper=True), out)
 
 
