@@ -264,6 +264,25 @@ def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
     assert sizes[1] <= 2 * sizes[0] and work[1] < 2.4 * work[0]
 
 
+def test_full_attention_builds_no_mask_for_a_prompt(monkeypatch):
+    masks, build = [], layers.causal_lower_right
+    monkeypatch.setattr(layers, "causal_lower_right", lambda *size: masks.append(size) or build(*size))
+    layer, x, memory = layer_of(kind="full"), tokens(), Memory()
+    assert_close(torch.cat([layer(x[:, :40], memory), layer(x[:, 40:], memory)], dim=1), layer(x))
+    assert masks == [(LENGTH - 40, LENGTH)]
+
+
+def test_blocks_are_read_in_bf16_as_in_float64():
+    inputs = [torch.randn(size).bfloat16() for size in [(2, 30, 2, 8), (2, 5, S, 8), (2, 5, S, 8)]]
+    chosen, shares, results = torch.randint(5, (2, 30, K)), torch.rand(2, 30, K, 2) / K, []
+    for dtype in (torch.bfloat16, torch.float64):
+        given = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        output = fast.read_blocks(*given, chosen, shares.to(torch.promote_types(dtype, torch.float32)))
+        results.append([output, *torch.autograd.grad(output.square().sum(), given)])
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+
+
 @pytest.mark.parametrize(
     "changes, message",
     [({"kind": "max"}, "Choose from"), ({"kv_heads": 3}, "must divide"), ({"ridge_init": 0.001}, "ridge_floor")],

@@ -104,6 +104,13 @@ def tiles_of(wanted: Tensor, blocks: int) -> tuple[Tensor, Tensor]:
     return table.view(-1, size), block_of_tile
 
 
+def attend_inside(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """q [n,1,R·h,e], k and v [n,1,S,e] → as q."""
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16:  # for so few keys, sdpa takes three times as long there
+        return (q @ (k * q.shape[-1] ** -0.5).mT).softmax(-1) @ v
+    return F.scaled_dot_product_attention(q, k, v)
+
+
 def read_blocks(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     """q [Z,L,h,e], k and v [Z,C,S,e], chosen [Z,L,K], shares [Z,L,K,h] → Σ share × attention in the block, as q."""
     groups, blocks = k.shape[:2]
@@ -118,6 +125,6 @@ def read_blocks(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, shares: Tensor)
     for who, weight, where in zip(readers.split(step), weights.split(step), block_of_tile.split(step), strict=True):
         asking = queries.index_select(0, who.flatten()).view(len(who), 1, -1, q.shape[-1])
         place = where // blocks, where % blocks
-        found = F.scaled_dot_product_attention(asking, k[place].unsqueeze(1), v[place].unsqueeze(1))
+        found = attend_inside(asking, k[place].unsqueeze(1), v[place].unsqueeze(1))
         output.index_add_(0, who.flatten(), found.reshape(-1, *q.shape[2:]) * weight.flatten(0, 1).unsqueeze(-1))
     return output.view(q.shape)

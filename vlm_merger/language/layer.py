@@ -76,5 +76,7 @@ def attend_fully(q: Tensor, memory: Memory) -> Tensor:
     k, v = memory.keys.all.unsqueeze(1), memory.values.all.unsqueeze(1)
     if q.shape[1] == 1:  # a group's heads read its keys together
         return F.scaled_dot_product_attention(q, k, v)
-    mask = causal_lower_right(q.shape[1], k.shape[2])
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
+    first = q.shape[1] == k.shape[2]  # then no mask: even an unused one allocates 2×L×L floats
+    mask = None if first else causal_lower_right(q.shape[1], k.shape[2])
+    output = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, is_causal=first, enable_gqa=True)
+    return output.transpose(1, 2)
