@@ -21,8 +21,8 @@ from vlm_merger.processes import available_cores
 from vlm_merger.training.run_folder import read_metrics
 
 RATES, TRIAL_STEPS, TRIAL_SEED = (1.25e-3, 2.5e-3, 5e-3, 1e-2), 800, 100
-# A short trial can choose badly, so the two rivals also run all their seeds at lm/cpu's own rate.
-RIVALS, RIVAL_SEEDS, OWN_RATE = ("attention", "ttr"), (0, 1, 2), 5e-3
+OWN_RATE = 5e-3  # lm/cpu's. A short trial can choose badly, so every kind runs at this one too
+SEEDS = dict.fromkeys(KINDS, (0,)) | dict.fromkeys(("attention", "ttr"), (0, 1, 2))
 GAP = 96
 
 
@@ -55,8 +55,7 @@ def main(out: Path, overrides: list[str]) -> None:
         trials = list(product(KINDS, RATES))
         losses = dict(zip(trials, pool.map(lambda pair: trial(*pair), trials), strict=True))
         best = {kind: min(RATES, key=lambda rate: losses[kind, rate]) for kind in KINDS}
-        runs = [(kind, best[kind], seed) for kind in KINDS for seed in (RIVAL_SEEDS if kind in RIVALS else (0,))]
-        runs += [(kind, OWN_RATE, seed) for kind in RIVALS if best[kind] != OWN_RATE for seed in RIVAL_SEEDS]
+        runs = [(kind, rate, seed) for kind in KINDS for rate in sorted({best[kind], OWN_RATE}) for seed in SEEDS[kind]]
         results = list(pool.map(lambda run: finish(*run), runs))
     show(compare(results, out, paper=True), out)
 
