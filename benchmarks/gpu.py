@@ -17,9 +17,9 @@ import torch
 from benchmarks import operator_speed, sparse_attention
 from benchmarks.common import DEVICE, best_times, measured, scaled_4b, scratch, table, write_mix, write_stock
 from vlm_merger.checkpoints.assemble import Assembly, assemble
-from vlm_merger.training.loss import HeadLoss
-from vlm_merger.training.ranks import fast_dtype
-from vlm_merger.training.run_folder import read_metrics
+from vlm_merger.engine.loss import HeadLoss
+from vlm_merger.engine.ranks import fast_dtype
+from vlm_merger.engine.run_folder import read_metrics
 
 ROOT = Path(__file__).parents[1]
 GPUS, STEPS, WARM_UP = torch.cuda.device_count(), 6, 2

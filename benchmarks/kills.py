@@ -16,7 +16,7 @@ from benchmarks.common import measured, scratch, table, write_mix
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
-from vlm_merger.training.run_folder import read_metrics
+from vlm_merger.engine.run_folder import read_metrics
 
 
 def modified_since(file: Path, moment: float) -> bool:

@@ -8,10 +8,10 @@ from itertools import accumulate
 import torch
 
 from benchmarks.common import DEVICE, best_times, table
+from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.language.layer import SparseAttention
 from vlm_merger.language.memory import Growing, Memory
 from vlm_merger.language.spec import AttentionSpec
-from vlm_merger.training.ranks import fast_dtype
 
 LENGTHS = 4096, 8192, 16_384, 32_768
 KINDS = "full", "ttr_conv"

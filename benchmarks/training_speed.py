@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import CLI, measured, scaled_4b, scratch, table, write_mix, write_stock
 from vlm_merger.checkpoints.assemble import Assembly, assemble
-from vlm_merger.training.run_folder import read_metrics
+from vlm_merger.engine.run_folder import read_metrics
 
 ROWS, BATCH = 24, 8
 SHAPES = scaled_4b(narrower=4, shallower=6)

@@ -21,4 +21,4 @@ elif ((nproc > 1)); then
 else
   exec "$python" -m vlm_merger "${action[@]}" "$@"
 fi
-exec "$python" -m vlm_merger.training.launcher "${where[@]}" --nproc-per-node "$nproc" -m vlm_merger "${action[@]}" "$@"
+exec "$python" -m vlm_merger.engine.launcher "${where[@]}" --nproc-per-node "$nproc" -m vlm_merger "${action[@]}" "$@"

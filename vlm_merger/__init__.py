@@ -1,7 +1,12 @@
 """Train and compare the visual token merger of a vision-language model."""
 
+import sys
 from importlib import import_module
 from typing import Any
+
+from vlm_merger.moved import OldModules
+
+sys.meta_path.append(OldModules())
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {"ridge_compress": "vlm_merger.model.ridge", "build_compressor": "vlm_merger.model.compressors"}

@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
+from vlm_merger.data.grids import Grid, View, view_of
+from vlm_merger.data.sample import Media
+from vlm_merger.families import family_of
 from vlm_merger.model.merger import MergerSpec, build_mergers
+from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
-Grid = tuple[int, int, int]  # patches along time, height and width
+if TYPE_CHECKING:
+    from vlm_merger.families.vlm import MergerConfig
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,17 @@ class TextShapes:
 
 
 @dataclass(frozen=True)
+class Layers:
+    """The LM's layers together. With experts, `TextShapes.intermediate_size` is that of those which a token meets."""
+
+    weights: int  # the multiply-adds of one token, without attention's scores
+    attention: int  # how many of the layers keep keys and values
+    index_width: int = 0  # what else each of those caches for a token
+    state_bytes: int = 0  # what the others keep for a sequence of any length
+    extra_activations: int = 0  # bytes that a mean layer keeps for a token's backward pass, beyond a plain layer's
+
+
+@dataclass(frozen=True)
 class Flops:
     """A multiply-add counts as two. Norms, activations and the T×T solve are left out."""
 
@@ -63,12 +79,28 @@ class Shapes:
     vision: VisionShapes = VisionShapes()
     text: TextShapes = TextShapes()
     merger: MergerSpec = MergerSpec()  # noqa: RUF009 (frozen)
+    unusual_layers: Layers | None = None  # where they are not all plain attention and one MLP
+    stock_size: int = 2  # of the family's own blocks
+
+    frames_per_patch: ClassVar[int] = FRAMES_PER_PATCH
+    tiled: ClassVar[bool] = False  # whether the ViT takes pictures of one size only
 
     @classmethod
-    def of(cls, config: Any) -> "Shapes":
-        vision = {name: getattr(config.vision_config, name) for name in VisionShapes.__dataclass_fields__}
-        text = {name: getattr(config.text_config, name) for name in TextShapes.__dataclass_fields__}
-        return cls(VisionShapes(**vision), TextShapes(**text), MergerSpec(**config.merger))
+    def of(cls, config: "MergerConfig") -> "Shapes":
+        return family_of(config.model_type).shapes(config)
+
+    def view(self, media: Media, resolution: Resolution) -> View:
+        return view_of(media, resolution, self.vision.patch_size * self.vision.spatial_merge_size)
+
+    def patches_per_token(self, resolution: Resolution) -> float:
+        return self.vision.spatial_merge_size**2
+
+    @cached_property
+    def layers(self) -> Layers:
+        text = self.text
+        queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
+        per_token = text.hidden_size * (2 * queries + 2 * keys + 3 * text.intermediate_size)
+        return self.unusual_layers or Layers(text.num_hidden_layers * per_token, text.num_hidden_layers)
 
     def with_merger(self, merger: MergerSpec, size: int) -> "Shapes":
         return replace(self, vision=replace(self.vision, spatial_merge_size=size), merger=merger)
@@ -81,23 +113,25 @@ class Shapes:
     @property
     def kv_bytes_per_token(self) -> int:
         """In 16 bits."""
-        return 2 * 2 * self.text.num_hidden_layers * self.text.num_key_value_heads * self.text.head_dim
+        keys = self.text.num_key_value_heads * self.text.head_dim
+        return 2 * self.layers.attention * (2 * keys + self.layers.index_width)
 
     def visual_tokens(self, grids: Sequence[Grid]) -> int:
-        return sum(t * h * w for t, h, w in grids) // self.vision.spatial_merge_size**2
+        size = self.vision.spatial_merge_size
+        return sum(t * (h // size) * (w // size) for t, h, w in grids)
 
     def flops(self, grids: Sequence[Grid], tokens: int, logits: int) -> Flops:
         """One sample of `tokens` tokens, visual ones included, with logits at `logits` positions."""
         vision, text = self.vision, self.text
         d, patches = vision.hidden_size, sum(t * h * w for t, h, w in grids)
-        per_patch = 6 * vision.patch_size**2 * d + vision.depth * (4 * d * d + 2 * d * vision.intermediate_size)
-        pairs = sum(t * (h * w) ** 2 for t, h, w in grids)  # the ViT attends within a frame
-        queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
-        per_token = text.hidden_size * (2 * queries + 2 * keys + 3 * text.intermediate_size)
+        pixels = 3 * self.frames_per_patch * vision.patch_size**2
+        per_patch = pixels * d + vision.depth * (4 * d * d + 2 * d * vision.intermediate_size)
+        pairs = sum(t * (h * w) ** 2 for t, h, w in grids)  # the ViT attends within a frame or tile
+        queries = text.num_attention_heads * text.head_dim
         return Flops(
             vision=2 * patches * per_patch + 4 * vision.depth * d * pairs,
             mergers=2 * self.visual_tokens(grids) * self.merger_parameters,
-            layers=2 * tokens * text.num_hidden_layers * per_token,
-            attention=2 * text.num_hidden_layers * queries * tokens**2,  # causal: half of the square
+            layers=2 * tokens * self.layers.weights,
+            attention=2 * self.layers.attention * queries * tokens**2,  # causal: half of the square
             head=2 * logits * text.hidden_size * text.vocab_size,
         )

@@ -17,6 +17,7 @@ from vlm_merger.comparison.workload import Workload, parse_size
 from vlm_merger.costs import Shapes
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
+from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.scoring import Protocol, evaluate
 from vlm_merger.files import read_json, require_empty, write_json
@@ -24,7 +25,6 @@ from vlm_merger.model.sizing import Resolution
 from vlm_merger.settings import Settings, find_config, merge, read_yaml, validate
 from vlm_merger.terminal import log, out
 from vlm_merger.training.config import StageConfig
-from vlm_merger.training.ranks import fast_dtype
 from vlm_merger.training.train import train
 
 

@@ -80,11 +80,15 @@ def write_json(path: Path, value: Any) -> None:
         scratch.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
+class InvalidJson(ValueError):
+    pass
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise InvalidJson(f"{path} is not valid JSON: {error}") from None
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
@@ -104,3 +108,16 @@ def stamp(path: str | Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
+
+
+def remember(path: Path, home: Path) -> dict[str, str]:
+    """A path that `recall` finds again after `home` has moved, with it or without it."""
+    return {
+        "absolute": os.path.abspath(path),
+        "relative": os.path.relpath(path.parent.resolve() / path.name, home.resolve()),
+    }
+
+
+def recall(saved: dict[str, str], home: Path) -> Path:
+    beside = Path(os.path.normpath(home.resolve() / saved["relative"]))
+    return Path(saved["absolute"]) if os.path.exists(saved["absolute"]) or not beside.exists() else beside

@@ -12,9 +12,8 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.costs import Shapes
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import model_inputs
-from vlm_merger.model.configuration import MergerVLConfig
+from vlm_merger.families.qwen3_vl.modeling import MergerVLConfig, MergerVLForConditionalGeneration
 from vlm_merger.model.merger import Merger, MergerSpec
-from vlm_merger.model.modeling import MergerVLForConditionalGeneration
 
 
 def batch(source, data):

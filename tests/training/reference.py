@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from tests.helpers import encode
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.data.plan import Plan
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import model_inputs
@@ -35,6 +36,17 @@ def mean_loss(vlm, samples, preprocessing):
     return F.cross_entropy(*predictions(vlm, samples, preprocessing))
 
 
+def router_loss(vlm, samples, preprocessing):
+    """transformers' own for each sample alone, weighted by its supervised tokens."""
+    if not (weight := getattr(vlm.config.text_config, "router_aux_loss_coef", 0)):
+        return 0
+    counts = [sample.supervised.sum() for sample in samples]
+    losses = [
+        vlm(**model_inputs([s], preprocessing), use_cache=False, output_router_logits=True).aux_loss for s in samples
+    ]
+    return weight * sum(count * loss for count, loss in zip(counts, losses, strict=True)) / sum(counts)
+
+
 def log_probabilities(vlm, preprocessing, rows):
     samples = [encode(preprocessing.encoder(), row) for row in rows]
     return predictions(vlm, samples, preprocessing)[0].log_softmax(-1)
@@ -43,7 +55,8 @@ def log_probabilities(vlm, preprocessing, rows):
 def step_loss(vlm, preprocessing, rows, teacher=None):
     """The teacher is a whole second model."""
     if not teacher:
-        return mean_loss(vlm, [encode(preprocessing.encoder(), row) for row in rows], preprocessing)
+        samples = [encode(preprocessing.encoder(), row) for row in rows]
+        return mean_loss(vlm, samples, preprocessing) + router_loss(vlm, samples, preprocessing)
     with torch.no_grad():
         taught = log_probabilities(*load_plain(teacher), rows)
     return F.kl_div(log_probabilities(vlm, preprocessing, rows), taught, reduction="batchmean", log_target=True)
@@ -52,10 +65,15 @@ def step_loss(vlm, preprocessing, rows, teacher=None):
 def train_plainly(config):
     """Each step's loss and gradient norm, and the final model."""
     vlm, preprocessing = load_plain(config.model)
+    if config.lora:
+        torch.manual_seed(config.seed)
+        add_lora(vlm, config.lora.rank, config.lora.alpha)
     store, groups = Store(config.data), []
     for name, parameter in vlm.named_parameters():
-        part = "mergers" if "merger" in name else "vision" if "visual" in name else "llm"
-        if parameter.requires_grad_(part in config.train).requires_grad:
+        in_tower = "visual" in name or "vision_model" in name
+        part = "mergers" if "merger" in name or "connector" in name else "vision" if in_tower else "llm"
+        adapted = config.lora and part == "llm"
+        if parameter.requires_grad_("lora_" in name if adapted else part in config.train).requires_grad:
             decay = 0 if "norm" in name or "bias" in name else config.weight_decay
             groups.append(
                 {"params": [parameter], "weight_decay": decay, "peak": getattr(config.part_lr, part) or config.lr}

@@ -4,10 +4,10 @@ import re
 import pytest
 
 from tests.helpers import ROOT
+from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.optimizer import lr_factor
 from vlm_merger.settings import CONFIGS, all_keys
 from vlm_merger.training.config import StageConfig, load_config
-from vlm_merger.training.engine_settings import deepspeed_settings
-from vlm_merger.training.parts import lr_factor
 
 
 def test_the_shipped_stages_are_the_papers():

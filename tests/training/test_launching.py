@@ -14,8 +14,8 @@ import torch
 from tests.helpers import ENVIRONMENT, ROOT, metrics, run
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.checkpoints.runs import find_checkpoint
+from vlm_merger.engine.run_folder import read_metrics
 from vlm_merger.training.config import load_config
-from vlm_merger.training.run_folder import read_metrics
 from vlm_merger.training.train import train
 
 

@@ -15,8 +15,9 @@ from tests.training.reference import load_plain
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.costs import Shapes
 from vlm_merger.data.store import Store
+from vlm_merger.engine import loss
 from vlm_merger.evaluation.answering import model_inputs
-from vlm_merger.training import attention, loss
+from vlm_merger.training import attention
 from vlm_merger.training.config import load_config
 from vlm_merger.training.memory import Memory
 from vlm_merger.training.packed_model import PackedModel

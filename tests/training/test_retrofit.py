@@ -13,11 +13,12 @@ from vlm_merger.costs import Shapes
 from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import Plan
 from vlm_merger.data.store import Store
+from vlm_merger.engine import loss
+from vlm_merger.engine.devices import GIB, GPUS
 from vlm_merger.evaluation.answering import Answerer
-from vlm_merger.training import loss
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
-from vlm_merger.training.memory import GIB, GPUS, Memory
+from vlm_merger.training.memory import Memory
 from vlm_merger.training.train import train
 
 

@@ -19,11 +19,11 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
-from vlm_merger.training import snapshots
+from vlm_merger.engine import snapshots
+from vlm_merger.engine.ranks import Ranks
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
 from vlm_merger.training.packed_model import PackedModel
-from vlm_merger.training.ranks import Ranks
 from vlm_merger.training.train import train
 
 
@@ -110,7 +110,7 @@ def test_a_finished_run_lets_go_of_its_weights(stage, monkeypatch):
 
 
 def test_bf16_without_hardware_for_it_gets_a_warning(stage, monkeypatch, capsys):
-    monkeypatch.setattr("vlm_merger.training.conduct.fast_dtype", lambda: "float32")
+    monkeypatch.setattr("vlm_merger.engine.lifecycle.fast_dtype", lambda: "float32")
     for dtype in ("bfloat16", "float32"):
         stage(f"dtype={dtype}", "steps=1", out=dtype)
         assert ("no bf16 instructions" in capsys.readouterr().err) == (dtype == "bfloat16")

@@ -2,26 +2,27 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict
-from functools import reduce
+from copy import deepcopy
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 from pydantic import Field, field_validator
-from torch import Tensor
 
+from vlm_merger import moved
 from vlm_merger.checkpoints import custom
-from vlm_merger.checkpoints.hub import model_folder
-from vlm_merger.checkpoints.loading import TOKEN_KEYS
-from vlm_merger.checkpoints.preprocessing import Preprocessing, load_tokenizer, read_pixels
+from vlm_merger.checkpoints.hub import model_folder, stored_type
+from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
-from vlm_merger.checkpoints.towers import QWEN_VL, Language, Vision, model_type, read_language, read_vision
+from vlm_merger.families.family import require_layers
+from vlm_merger.families.preprocessing import Preprocessing
+from vlm_merger.families.qwen3_vl import towers
+from vlm_merger.families.qwen3_vl.pouring import join
+from vlm_merger.families.vlm import VLM
 from vlm_merger.files import require_empty
 from vlm_merger.model.compressors import build_compressor
-from vlm_merger.model.configuration import MergerVLConfig
-from vlm_merger.model.merger import MergerSpec, ProjectorInit, build_mergers
-from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
+from vlm_merger.model.merger import MergerSpec, ProjectorInit
 from vlm_merger.settings import Settings, Words
 
 ANY_WIDTH = 9216  # a multiple of the usual towers' widths
@@ -29,7 +30,7 @@ ANY_WIDTH = 9216  # a multiple of the usual towers' widths
 
 class Assembly(Settings):
     vision: str
-    llm: str | None = None  # a Qwen3-VL keeps its own
+    llm: str | None = None  # a vision-language model keeps its own
     merger: str = "ttr_conv"
     size: int = 3
     sizes: Annotated[list[int], Words, Field(min_length=1)] | None = None  # several make it elastic
@@ -71,90 +72,45 @@ class Assembly(Settings):
 
 def assemble(assembly: Assembly, out: Path) -> None:
     require_empty(out)
-    spec = assembly.spec()
     assembly.check()
-    vision_folder = model_folder(assembly.vision)
-    if assembly.llm is None and model_type(vision_folder) not in QWEN_VL:
-        raise ValueError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
-    language_folder = model_folder(assembly.llm or assembly.vision)
-    vision, language = read_vision(vision_folder), read_language(language_folder)
-    if not assembly.deepstack:
-        vision.config["deepstack_visual_indexes"] = []
-    if assembly.llm_layers:
-        keep_layers(language, assembly.llm_layers, len(vision.config["deepstack_visual_indexes"]))
-    tokenizer = load_tokenizer(language_folder)
-    grow_vocabulary(language, max(tokenizer.get_vocab().values()) + 1)
-    token_ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKEN_KEYS.items()}
-    config = joint_config(vision, language, spec, assembly.size, **token_ids)
-    model = pour(config, vision, language, assembly.seed)
-
-    patch = config.vision_config.patch_size
-    pixels = read_pixels(vision_folder, patch * vision.config.get("spatial_merge_size", 2))
-    caps = {"max_frames": min(pixels.resolution.max_frames, 64)}
+    model, preprocessing = joined(assembly) if assembly.llm else with_own_lm(assembly)
+    caps = {"max_frames": min(preprocessing.pixels.resolution.max_frames, 64)}
     caps |= assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
-    preprocessing = Preprocessing(tokenizer, pixels, patch, assembly.size, spec.elastic_sizes)
     save_model(model, preprocessing.at(**caps), out, history=None)
 
 
-def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int, **token_ids: int) -> MergerVLConfig:
-    merged = {"spatial_merge_size": size, "out_hidden_size": language.config["hidden_size"]}
-    return MergerVLConfig(
-        vision_config=vision.config | merged,
-        text_config=language.config | {"tie_word_embeddings": language.head is None},
-        tie_word_embeddings=language.head is None,
-        merger=asdict(spec),
-        vision_rope=vision.rope,
-        qk_norm=language.qk_norm,
-        **token_ids,
+def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
+    sources = assembly.vision, assembly.llm or assembly.vision
+    for require, source in zip((towers.require_tower, towers.require_language), sources, strict=True):
+        require(kind := stored_type(source), source)
+        if kind in towers.QWEN_VL:
+            _ = ModelSource(source).config  # refuses a compressor that nobody has trusted
+    vision, language = map(model_folder, sources)
+    return join(
+        vision, language, assembly.spec(), assembly.size, assembly.deepstack, assembly.llm_layers, assembly.seed
     )
 
 
-def keep_layers(language: Language, layers: int, deepstack: int) -> None:
-    depth = language.config["num_hidden_layers"]
-    if not deepstack <= layers <= depth:
-        raise ValueError(f"llm_layers must be from {max(1, deepstack)}, one for each DeepStack merger, to {depth}.")
-    dropped = tuple(f"layers.{layer}." for layer in range(layers, depth))
-    language.config["num_hidden_layers"] = layers
-    language.weights = {name: tensor for name, tensor in language.weights.items() if not name.startswith(dropped)}
+def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
+    source = ModelSource(assembly.vision)
+    if not source.checkpoint and stored_type(assembly.vision) in towers.SIGLIP:
+        raise ValueError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
+    family, config = source.family, deepcopy(source.config)
+    config.merger = asdict(assembly.spec())
+    config.set_block_size(assembly.size)
+    if not assembly.deepstack and family.deepstack_layers(config):
+        config.vision_config.deepstack_visual_indexes = []
+    if assembly.llm_layers:
+        require_layers(assembly.llm_layers, len(family.deepstack_layers(config)), config.text_config.num_hidden_layers)
+        family.keep_layers(config, assembly.llm_layers)
+    preprocessing = replace(source.preprocessing, size=assembly.size, elastic_sizes=config.spec.elastic_sizes)
+
+    model = source.load()
+    config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
+    del model.lm.layers[config.text_config.num_hidden_layers :]
+    weights = {name: tensor for name, tensor in model.state_dict().items() if family.part_of(name) != "mergers"}
+    return family.with_new_mergers(config, weights, assembly.seed), preprocessing
 
 
-def grow_vocabulary(language: Language, tokens: int) -> None:
-    """New tokens start at the mean embedding, where they change no other logit and are never the likeliest."""
-
-    def grown(table: Tensor) -> Tensor:
-        return torch.cat([table, table.float().mean(0).to(table.dtype).expand(tokens - len(table), -1)])
-
-    if tokens > language.config["vocab_size"]:
-        language.config["vocab_size"] = tokens
-        language.weights["embed_tokens.weight"] = grown(language.weights["embed_tokens.weight"])
-        language.head = None if language.head is None else grown(language.head)
-
-
-def pour(config: MergerVLConfig, vision: Vision, language: Language, seed: int) -> Any:
-    """A model that is good for saving only: its rotary buffers stay on the meta device."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        main, *deepstack = build_mergers(MergerSpec(**config.merger or {}), config.vision_config)
-    if vision.last_norm:
-        main.first_norm.load_state_dict(vision.last_norm)
-    head = language.weights["embed_tokens.weight"] if language.head is None else language.head
-    parts = {
-        "model.visual.": vision.weights,
-        "model.visual.merger.": main.state_dict(),
-        **{f"model.visual.deepstack_merger_list.{n}.": merger.state_dict() for n, merger in enumerate(deepstack)},
-        "model.language_model.": language.weights,
-        "lm_head.": {"weight": head},
-    }
-    dtype = reduce(torch.promote_types, (t.dtype for t in [*vision.weights.values(), *language.weights.values()]))
-    weights = {
-        prefix + name: tensor.to(dtype) if tensor.is_floating_point() else tensor
-        for prefix, part in parts.items()
-        for name, tensor in part.items()
-    }
-    with torch.device("meta"):
-        model = MergerVLForConditionalGeneration(config)
-    result = model.load_state_dict(weights, strict=False, assign=True)
-    require_exact_weights("The pair of sources", {**result._asdict(), "mismatched_keys": []})
-    if language.head is None:
-        model.lm_head.weight = model.get_input_embeddings().weight
-    return model
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

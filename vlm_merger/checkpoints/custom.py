@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from vlm_merger.model.compressors import COMPRESSORS
@@ -69,12 +70,12 @@ def register_carried(kind: str, folder: Path, trusted: bool) -> None:
     COMPRESSORS[kind], sources[kind] = COMPRESSORS[loaded], sources[loaded]
 
 
-def entry_file(kind: str) -> str:
+def entry_file(kind: str, classes: Sequence[str] = ("MergerVLForConditionalGeneration", "MergerVLModel")) -> str:
     """The export's entry point: the model's classes, with this compressor in their table."""
     name = kind.partition(":")[2]
     return (
         "from .compressors import COMPRESSORS\n"
         f"from .{FILE_NAME.removesuffix('.py')} import {name} as Compressor\n"
-        "from .modeling import MergerVLForConditionalGeneration, MergerVLModel\n\n"
+        f"from .modeling import {', '.join(classes)}\n\n"
         f"COMPRESSORS[{kind!r}] = Compressor\n"
     )

@@ -11,21 +11,21 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from einops import rearrange
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from vlm_merger.costs import Grid
+from vlm_merger import moved
+from vlm_merger.data.grids import Grid, to_blocks, to_raster
+from vlm_merger.families.vlm import Tower, features_of
 from vlm_merger.settings import Settings
 
 FORMAT_VERSION = 1
-SETTINGS = ("num_heads", "hidden_act", "deepstack_visual_indexes", "rope_parameters")  # what the weights do not show
 
 
 class FeatureCache(Settings):
@@ -37,8 +37,8 @@ def raw(tensor: Tensor) -> Any:
     return tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
 
 
-def tower_key(tower: Any) -> str:
-    settings = [getattr(tower.config, name, None) for name in SETTINGS]
+def tower_key(tower: Tower) -> str:
+    settings = [getattr(tower.config, name, None) for name in tower.decisive_settings]
     kinds = [type(child).__name__ for child in tower.children()]  # among them, whether it rotates
     key = hashlib.sha256(repr((FORMAT_VERSION, tower.dtype, settings, kinds)).encode())
     for name, parameter in tower.named_parameters():
@@ -47,19 +47,10 @@ def tower_key(tower: Any) -> str:
     return key.hexdigest()[:24]
 
 
-def to_raster(x: Tensor, grid: Grid, size: int) -> Tensor:
-    """[...,N,d] in block order → [...,t,h,w,d]."""
-    return rearrange(x, "... (t h w i j) d -> ... t (h i) (w j) d", t=grid[0], h=grid[1] // size, i=size, j=size)
-
-
-def to_blocks(x: Tensor, size: int) -> Tensor:
-    return rearrange(x, "... t (h i) (w j) d -> ... (t h w i j) d", i=size, j=size)
-
-
 class CachedViT:
     """Stands in for a tower's `unmerged`. `hints` gives the ViT's keyword arguments for some grids."""
 
-    def __init__(self, tower: Any, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]]) -> None:
+    def __init__(self, tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]]) -> None:
         self.tower, self.compute, self.hints = tower, tower.unmerged, hints
         self.root, self.limit = Path(cache.folder).expanduser(), cache.max_gb * 1e9
         self.folder = self.root / tower_key(tower)
@@ -70,31 +61,34 @@ class CachedViT:
     def size(self) -> int:
         return self.tower.spatial_merge_size
 
-    def __call__(self, pixels: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
+    def __call__(
+        self, pixels: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any
+    ) -> BaseModelOutputWithDeepstackFeatures:
+        size = size or self.size
         grids: list[Grid] = [(t, h, w) for t, h, w in grid_thw.tolist()]
         items = pixels.to(self.tower.dtype).split([t * h * w for t, h, w in grids])
-        paths = [self.path_of(item, grid) for item, grid in zip(items, grids, strict=True)]
-        found = [self.read(path, pixels.device) for path in paths]
+        paths = [self.path_of(item, grid, size) for item, grid in zip(items, grids, strict=True)]
+        found = [self.read(path, pixels.device, size) for path in paths]
         if missing := [place for place, features in enumerate(found) if features is None]:
             hints = self.hints([grids[place] for place in missing])
-            output = self.compute(torch.cat([items[place] for place in missing]), grid_thw[missing], **hints)
-            fresh = torch.stack([output.pooler_output, *output.deepstack_features])
+            output = self.compute(torch.cat([items[place] for place in missing]), grid_thw[missing], size=size, **hints)
+            fresh = torch.stack(features_of(output))
             for place, features in zip(missing, fresh.split([len(items[n]) for n in missing], dim=1), strict=True):
                 found[place] = features
-                self.write(paths[place], to_raster(features, grids[place], self.size))
+                self.write(paths[place], to_raster(features, grids[place], size))
         last, *deepstack = torch.cat(found, dim=1)  # type: ignore[arg-type]
         return BaseModelOutputWithDeepstackFeatures(
             last_hidden_state=last, pooler_output=last, deepstack_features=deepstack
         )
 
-    def path_of(self, pixels: Tensor, grid: Grid) -> Path:
-        key = hashlib.sha256(raw(to_raster(pixels, grid, self.size))).hexdigest()
+    def path_of(self, pixels: Tensor, grid: Grid, size: int | None = None) -> Path:
+        key = hashlib.sha256(raw(to_raster(pixels, grid, size or self.size))).hexdigest()
         return self.folder / key[:2] / "{}-{}x{}x{}.safetensors".format(key[2:32], *grid)
 
-    def read(self, path: Path, device: torch.device) -> Tensor | None:
+    def read(self, path: Path, device: torch.device, size: int | None = None) -> Tensor | None:
         """[mergers,N,d], or None for an entry that is missing or damaged."""
         try:
-            return to_blocks(load_file(path)["features"].to(device), self.size)
+            return to_blocks(load_file(path)["features"].to(device), size or self.size)
         except (OSError, SafetensorError):
             return None
 
@@ -127,6 +121,10 @@ class CachedViT:
 
 
 def cache_features(
-    tower: Any, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
+    tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
 ) -> None:
-    tower.unmerged = CachedViT(tower, cache, hints)
+    tower.unmerged = CachedViT(tower, cache, hints)  # type: ignore[method-assign]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

@@ -4,17 +4,17 @@ import hashlib
 import re
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
+from vlm_merger import moved
 from vlm_merger.files import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
-# A config could name a kernel on the hub, which is remote code, or a pickle.
-UNSAFE_KEYS = ("attn_implementation", "_attn_implementation", "transformers_weights", "auto_map")
 
 
-def model_folder(source: str | Path, weights: bool = True) -> Path:
+def fetch(source: str | Path, patterns: list[str]) -> Path:
     folder = Path(source).expanduser()
     if not folder.exists():
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
@@ -22,11 +22,22 @@ def model_folder(source: str | Path, weights: bool = True) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
-            folder = Path(snapshot_download(str(source), allow_patterns=SMALL_FILES + ["*.safetensors"] * weights))
+            folder = Path(snapshot_download(str(source), allow_patterns=patterns))
         except Exception as error:  # the hub client raises its HTTP library's errors too
             raise ValueError(f"{source} is not a folder, and the hub does not serve it: {error}") from None
     if not (folder / "config.json").is_file():
         raise ValueError(f"{source} is not a model: it has no config.json.")
+    return folder
+
+
+def stored_type(source: str | Path) -> str:
+    """Of a model on the hub, only config.json is fetched."""
+    config = read_json(fetch(source, ["config.json"]) / "config.json")
+    return str(config.get("model_type", "unknown")) if isinstance(config, dict) else "unknown"
+
+
+def model_folder(source: str | Path, weights: bool = True) -> Path:
+    folder = fetch(source, SMALL_FILES + ["*.safetensors"] * weights)
     if weights and not any(folder.glob("*.safetensors")):
         raise ValueError(f"{source} has no safetensors weights. Pickled weights (.bin, .pt) are never loaded.")
     if weights and (index := folder / "model.safetensors.index.json").exists():
@@ -56,3 +67,7 @@ def weights_fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
         except SafetensorError as error:
             raise ValueError(f"{file} is damaged or cut short: {error}") from None
     return hashlib.sha256(repr(sorted(marks.items())).encode()).hexdigest()[:24]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

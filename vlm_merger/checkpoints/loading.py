@@ -1,55 +1,50 @@
-"""Opens any model: ours, stock Qwen3-VL, the authors' layout, a run or a checkpoint. No remote code is needed."""
+"""Opens any model: ours, a stock one, the authors' layout, a run or a checkpoint. No remote code is needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors import SafetensorError
 
-from vlm_merger.checkpoints import authors, custom
-from vlm_merger.checkpoints.hub import UNSAFE_KEYS, model_folder, weights_fingerprint
-from vlm_merger.checkpoints.lora import add_lora
-from vlm_merger.checkpoints.preprocessing import Pixels, Preprocessing, load_tokenizer, read_pixels
+from vlm_merger import moved
+from vlm_merger.checkpoints import custom
+from vlm_merger.checkpoints.hub import model_folder, stored_type, weights_fingerprint
+from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
+from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history
-from vlm_merger.data import chat
-from vlm_merger.files import read_json
-from vlm_merger.model.configuration import MergerVLConfig
-from vlm_merger.model.elastic import require_size
-from vlm_merger.model.merger import MergerSpec
-from vlm_merger.model.modeling import MergerVLForConditionalGeneration, require_exact_weights
+from vlm_merger.costs import Shapes
+from vlm_merger.families import FAMILIES, family_of, stock_type, supported
+from vlm_merger.families.family import Family
+from vlm_merger.families.preprocessing import Pixels, Preprocessing
+from vlm_merger.families.vlm import VLM, MergerConfig
+from vlm_merger.model.compressors import require_size
+from vlm_merger.model.exact_loading import require_exact_weights
 from vlm_merger.model.sizing import Resolution
 
-TOKEN_KEYS = {
-    "image_token_id": chat.IMAGE,
-    "video_token_id": chat.VIDEO,
-    "vision_start_token_id": chat.VISION_START,
-    "vision_end_token_id": chat.VISION_END,
-}
+
+def block_sizes(config: MergerConfig) -> list[int]:
+    return list(config.spec.sizes or [config.block_size])
 
 
-def block_sizes(config: Any) -> list[int]:
-    return list(config.merger.get("sizes") or [config.vision_config.spatial_merge_size])
+def merger_name(config: MergerConfig) -> str:
+    return config.spec.kind.rpartition(":")[2] + " " + "/".join(f"{size}×{size}" for size in block_sizes(config))
 
 
-def merger_name(config: Any) -> str:
-    return config.merger["kind"].rpartition(":")[2] + " " + "/".join(f"{size}×{size}" for size in block_sizes(config))
+def require_family(source: str | Path) -> Family:
+    """From config.json alone, so before any download."""
+    if stock_type(kind := stored_type(source)) not in FAMILIES:
+        raise ValueError(
+            f"{source} holds a {kind} model. Those that work are {supported()}. "
+            "`vlm-merger assemble` also joins a SigLIP tower with a Qwen3 or Llama-style LM."
+        )
+    return family_of(kind)
 
 
-def read_config(folder: Path) -> MergerVLConfig:
-    content = read_json(folder / "config.json")
-    kind = content.pop("model_type", None)
-    if kind not in ("qwen3_vl", MergerVLConfig.model_type):
-        raise ValueError(f"{folder} holds a {kind} model. Make a vision-language one of it with `vlm-merger assemble`.")
-    if kind == "qwen3_vl":
-        content["merger"] = authors.merger_of(content["vision_config"])
-    for part in (content, content["vision_config"], content["text_config"]):
-        for key in UNSAFE_KEYS:
-            part.pop(key, None)
-    content["vision_config"].pop("model_type", None)
-    content.setdefault("tie_word_embeddings", content["text_config"].get("tie_word_embeddings", False))
-    return MergerVLConfig(**content)
+def read_config(folder: Path) -> MergerConfig:
+    return require_family(folder).read_config(folder)
 
 
 @dataclass
@@ -70,59 +65,65 @@ class ModelSource:
     def base(self) -> str:
         return self.checkpoint.base if self.checkpoint else self.name
 
-    def folder(self, weights: bool) -> Path:
+    @contextmanager
+    def seeking_base(self) -> Iterator[None]:
+        trained = self.checkpoint
         try:
-            return model_folder(self.base, weights)
+            yield
         except ValueError as error:
-            if self.checkpoint is None:
+            if not trained:
                 raise
-            raise ValueError(
-                f"{self.name} holds only what trained, and needs the model it began from. {error}"
-            ) from None
+            message = f"{self.name} holds only what trained, and needs the model it began from. {error}"
+            raise ValueError(message) from None
 
     @cached_property
-    def config(self) -> MergerVLConfig:
+    def family(self) -> Family:
+        with self.seeking_base():
+            return require_family(self.base)
+
+    def folder(self, weights: bool) -> Path:
+        _ = self.family  # refuses another model before its files are fetched
+        with self.seeking_base():
+            return model_folder(self.base, weights)
+
+    @cached_property
+    def config(self) -> MergerConfig:
         folder = self.folder(weights=False)
-        config = read_config(folder)
-        if self.checkpoint and (trained := self.checkpoint.info["merger"]) != merger_name(config):
+        config = self.family.read_config(folder)
+        if self.checkpoint and (trained := self.checkpoint.stage.merger) != merger_name(config):
             raise ValueError(f"{self.name} was trained with {trained}, but {self.base} now has {merger_name(config)}.")
-        if custom.is_custom(kind := (config.merger or {})["kind"]):
-            custom.register_carried(kind, folder, self.trust_remote_code)
+        if custom.is_custom(config.spec.kind):
+            custom.register_carried(config.spec.kind, folder, self.trust_remote_code)
         if self.size is not None:
             require_size(self.size, block_sizes(config))
-            config.vision_config.spatial_merge_size = self.size
+            config.set_block_size(self.size)
             if (merger := config.merger or {}).get("sizes"):
                 merger["sizes"] = [self.size]
         return config
 
     @cached_property
+    def shapes(self) -> Shapes:
+        return self.family.shapes(self.config, self.folder(weights=False))
+
+    @cached_property
     def pixels(self) -> Pixels:
-        vision = self.config.vision_config
-        pixels = read_pixels(self.folder(weights=False), vision.patch_size * vision.spatial_merge_size)
-        return (
-            replace(pixels, resolution=Resolution(**self.checkpoint.info["resolution"])) if self.checkpoint else pixels
-        )
+        pixels = self.family.pixels(self.folder(weights=False), self.config)
+        return replace(pixels, resolution=Resolution(**self.checkpoint.stage.resolution)) if self.checkpoint else pixels
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
-        folder, vision = self.folder(weights=False), self.config.vision_config
-        patch, size = vision.patch_size, vision.spatial_merge_size
-        tokenizer = load_tokenizer(folder)
-        for key, token in TOKEN_KEYS.items():
-            if (found := tokenizer.convert_tokens_to_ids(token)) != getattr(self.config, key):
-                raise ValueError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
-        return Preprocessing(tokenizer, self.pixels, patch, size, MergerSpec(**self.config.merger or {}).elastic_sizes)
+        return self.family.preprocessing(self.folder(weights=False), self.config, self.pixels)
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Stage]:
         """The stages that trained it here: their settings, data and losses."""
-        return self.checkpoint.info["history"] if self.checkpoint else read_history(self.folder(weights=False))
+        return self.checkpoint.record.history if self.checkpoint else read_history(self.folder(weights=False))
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the base model."""
         found = weights_fingerprint(self.folder(weights=True))
-        if self.checkpoint and found != self.checkpoint.info["base"]["fingerprint"]:
+        if self.checkpoint and found != self.checkpoint.stage.base.fingerprint:
             raise ValueError(f"{self.base} is no longer the model that {self.name} began from: its weights differ.")
         return found
 
@@ -134,34 +135,24 @@ class ModelSource:
     def dtype(self) -> torch.dtype:
         """The narrowest that loses nothing of the base model or of what it computed with in training."""
         stored = self.config.dtype or self.config.text_config.dtype or torch.float32
-        return torch.promote_types(stored, getattr(torch, self.checkpoint.info["dtype"])) if self.checkpoint else stored
+        return torch.promote_types(stored, getattr(torch, self.checkpoint.record.dtype)) if self.checkpoint else stored
 
-    def load(self, dtype: torch.dtype | None = None) -> Any:
+    def load(self, dtype: torch.dtype | None = None) -> VLM:
         return self.load_with_changes(dtype)[0]
 
-    def load_with_changes(self, dtype: torch.dtype | None = None) -> tuple[Any, set[str]]:
+    def load_with_changes(self, dtype: torch.dtype | None = None) -> tuple[VLM, set[str]]:
         """The model on the CPU, and the names of the parameters that differ from the base model's."""
         config, folder, _ = self.config, self.folder(weights=True), self.fingerprint  # each checks the base model
-        theirs = "vision_merger_variant" in read_json(folder / "config.json")["vision_config"]
-        try:
-            model = MergerVLForConditionalGeneration.from_pretrained(
-                folder,
-                config=config,
-                dtype=dtype or self.dtype,
-                use_safetensors=True,
-                key_mapping=authors.TO_OUR_NAMES if theirs else None,
-            )
-        except SafetensorError as error:
-            raise ValueError(f"The weights in {folder} are damaged: {error}") from None
+        model = self.family.load(folder, config, dtype or self.dtype)
         return model, apply_checkpoint(model, self.checkpoint) if self.checkpoint else set()
 
 
 @torch.no_grad()
-def apply_checkpoint(model: Any, checkpoint: Checkpoint) -> set[str]:
-    lora = checkpoint.info["lora"]
-    adapters = add_lora(model, **lora) if lora else None
+def apply_checkpoint(model: VLM, checkpoint: Checkpoint) -> set[str]:
+    lora = checkpoint.stage.lora
+    adapters = add_lora(model, lora.rank, lora.alpha) if lora else None
     parameters, seen = dict(model.named_parameters()), set()
-    faults: dict[str, Any] = {"unexpected_keys": [], "mismatched_keys": []}
+    faults: dict[str, list[str]] = {"unexpected_keys": [], "mismatched_keys": []}
     for name, tensor in checkpoint.tensors("weights"):
         seen.add(name)
         if name not in parameters:
@@ -170,15 +161,13 @@ def apply_checkpoint(model: Any, checkpoint: Checkpoint) -> set[str]:
             faults["mismatched_keys"].append(name)
         else:
             parameters[name].copy_(tensor)
-    require_exact_weights(checkpoint.folder, faults | {"missing_keys": set(checkpoint.info["tensors"]) - seen})
+    require_exact_weights(checkpoint.folder, {**faults, "missing_keys": set(checkpoint.record.tensors) - seen})
+    changed = adapted_weights(model) | {plain_name(name) for name in seen if ".lora_" not in name}
     if adapters:
         adapters.merge_and_unload(safe_merge=True)
         vars(model).pop("peft_config", None)
-    return {plain_name(name) for name in seen}
+    return changed
 
 
-def plain_name(name: str) -> str:
-    """The weight that a LoRA tensor changes, or that peft has wrapped."""
-    for wrapped in (".lora_A.default", ".lora_B.default", ".base_layer"):
-        name = name.replace(wrapped, "")
-    return name
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

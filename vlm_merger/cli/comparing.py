@@ -16,6 +16,8 @@ class Metric(StrEnum):
     exact_match = "exact_match"
     anls = "anls"
     relaxed_accuracy = "relaxed_accuracy"
+    word_f1 = "word_f1"
+    character_accuracy = "character_accuracy"
 
 
 def budget(
@@ -27,7 +29,7 @@ def budget(
     ] = None,
     model: Annotated[str | None, Option(help="Take shapes and caps from here. The default is the 4B recipe.")] = None,
     merger: Annotated[list[str] | None, Option(help="A kind to list. May be repeated; default the paper's.")] = None,
-    size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated; default 2, 3 and 4.")] = None,
+    size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated.")] = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     plot: Annotated[Path | None, Option(help="Also draw it, as .png, .svg or .pdf.")] = None,
@@ -52,7 +54,7 @@ def budget(
     shapes, resolution = Shapes(), Resolution()
     if model:
         source = shared.open_model(model, trust_remote_code)
-        shapes, resolution = Shapes.of(source.config), source.pixels.resolution
+        shapes, resolution = source.shapes, source.pixels.resolution
     resolution = replace(resolution, **shared.given(max_pixels=max_pixels, max_frames=max_frames))
     kind, what = next(iter(inputs.items()), ("image", "1152x1152"))
     if kind == "data":
@@ -60,9 +62,7 @@ def budget(
         workload = Workload.of(store[position].sample.media for position in range(len(store)))
     else:
         workload = Workload.of([[parse_size(what, "video" if kind == "video" else "image", resolution.fps)]])
-    rows = budgeting.budget(
-        workload, shapes, resolution, size or (2, 3, 4), merger or budgeting.PAPER_KINDS, max_tokens
-    )
+    rows = budgeting.budget(workload, shapes, resolution, size, merger or budgeting.PAPER_KINDS, max_tokens)
     if plot:
         budget_views.plot(rows, f"{kind} {what}, at the shapes of {model or 'the 4B recipe'}", plot)
     if as_json:
@@ -92,7 +92,9 @@ def compare(
     runs: Annotated[list[str], Argument(help="Studies, runs, models or result files. NAME=PATH names an arm.")],
     out: OutFolder,
     data: Annotated[str | None, Option(help="Evaluate the runs and models on this prepared set.")] = None,
-    baseline: Annotated[str | None, Option(help="An arm's name. The default is MLP 2×2, or attention pooling.")] = None,
+    baseline: Annotated[
+        str | None, Option(help="An arm's name. By default the stock MLP, or attention pooling.")
+    ] = None,
     metric: Annotated[Metric, Option(help="For results on a prepared set.")] = Metric.exact_match,
     paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
 ) -> None:

@@ -31,9 +31,9 @@ def prepare(config: Config, overrides: Overrides = None) -> None:
 def train(config: Config, overrides: Overrides = None) -> None:
     """Train a model from scratch. The same command again resumes it."""
     die_with_launcher()  # before the slow imports
+    from vlm_merger.engine.ranks import leave
     from vlm_merger.language import train as training
     from vlm_merger.language.recipe import load_config
-    from vlm_merger.training.ranks import leave
 
     training.train(load_config(config, overrides or []))
     atexit.register(leave)  # not after an error, where it could wait for the other ranks

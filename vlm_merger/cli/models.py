@@ -29,11 +29,11 @@ def demo(
 
 
 def assemble(
-    vision: Annotated[str, Option(help="A Qwen3-VL or SigLIP model: a folder or a hub id.")],
+    vision: Annotated[str, Option(help="A vision-language model, or SigLIP: a folder or a hub id.")],
     out: OutFolder,
-    llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM. Without it, a Qwen3-VL keeps its own.")] = None,
+    llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM, for a Qwen3-VL or SigLIP tower.")] = None,
     merger: Annotated[str, Option(help=MERGERS)] = "ttr_conv",
-    size: Annotated[int, Option(help="A block's side in patches, from 2 to 6.")] = 3,
+    size: Annotated[int, Option(help="A block's side in patches, from 2 to 8.")] = 3,
     sizes: Annotated[str | None, Option(help="Such as 2,3,4: an elastic model, whose default is --size.")] = None,
     projector_width: Annotated[int | None, Option(help="The hidden width. Each merger has a default.")] = None,
     projector_init: Annotated[str | None, Option(help="torch or fan_in. Each merger has a default.")] = None,
@@ -66,10 +66,10 @@ def train(
 ) -> None:
     """Run a training stage. The same command again resumes it."""
     die_with_launcher()  # before the slow imports
+    from vlm_merger.engine.ranks import leave
     from vlm_merger.training import forecast
     from vlm_merger.training import train as training
     from vlm_merger.training.config import load_config
-    from vlm_merger.training.ranks import leave
 
     stage = load_config(config, overrides or [])
     if not dry_run:

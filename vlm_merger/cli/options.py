@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
+    import torch
+
     from vlm_merger.checkpoints.loading import ModelSource
 
 
@@ -28,7 +30,7 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the custom compr
 Dtype = Annotated[Precision | None, Option(help="The default is the model's own.")]
 MediaRoot = Annotated[str | None, Option(help="Where the media are now, if they have moved.")]
 MinPixels = Annotated[int | None, Option(min=1, help="Smaller pictures are enlarged.")]
-MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk.")]
+MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk; for SmolVLM, to fewer tiles.")]
 Size = Annotated[int | None, Option(help="An elastic model's block size.")]
 VideoSize = Annotated[int | None, Option(help="Another block size for videos.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
@@ -44,10 +46,10 @@ def open_model(name: str, trust_remote_code: bool = False, size: int | None = No
     return ModelSource(name, trust_remote_code, size)
 
 
-def torch_dtype(precision: Precision | None) -> Any:
+def torch_dtype(precision: Precision | None) -> "torch.dtype | None":
     import torch
 
-    return precision and getattr(torch, precision)
+    return getattr(torch, precision) if precision else None
 
 
 def print_json(value: Any) -> None:

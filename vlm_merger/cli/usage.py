@@ -60,12 +60,15 @@ def evaluate(
     media_root: MediaRoot = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
+    feature_cache: Annotated[str | None, Option(help="Keep the ViT's features here, or find them here.")] = None,
+    cache_gb: Annotated[float, Option(min=0.001, help="The most that the feature cache may hold.")] = 50,
 ) -> None:
     """Score a model on a prepared set, or on benchmarks through lmms-eval."""
     if (data is None) == (tasks is None):
         raise ValueError("Give either --data DIR or --tasks NAMES.")
     if tasks and (blind or split or media_root):
         raise ValueError("--blind, --split and --media-root go with --data.")
+    from vlm_merger.checkpoints.features import FeatureCache, cache_features
     from vlm_merger.evaluation import benchmarks, scoring
     from vlm_merger.evaluation.answering import Answerer
     from vlm_merger.files import require_writable, write_json
@@ -74,12 +77,17 @@ def evaluate(
     resolution = shared.given(size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames)
 
     def load() -> Answerer:
-        return Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)
+        answerer = Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)
+        if feature_cache:
+            cache_features(answerer.model.tower, FeatureCache(folder=feature_cache, max_gb=cache_gb))
+        return answerer
 
     if data:
-        store = scoring.evaluation_split(data, split and split.value, media_root)
-        result = scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
+        store = scoring.evaluation_split(data, split and split.value, media_root)  # type: ignore[arg-type]
+        write_json(
+            out, result := scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
+        )
+        terminal.print(scoring.render(result))
     else:
-        result = benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size)
-    write_json(out, result)
-    terminal.print(scoring.render(result) if data else benchmarks.render(result))
+        write_json(out, scored := benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size))
+        terminal.print(benchmarks.render(scored))

@@ -30,6 +30,14 @@ class Arm:
         return self.facts.get("visual_tokens")
 
     @property
+    def stock_size(self) -> int:
+        return self.facts.get("stock_size", 2)
+
+    @property
+    def token_patches(self) -> float:
+        return self.facts.get("patches_per_token") or self.facts["size"] ** 2
+
+    @property
     def prefill_ms(self) -> float | None:
         times = [timing["ms"] for result in self.results if (timing := result.facts.get("prefill"))]
         return min(times, default=None)
@@ -76,7 +84,8 @@ def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
 
 
 def is_default_baseline(arm: Arm) -> bool:
-    return arm.facts.get("attention") == "attention" or (arm.facts.get("merger") == "mlp 2×2" and arm.shrink == 1)
+    stock = f"mlp {arm.stock_size}×{arm.stock_size}"
+    return arm.facts.get("attention") == "attention" or (arm.facts.get("merger") == stock and arm.shrink == 1)
 
 
 def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
@@ -112,6 +121,7 @@ TRAINING: dict[str, Callable[[Result], Any]] = {
 }
 # For results of `vlm-merger eval`.
 EVALUATION: dict[str, Callable[[Result], Any]] = {
+    "is of another family": lambda r: r.facts.get("family", "qwen3_vl"),
     "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
     "was evaluated under other pixel or frame caps": lambda r: caps(r.facts["resolution"]),
     "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation"),
@@ -147,7 +157,7 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
         if not arm.results[0].training:
             found.append(f"How {arm.name} was trained is not recorded.")
         if arm.visual_tokens and reference.visual_tokens and "size" in arm.facts:
-            ratio = arm.visual_tokens / reference.visual_tokens * (arm.facts["size"] / reference.facts["size"]) ** 2
+            ratio = arm.visual_tokens / reference.visual_tokens * arm.token_patches / reference.token_patches
             if abs(ratio - 1) > SAME_PIXELS:
                 why = ", as it shrinks its pictures" * (arm.shrink != reference.shrink)
                 found.append(f"{arm.name} saw {ratio:.0%} of the pixels that {reference.name} saw{why}.")

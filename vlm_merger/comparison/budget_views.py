@@ -36,7 +36,11 @@ def new_table(titles: list[str], caption: str) -> Table:
 def render(rows: list[dict[str, Any]]) -> Table:
     """For a data set, the mean of a sample."""
     samples, sized = rows[0]["samples"], "width" in rows[0]
-    caption = "Changes are against mlp 2×2, at equal pixels." + (f" Means over {samples:,} samples." * (samples > 1))
+    caption = f"Changes are against {label(rows[0])}, at equal pixels." + f" Means over {samples:,} samples." * (
+        samples > 1
+    )
+    if state := rows[0].get("state_bytes"):
+        caption += f" Linear attention also keeps {metric(state / samples, 'B', 1024)} a prompt, whatever its length."
     titles = [*["seen as"] * sized, "visual\ntokens", "", "merger\nparams", "prefill\nFLOPs", "", "KV\ncache"]
     table = new_table(titles, caption)
     for row in rows:

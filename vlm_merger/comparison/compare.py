@@ -6,10 +6,10 @@ from statistics import mean, stdev
 from typing import Any
 
 from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
+from vlm_merger.comparison.report_wording import ATTENTION, PAPER_NEEDLES
 from vlm_merger.comparison.results import Result, read_result
 from vlm_merger.comparison.sources import result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
-from vlm_merger.comparison.subjects import ATTENTION, MERGERS, PAPER_NEEDLES
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 
 FORMAT_VERSION = 1
@@ -36,7 +36,7 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
         raise ValueError(f"The results share no task: {have}. Evaluate them on the same set.")
     baseline = choose_baseline(arms, baseline_name)
     lengths = sorted(set.intersection(*(set(result.lengths) for result in results)))
-    usual = (ATTENTION if lengths else MERGERS).baseline
+    usual = ATTENTION.baseline if lengths else "MLP {0}×{0}".format(arms[0].stock_size)
     warnings = [f"No arm is {usual}, so the baseline is {arms[0].name}. --baseline chooses another."] * (not baseline)
     baseline = baseline or arms[0]
     rows = [describe(arm, baseline, tasks) for arm in arms]

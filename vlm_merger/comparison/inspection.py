@@ -6,19 +6,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
-from vlm_merger.checkpoints.features import to_raster
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.costs import Grid
 from vlm_merger.data.encoding import normalise
+from vlm_merger.data.grids import Grid
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Sample
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.evaluation.scoring import evaluation_split
+from vlm_merger.model.merger import Merger
 from vlm_merger.model.ridge import patch_weights
-from vlm_merger.model.sizing import FRAMES_PER_PATCH, spread
+from vlm_merger.model.sizing import spread
 from vlm_merger.model.ttr import TTR
 
 FORMAT_VERSION = 1
@@ -46,10 +45,11 @@ class Weights:
 
 @dataclass
 class Inspected:
-    picture: Tensor  # [H,W,3] uint8, as the model sees it; a video's first frame
+    picture: Tensor  # [H,W,3] uint8, as the model sees it
     grid: Grid
     blank: Tensor  # [B,T]: patches that hold nothing but the picture's commonest colour
     mergers: dict[str, Weights]
+    frame: int = 0  # which of the grid's frames or tiles `picture` is
 
 
 def weigh(ttr: TTR, x: Tensor, grid_thw: Tensor) -> Weights:
@@ -65,7 +65,7 @@ def weigh(ttr: TTR, x: Tensor, grid_thw: Tensor) -> Weights:
 
 
 def blank_patches(patches: Tensor) -> Tensor:
-    """uint8 [N, 3·2·p²] → [N]."""
+    """uint8 [N,P] → [N]."""
     colours = patches.unflatten(1, (3, -1)).int()
     commonest = (colours * torch.tensor([[65536], [256], [1]])).sum(1).flatten().bincount().argmax()
     background = torch.stack([commonest // 65536, commonest // 256 % 256, commonest % 256]).view(3, 1)
@@ -86,14 +86,16 @@ def samples_of(images: Sequence[str], data: str | None, limit: int) -> list[tupl
 class Inspector:
     def __init__(self, source: ModelSource, **resolution: Any) -> None:
         self.name, self.preprocessing = merger_name(source.config), source.preprocessing.at(**resolution)
-        if (source.config.merger or {})["kind"] not in ("ttr", "ttr_conv"):
+        if source.config.spec.kind not in ("ttr", "ttr_conv"):
             raise ValueError(
                 f"{source.name} has the merger {self.name}. Only ttr and ttr_conv give a patch one weight α."
             )
-        self.encoder = self.preprocessing.encoder()
-        self.tower = source.load().model.visual.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32).eval()
-        layers = self.tower.config.deepstack_visual_indexes
-        self.places = [f"main (block {self.tower.config.depth - 1})", *(f"DeepStack (block {n})" for n in layers)]
+        self.encoder, self.family, self.model = self.preprocessing.encoder(), source.family, source.load().eval()
+        self.tower = self.model.tower
+        for part in (self.tower, *self.model.mergers):
+            part.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
+        layers, last = self.family.deepstack_layers(source.config), source.shapes.vision.depth - 1
+        self.places = [f"main (block {last})", *(f"DeepStack (block {n})" for n in layers)]
 
     def inspect(self, samples: Sequence[tuple[Sample, Reader]]) -> list[Inspected]:
         encoded = (self.encoder.encode(self.encoder.layout(sample), reader) for sample, reader in samples)
@@ -101,16 +103,15 @@ class Inspector:
 
     @torch.inference_mode()
     def inspect_item(self, patches: Tensor, grid: Grid) -> Inspected:
-        pixels, size, device = self.preprocessing.pixels, self.encoder.size, self.tower.device
-        grid_thw = torch.tensor([grid], device=device)
-        output = self.tower.unmerged(normalise(patches.to(device), pixels.mean, pixels.std), grid_thw)
-        features = zip(self.places, self.tower.mergers, [output.pooler_output, *output.deepstack_features], strict=True)
-        weights = {place: weigh(merger.compressor, merger.normed(x), grid_thw) for place, merger, x in features}
-        first_frame = to_raster(patches, grid, size)[0]
-        frames = rearrange(
-            first_frame, "h w (c f p q) -> f (h p) (w q) c", c=3, f=FRAMES_PER_PATCH, p=self.encoder.patch
-        )
-        return Inspected(frames[0], grid, blank_patches(patches).view(-1, size**2), weights)
+        pixels, size, device, family = self.preprocessing.pixels, self.encoder.size, self.tower.device, self.family
+        features = family.unmerged(self.model, normalise(patches.to(device), pixels.mean, pixels.std), [grid], size)
+        blank, (merged_grid,) = family.in_blocks(blank_patches(patches).float().unsqueeze(1), [grid], size)
+        weights, grid_thw = {}, torch.tensor([merged_grid], device=device)
+        for place, merger, x in zip(self.places, self.model.mergers, features, strict=True):
+            assert isinstance(merger, Merger) and isinstance(merger.compressor, TTR)
+            weights[place] = weigh(merger.compressor, merger.normed(family.in_blocks(x, [grid], size)[0]), grid_thw)
+        frame, picture = self.encoder.overview(patches, grid)
+        return Inspected(picture, merged_grid, blank.view(-1, size**2) > 0.999, weights, frame)
 
 
 def correlation_within_blocks(a: Tensor, b: Tensor) -> float:

@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from rich.table import Table
 from torch import Tensor
 
-from vlm_merger.checkpoints.features import to_raster
 from vlm_merger.comparison.drawing import figure, save
 from vlm_merger.comparison.inspection import Inspected
 from vlm_merger.comparison.tables import shown
+from vlm_merger.data.grids import to_raster
 
 STRONGEST = 3  # times the block's mean |α|
 MOST_LINES = 32  # blocks along a side; beyond that their borders would hide the picture
@@ -47,12 +47,12 @@ def overlay(axes: Axes, seen: Inspected, values: Tensor, size: int, **colours: A
     (height, width, _), (_, rows, columns) = seen.picture.shape, seen.grid
     extent = 0, width, height, 0
     axes.imshow(seen.picture.numpy().mean(-1), cmap="gray", vmin=0, vmax=255, extent=extent)
-    cells = to_raster(values.reshape(-1, 1), seen.grid, size)[0, ..., 0].numpy()
+    cells = to_raster(values.reshape(-1, 1), seen.grid, size)[seen.frame, ..., 0].numpy()
     image = axes.imshow(cells, alpha=0.7, extent=extent, interpolation="nearest", **colours)
     if max(rows, columns) <= MOST_LINES * size:
-        side = size * width // columns
-        axes.vlines(range(side, width, side), 0, height, color="#222", linewidth=0.5)
-        axes.hlines(range(side, height, side), 0, width, color="#222", linewidth=0.5)
+        side = size * width / columns
+        axes.vlines([side * n for n in range(1, columns // size)], 0, height, color="#222", linewidth=0.5)
+        axes.hlines([side * n for n in range(1, rows // size)], 0, width, color="#222", linewidth=0.5)
     return image
 
 

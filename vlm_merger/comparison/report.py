@@ -15,7 +15,7 @@ from PIL import Image
 from vlm_merger.comparison import charts, tables
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.compare import read_arms, summarise
-from vlm_merger.comparison.subjects import subject_of
+from vlm_merger.comparison.report_wording import subject_of
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.files import atomic_file, read_json, write_json

@@ -8,6 +8,7 @@ from typing import Any
 
 from vlm_merger.data.json_rows import read_json_rows
 from vlm_merger.data.sample import BadRow
+from vlm_merger.evaluation.metrics import METRICS
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
 from vlm_merger.files import read_json
 
@@ -81,6 +82,8 @@ def data_tasks(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
     """Each source is a task."""
     sources: dict[str, dict[tuple[int, int], Answer]] = {}
     for row in rows:
+        if metric not in row and metric in METRICS:  # the result is older than the metric
+            row = row | {metric: 0.0 if row["answer"] is None else METRICS[metric](row["answer"], row["reference"])}
         answer = Answer(row[metric], row["question"], row["reference"], row["answer"] or row.get("error", ""))
         sources.setdefault(row["source"], {})[row["position"], row["turn"]] = answer
     return {

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from vlm_merger.comparison.arms import Arm
+from vlm_merger.evaluation.bootstrap import DRAWS, interval, resampled_means
 
-DRAWS = 10_000
 NO_DIFFERENCE = "no difference shown"
 
 
@@ -25,18 +25,6 @@ def paired_scores(arms: Sequence[Arm], task: str) -> tuple[np.ndarray, list[np.n
     return np.array([row for row, _ in keys]), scores
 
 
-def resampled_means(rows: np.ndarray, values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """[Q] → [DRAWS]. Questions about one picture are drawn together."""
-    _, row_of = np.unique(rows, return_inverse=True)
-    totals = np.stack([np.bincount(row_of, values), np.bincount(row_of)], axis=1)
-    # Scores take few distinct values, so drawing how often each comes is far cheaper than drawing rows.
-    kinds, counts = np.unique(totals, axis=0, return_counts=True)
-    drawn = np.concatenate(
-        [random.multinomial(len(totals), counts / len(totals), size=DRAWS // 100) @ kinds for _ in range(100)]
-    )
-    return drawn[:, 0] / drawn[:, 1]
-
-
 def seed_noise(samples: Sequence[np.ndarray], random: np.random.Generator) -> np.ndarray:
     """Each arm's score by seed → [DRAWS] errors of the difference of their means, by Welch's t."""
     variances = np.array([scores.var(ddof=1) / len(scores) for scores in samples])
@@ -46,17 +34,15 @@ def seed_noise(samples: Sequence[np.ndarray], random: np.random.Generator) -> np
     return random.standard_t(freedom, DRAWS) * variances.sum() ** 0.5
 
 
-def interval(draws: np.ndarray) -> list[float]:
-    return np.percentile(draws, [2.5, 97.5]).tolist()
-
-
 def difference(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> dict[str, Any] | None:
     """In points, as the mean over the tasks that can be paired."""
     paired = {task: found for task in tasks if (found := paired_scores([arm, baseline], task))}
     if not paired:
         return None
     random = np.random.default_rng(0)
-    draws = np.mean([resampled_means(rows, a.mean(0) - b.mean(0), random) for rows, (a, b) in paired.values()], axis=0)
+    draws = np.mean(
+        [resampled_means(rows, a.mean(0) - b.mean(0), random, DRAWS) for rows, (a, b) in paired.values()], axis=0
+    )
     by_seed = [np.mean([scores[side].mean(1) for _, scores in paired.values()], axis=0) for side in (0, 1)]
     with_seeds = interval(draws + seed_noise(by_seed, random)) if min(map(len, by_seed)) > 1 else None
     low, high = with_seeds or interval(draws)

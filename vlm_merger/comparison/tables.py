@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
-from vlm_merger.comparison.subjects import subject_of
+from vlm_merger.comparison.report_wording import subject_of
 from vlm_merger.evaluation.paper import PAPER_TASKS
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from vlm_merger.costs import Shapes
 from vlm_merger.data import limits
-from vlm_merger.data.grids import view_of
 from vlm_merger.data.sample import Kind, Media
 from vlm_merger.model.sizing import Resolution
 
@@ -37,15 +36,15 @@ class Workload:
 
     def measure(self, shapes: Shapes, resolution: Resolution) -> dict[str, Any]:
         """Totals. The prefill covers the ViT, the mergers and the LM on the visual tokens."""
-        patch, size = shapes.vision.patch_size, shapes.vision.spatial_merge_size
+        patch = shapes.vision.patch_size
         tokens, pixels, flops = 0, 0, 0.0
         for sample, count in self.samples.items():
-            views = [view_of(media_of(shape), resolution, patch * size) for shape in sample]
+            views = [shapes.view(media_of(shape), resolution) for shape in sample]
             grids = [view.grid(patch) for view in views]
             tokens += count * shapes.visual_tokens(grids)
             pixels += count * sum(view.frames * view.height * view.width for view in views)
             flops += count * shapes.flops(grids, shapes.visual_tokens(grids), logits=bool(grids)).forward
-        seen = vars(view_of(self.single, resolution, patch * size)) if self.single else {}
+        seen = shapes.view(self.single, resolution).extent if self.single else {}
         return {"visual_tokens": tokens, **seen, "pixels": pixels, "prefill_flops": flops}
 
 

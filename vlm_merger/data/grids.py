@@ -1,10 +1,15 @@
-"""How many patches a picture or video becomes. No decoding is needed."""
+"""How many patches a picture or video becomes at its own shape, and in which order. No decoding is needed."""
 
 import math
 from dataclasses import dataclass, replace
 
+from einops import rearrange
+from torch import Tensor
+
 from vlm_merger.data.sample import Media
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
+
+Grid = tuple[int, int, int]  # patches along time, height and width
 
 
 @dataclass(frozen=True)
@@ -15,7 +20,11 @@ class View:
     height: int
     width: int
 
-    def grid(self, patch: int) -> tuple[int, int, int]:
+    @property
+    def extent(self) -> dict[str, int]:
+        return {"frames": self.frames, "height": self.height, "width": self.width}
+
+    def grid(self, patch: int) -> Grid:
         return math.ceil(self.frames / FRAMES_PER_PATCH), self.height // patch, self.width // patch
 
 
@@ -40,3 +49,12 @@ def smaller(resolution: Resolution, views: list[View]) -> Resolution | None:
         images, videos = min(cap, resolution.max_pixels), min(cap, resolution.max_frame_pixels)
         return replace(resolution, max_pixels=images, max_frame_pixels=videos) if cap >= 256 else None
     return replace(resolution, max_frames=max(FRAMES_PER_PATCH, int(frames * SHRINK) // 2 * 2))
+
+
+def to_raster(x: Tensor, grid: Grid, size: int) -> Tensor:
+    """[...,N,d] in block order → [...,t,h,w,d]."""
+    return rearrange(x, "... (t h w i j) d -> ... t (h i) (w j) d", t=grid[0], h=grid[1] // size, i=size, j=size)
+
+
+def to_blocks(x: Tensor, size: int) -> Tensor:
+    return rearrange(x, "... t (h i) (w j) d -> ... (t h w i j) d", i=size, j=size)

@@ -16,7 +16,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from vlm_merger.data import limits
 from vlm_merger.data.decord_video import DecordVideo
-from vlm_merger.data.places import Roots, describe
+from vlm_merger.data.media_files import Roots, describe
 from vlm_merger.data.sample import BadRow, Media, Place
 from vlm_merger.model.pictures import upright_size, viewable
 from vlm_merger.model.sizing import Resolution, spread

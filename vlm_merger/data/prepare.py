@@ -13,11 +13,11 @@ import numpy as np
 
 from vlm_merger.data import report as reporting
 from vlm_merger.data.containers import find_files
+from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
-from vlm_merger.data.places import Roots
 from vlm_merger.data.scan import Check, Scanner
-from vlm_merger.data.store import FORMAT_VERSION, read_part, remember
-from vlm_merger.files import atomic_file, digest, locked, read_json, stamp, write_json
+from vlm_merger.data.store import FORMAT_VERSION, read_part
+from vlm_merger.files import atomic_file, digest, locked, read_json, remember, stamp, write_json
 from vlm_merger.processes import available_cores, die_with_parent
 from vlm_merger.settings import CONFIGS, find_config
 from vlm_merger.terminal import log, progress_bar

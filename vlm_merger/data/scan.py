@@ -16,7 +16,7 @@ from vlm_merger.data.conversations import to_sample
 from vlm_merger.data.json_rows import depth_exceeds, too_deep
 from vlm_merger.data.locate import Locator, with_frames
 from vlm_merger.data.media import Reader, blaming
-from vlm_merger.data.places import Roots
+from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
 from vlm_merger.files import digest, stamp

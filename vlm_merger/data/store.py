@@ -3,14 +3,15 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from vlm_merger.data.places import Roots
+from vlm_merger import moved
+from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import Sample
-from vlm_merger.files import atomic_file, read_versioned
+from vlm_merger.files import atomic_file, read_versioned, recall
 
 FORMAT_VERSION = 1
 Split = Literal["train", "held_out"]
@@ -41,19 +42,6 @@ def write_table(table: Any, path: Path) -> None:
 
 def row_name(file: object, row: int, line: int | None) -> str:
     return f"{file}, row {row}" + (f" (line {line})" if line else "")
-
-
-def remember(path: Path, home: Path) -> dict[str, str]:
-    """A path that `recall` finds again after `home` has moved, with it or without it."""
-    return {
-        "absolute": os.path.abspath(path),
-        "relative": os.path.relpath(path.parent.resolve() / path.name, home.resolve()),
-    }
-
-
-def recall(saved: dict[str, str], home: Path) -> Path:
-    beside = Path(os.path.normpath(home.resolve() / saved["relative"]))
-    return Path(saved["absolute"]) if os.path.exists(saved["absolute"]) or not beside.exists() else beside
 
 
 @dataclass(frozen=True)
@@ -127,3 +115,7 @@ class Store:
                     and file.stat().st_size != self.files[owners[positions[0]]]["sizes"][file.name]
                 ):
                     raise ValueError(f"{file} has changed since {self.folder} was prepared. Prepare it again.")
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

@@ -2,52 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from vlm_merger import moved
 from vlm_merger.checkpoints.features import CachedViT
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.preprocessing import Preprocessing
-from vlm_merger.data import chat
-from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Kind, Media, Sample, Turn
-from vlm_merger.evaluation.prefill import Meter, time_prefill
-from vlm_merger.model.elastic import to_elastic
+from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
+from vlm_merger.families.preprocessing import Preprocessing
 
 BATCH_TOKENS = 32_768  # padding included
-PIXEL_KEYS: dict[Kind, tuple[str, str]] = {
-    "image": ("pixel_values", "image_grid_thw"),
-    "video": ("pixel_values_videos", "video_grid_thw"),
-}
 
 
 def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> dict[str, Tensor]:
     """What the exported processor gives for the same conversations, padded on the left."""
-
-    def padded(rows: list[Tensor], value: int) -> Tensor:
-        return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")
-
-    inputs = {
-        "input_ids": padded([sample.input_ids for sample in samples], preprocessing.tokenizer.pad_token_id),
-        "attention_mask": padded([torch.ones_like(sample.input_ids) for sample in samples], 0),
-        "mm_token_type_ids": padded([sample.types for sample in samples], 0),
-    }
-    media = [item for sample in samples for item in zip(sample.kinds, sample.patches, sample.grids, strict=True)]
-    for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
-        if items := [item for item in media if item[0] == kind]:
-            patches = torch.cat([patches for _, patches, _ in items])
-            pixels = normalise(patches, preprocessing.pixels.mean, preprocessing.pixels.std)
-            grids = torch.tensor([grid for _, _, grid in items])
-            if preprocessing.elastic_sizes:
-                pixels, grids = to_elastic(pixels, grids, preprocessing.size_of(kind))
-            inputs[pixels_key], inputs[grid_key] = pixels, grids
-    return inputs
+    return preprocessing.model_inputs(samples)
 
 
 def question_about(text: str, images: Sequence[str] = (), videos: Sequence[str] = ()) -> Sample:
@@ -95,7 +71,7 @@ class Answerer:
         self.encoder = self.preprocessing.encoder()
         self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         self.meter = Meter()
-        self.end = self.encoder.ids[chat.TURN_END]
+        self.end = self.encoder.end
         # A source's own settings may sample, or penalise repeats.
         self.model.generation_config = GenerationConfig(
             eos_token_id=self.end, pad_token_id=self.encoder.tokenizer.pad_token_id
@@ -109,9 +85,9 @@ class Answerer:
             self.meter.note(prompt)
         return self.generate(prompts, max_new_tokens)
 
-    def prefill(self, prompts: Sequence[Encoded]) -> dict[str, Any] | None:
+    def prefill(self, prompts: Sequence[Encoded]) -> Timing | None:
         """The time from pixels to the first token. With cached features there is none to report."""
-        if not prompts or isinstance(self.model.model.visual.unmerged, CachedViT):
+        if not prompts or isinstance(self.model.tower.unmerged, CachedViT):
             return None
         return time_prefill(self.model, lambda prompt: self.generate([prompt], 1), prompts)
 
@@ -122,3 +98,7 @@ class Answerer:
         answers = written[:, inputs["input_ids"].shape[1] :]
         decode = self.encoder.tokenizer.batch_decode
         return [text.strip() for text in decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

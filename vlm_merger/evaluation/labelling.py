@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.media import Reader
-from vlm_merger.data.places import Roots
+from vlm_merger.data.media_files import Roots
 from vlm_merger.data.prepare import describe_splits
 from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.data.store import Store, read_part, remember, row_name, write_table
+from vlm_merger.data.store import Store, read_part, row_name, write_table
 from vlm_merger.evaluation.answering import Answerer, batches
-from vlm_merger.files import digest, locked, read_json, write_json
+from vlm_merger.files import digest, locked, read_json, remember, write_json
 from vlm_merger.terminal import log, progress_bar
 
 

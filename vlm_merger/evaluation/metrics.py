@@ -1,6 +1,7 @@
 """Scores of one answer against its reference, each from 0 to 1."""
 
 import math
+from collections import Counter
 
 from rapidfuzz.distance import Levenshtein
 
@@ -37,4 +38,17 @@ def relaxed_accuracy(answer: str, reference: str) -> float:
     return float(abs(given - wanted) <= 0.05 * abs(wanted))
 
 
-METRICS = {"exact_match": exact_match, "anls": anls, "relaxed_accuracy": relaxed_accuracy}
+def word_f1(answer: str, reference: str) -> float:
+    """For transcriptions: the F1 of the words between spaces, in any order. A word counts as often as both have it."""
+    given, wanted = (Counter(normalised(text).split()) for text in (answer, reference))
+    words = given.total() + wanted.total()
+    return 2 * (given & wanted).total() / words if words else 1.0
+
+
+def character_accuracy(answer: str, reference: str) -> float:
+    """1 − the character error rate, and at least 0: the edits that the answer needs, over the reference's length."""
+    wanted = normalised(reference)
+    return max(0.0, 1 - Levenshtein.distance(normalised(answer), wanted) / max(1, len(wanted)))
+
+
+METRICS = {metric.__name__: metric for metric in (exact_match, anls, relaxed_accuracy, word_f1, character_accuracy)}

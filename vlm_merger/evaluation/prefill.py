@@ -5,13 +5,19 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from statistics import mean
-from typing import Any
+from typing import TypedDict
 
 import torch
 
 from vlm_merger.data.encoding import TEXT, Encoded
+from vlm_merger.families.vlm import VLM
 
 TIMED_PROMPTS, REPEATS = 8, 3
+
+
+class Timing(TypedDict):
+    ms: float
+    machine: str
 
 
 class Meter:
@@ -39,7 +45,7 @@ def machine(device: torch.device) -> str:
     )
 
 
-def time_prefill(model: Any, first_token: Callable[[Encoded], object], prompts: Sequence[Encoded]) -> dict[str, Any]:
+def time_prefill(model: VLM, first_token: Callable[[Encoded], object], prompts: Sequence[Encoded]) -> Timing:
     """The mean over the prompts, each alone and at its best. `first_token` must wait for the device."""
 
     def seconds(prompt: Encoded) -> float:

@@ -2,26 +2,28 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import mean
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.checkpoints.loading import merger_name
-from vlm_merger.costs import Shapes
 from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
-from vlm_merger.data.store import Row, Store
+from vlm_merger.data.store import Row, Split, Store
 from vlm_merger.evaluation.answering import Answerer, batches
+from vlm_merger.evaluation.bootstrap import interval, resampled_means
 from vlm_merger.evaluation.metrics import METRICS
+from vlm_merger.evaluation.result import FORMAT_VERSION, Answered, Evaluation, ModelFacts, Scores, Summary
 from vlm_merger.model.sizing import spread
 from vlm_merger.terminal import log, progress_bar
 
-FORMAT_VERSION = 1
+TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
 
 
 @dataclass(frozen=True)
@@ -32,31 +34,35 @@ class Protocol:
     blind: bool = False
 
 
-def evaluation_split(folder: str, split: Any = None, media_root: str | None = None) -> Store:
+def evaluation_split(folder: str, split: Split | None = None, media_root: str | None = None) -> Store:
     """The held-out rows if there are any, unless told."""
     store = Store(folder, split or "held_out", media_root)
     return store if split or len(store) else Store(folder, "train", media_root)
 
 
-def describe_model(answerer: Answerer) -> dict[str, Any]:
-    merger, size, video_size = merger_name(answerer.source.config), *answerer.encoder.size_of.values()
+def describe_model(answerer: Answerer) -> ModelFacts:
+    source, (size, video_size) = answerer.source, answerer.encoder.size_of.values()
+    merger, shapes = merger_name(source.config), source.shapes
     if answerer.preprocessing.elastic_sizes:
         merger += f" at {size}×{size}" + f", video at {video_size}×{video_size}" * (video_size != size)
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": answerer.source.name,
-        "merger": merger,
-        "merger_spec": answerer.source.config.merger,
-        "size": size,
-        "parameters": sum(parameter.numel() for parameter in answerer.model.parameters()),
-        "merger_parameters": Shapes.of(answerer.source.config).merger_parameters,
-        "training": answerer.source.history,
-        "dtype": str(answerer.model.dtype).removeprefix("torch."),
-        "resolution": asdict(answerer.preprocessing.pixels.resolution),
-    }
+    return ModelFacts(
+        format_version=FORMAT_VERSION,
+        model=source.name,
+        family=source.family.name,
+        merger=merger,
+        merger_spec=source.config.merger,
+        size=size,
+        stock_size=shapes.stock_size,
+        patches_per_token=shapes.with_merger(shapes.merger, size).patches_per_token(answerer.encoder.resolution),
+        parameters=sum(parameter.numel() for parameter in answerer.model.parameters()),
+        merger_parameters=shapes.merger_parameters,
+        training=source.history,
+        dtype=str(answerer.model.dtype).removeprefix("torch."),
+        resolution=asdict(answerer.preprocessing.pixels.resolution),
+    )
 
 
-def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> dict[str, Any]:
+def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation:
     """Every supervised answer is a question, asked after the true earlier turns. `accuracy` is the exact match."""
     if not len(store):
         raise ValueError(f"{store.folder} has no {store.split} rows.")
@@ -65,37 +71,76 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> dict[str, 
     positions = spread(len(store), min(len(store), protocol.limit or len(store)))
     rows = {position: store[position] for position in positions}
     answers = answer_all(answerer, rows, protocol, "Answering")
-    sources = defaultdict(list)
-    for answer in answers:
-        sources[answer["source"]].append(answer)
-    result = describe_model(answerer) | {"data": str(store.folder.resolve()), "split": store.split}
-    result |= {"data_fingerprint": store.fingerprint, "settings": asdict(protocol), **summarise(answers)}
-    result["prefill"] = answerer.prefill(answerer.meter.kept)
+    prefill = answerer.prefill(answerer.meter.kept)
     if protocol.blind:
         shuffled = dict(zip(positions, with_others_media(list(rows.values())), strict=True))
         blind = answer_all(answerer, shuffled, protocol, "Answering with shuffled media")
-        result["blind_accuracy"] = summarise(blind)["accuracy"]
         for answer, other in zip(answers, blind, strict=True):
             answer["blind_answer"] = other["answer"]
-    return result | {"sources": {name: summarise(found) for name, found in sources.items()}, "rows": answers}
+    sources = defaultdict(list)
+    for answer in answers:
+        sources[answer["source"]].append(answer)
+    result: Evaluation = {
+        **describe_model(answerer),
+        "data": str(store.folder.resolve()),
+        "split": store.split,
+        "data_fingerprint": store.fingerprint,
+        "settings": asdict(protocol),
+        **summarise(answers),
+        "prefill": prefill,
+        "sources": {name: summarise(found) for name, found in sources.items()},
+        "rows": answers,
+    }
+    if protocol.blind:
+        result["blind_accuracy"] = result["blind"]["exact_match"]
+    return result
 
 
-def summarise(answers: list[dict[str, Any]]) -> dict[str, Any]:
-    scores = {name: mean(answer[name] for answer in answers) for name in (*METRICS, "visual_tokens")}
-    unreadable = sum("error" in answer for answer in answers)
-    return {"questions": len(answers), "unreadable": unreadable, "accuracy": scores["exact_match"], **scores}
+def scores_of(answer: str | None, reference: str) -> Scores:
+    return cast(Scores, {name: 0.0 if answer is None else score(answer, reference) for name, score in METRICS.items()})
 
 
-def render(result: dict[str, Any]) -> Table:
+def by_metric(scores: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    return {name: np.array([found[name] for found in scores]) for name in METRICS}
+
+
+def means(scores: Sequence[Scores]) -> Scores:
+    return cast(Scores, {name: mean(values.tolist()) for name, values in by_metric(scores).items()})
+
+
+def summarise(answers: list[Answered]) -> Summary:
+    scores, rows, generator = means(answers), np.array([a["position"] for a in answers]), np.random.default_rng(0)
+    summary: Summary = {
+        "questions": len(answers),
+        "unreadable": sum("error" in answer for answer in answers),
+        "accuracy": scores["exact_match"],
+        **scores,
+        "visual_tokens": mean(answer["visual_tokens"] for answer in answers),
+        "intervals": {
+            name: interval(resampled_means(rows, values, generator, draws=2000))
+            for name, values in by_metric(answers).items()
+        },
+    }
+    if "blind_answer" in answers[0]:
+        summary["blind"] = means([scores_of(answer["blind_answer"], answer["reference"]) for answer in answers])
+    return summary
+
+
+def render(result: Evaluation) -> Table:
+    def figures(scores: Mapping[str, Any]) -> list[str]:
+        return [f"{scores[name]:.3f}" if name in scores else "" for name in METRICS]
+
     caption = f"The {result['split']} rows."
-    if "blind_accuracy" in result:
-        caption += f" With shuffled media, the exact match is {result['blind_accuracy']:.3f}."
-    table = Table("source", box=None, pad_edge=False, caption=caption, caption_justify="left")
+    table = Table("source", box=None, pad_edge=False, padding=(0, 1, 0, 0), caption=caption, caption_justify="left")
     table.columns[0].overflow = "fold"
-    for title in ("questions", "exact match", "ANLS", "relaxed"):
-        table.add_column(title, justify="right")
-    for name, scores in [*result["sources"].items(), *[("all", result)] * (len(result["sources"]) > 1)]:
-        table.add_row(Text(name), f"{scores['questions']:,}", *(f"{scores[metric]:.3f}" for metric in METRICS))
+    for title in ("questions", *TITLES):
+        table.add_column(title, justify="right", no_wrap=True)
+    for name, summary in [*result["sources"].items(), *[("all", result)] * (len(result["sources"]) > 1)]:
+        table.add_row(Text(name), f"{summary['questions']:,}", *figures(summary))
+        if intervals := summary.get("intervals"):
+            table.add_row("  95% interval", "", *(f"{a:.2f}–{b:.2f}" for a, b in intervals.values()), style="dim")
+        if "blind" in summary:
+            table.add_row("  shuffled media", "", *figures(summary["blind"]), style="dim")
     return table
 
 
@@ -113,23 +158,25 @@ def with_others_media(rows: list[Row]) -> list[Row]:
     return shuffled
 
 
-def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str) -> list[dict[str, Any]]:
+def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str) -> list[Answered]:
     """`rows` are by their position in the set. A row whose media do not decode counts as wrong, and says why."""
-    records: list[dict[str, Any]] = []
+    records: list[Answered] = []
 
-    def prompts() -> Iterator[tuple[dict[str, Any], Encoded]]:
+    def prompts() -> Iterator[tuple[Answered, Encoded]]:
         for position, row in progress.track(rows.items(), description=title):
             for turn in row.sample.answers:
-                question, reference = row.sample.turns[turn - 1].text, row.sample.turns[turn].text
-                record = {
+                record: Answered = {
                     "row": row.name,
                     "position": position,
                     "turn": turn,
                     "source": row.source,
-                    "question": question,
-                    "reference": reference,
+                    "question": row.sample.turns[turn - 1].text,
+                    "reference": row.sample.turns[turn].text,
+                    "answer": None,
+                    "visual_tokens": 0,
+                    **scores_of(None, ""),
                 }
-                records.append(record := record | {"answer": None, "visual_tokens": 0} | dict.fromkeys(METRICS, 0.0))
+                records.append(record)
                 try:
                     yield record, answerer.encode(row.sample.first(turn), Reader(row.roots))
                 except BadRow as fault:
@@ -140,6 +187,6 @@ def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, tit
         for batch in batches(prompts(), protocol.batch_size):
             answers = answerer.answer([prompt for _, prompt in batch], protocol.max_new_tokens)
             for (record, prompt), answer in zip(batch, answers, strict=True):
-                record |= {"answer": answer, "visual_tokens": int((prompt.types != TEXT).sum())}
-                record |= {name: metric(answer, record["reference"]) for name, metric in METRICS.items()}
+                visual = int((prompt.types != TEXT).sum())
+                record.update({"answer": answer, "visual_tokens": visual, **scores_of(answer, record["reference"])})
     return records

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from vlm_merger.checkpoints.runs import LANGUAGE_MODEL
+from vlm_merger.checkpoints.record import LanguageRecord
 from vlm_merger.data.plan import Plan
+from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.language.corpus import Corpus, corpus_folder
 from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.needles import Needles
 from vlm_merger.language.recipe import LMConfig, LMRecipe
 from vlm_merger.language.sequences import TextSteps
 from vlm_merger.language.texts import vocabulary_fingerprint
-from vlm_merger.training.base_job import BaseJob, require_extra
 
 
 class LMJob(BaseJob):
@@ -60,12 +60,12 @@ class LMJob(BaseJob):
         recipe = self.config.model_dump(mode="json", include=set(LMRecipe.model_fields) - {"epochs"})
         return {"data": self.corpus.fingerprint, **recipe | {"steps": self.steps}}
 
-    def checkpoint_info(self, step: int, folder: Path) -> dict[str, Any]:
-        return {
-            "step": step,
-            "steps": self.steps,
-            "dtype": self.config.dtype,
-            LANGUAGE_MODEL: self.architecture.to_diff_dict(),
-            "vocabulary": vocabulary_fingerprint(self.corpus.tokenizer),
-            "history": [self.history_entry(step)],
-        }
+    def record(self, step: int, folder: Path) -> LanguageRecord:
+        return LanguageRecord(
+            step=step,
+            steps=self.steps,
+            dtype=self.config.dtype,
+            history=[self.history_entry(step)],
+            language_model=self.architecture.to_diff_dict(),
+            vocabulary=vocabulary_fingerprint(self.corpus.tokenizer),
+        )

@@ -7,11 +7,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
+from vlm_merger.engine.config import RunConfig, Schedule
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.spec import AttentionSpec as Paper
 from vlm_merger.model.ridge import initial_rho
 from vlm_merger.settings import Settings, Words, find_config, override, read_yaml, validate
-from vlm_merger.training.common_config import RunConfig, Schedule
 
 VOCABULARY_MULTIPLE = 64
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from vlm_merger.data.plan import spread_step
+from vlm_merger.engine.share import Share
 from vlm_merger.language.needles import TASKS, Needles, Problem, TooShort
-from vlm_merger.training.loader import Share
 
 if TYPE_CHECKING:
     from vlm_merger.language.job import LMJob

@@ -1,6 +1,5 @@
 """Opens a language model's run, checkpoint or export, and writes exports. No remote code is needed."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,21 +8,20 @@ from typing import Any
 import torch
 from jinja2 import Template
 from safetensors import SafetensorError
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from vlm_merger.checkpoints.hub import UNSAFE_KEYS, add_card, model_folder
-from vlm_merger.checkpoints.runs import LANGUAGE_MODEL, Checkpoint, find_checkpoint, read_history, write_history
+from vlm_merger.checkpoints.carried import carry
+from vlm_merger.checkpoints.hub import add_card, model_folder
+from vlm_merger.checkpoints.record import Stage
+from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, read_history, write_history
+from vlm_merger.families.family import UNSAFE_KEYS
 from vlm_merger.files import atomic_folder, read_json, require_empty
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.texts import open_tokenizer, vocabulary_fingerprint
 
 HERE = Path(__file__).parent
-CARRIED = [
-    *(HERE / f"{name}.py" for name in ("spec", "rotation", "summaries", "memory", "attend", "layer")),
-    *(HERE / f"{name}.py" for name in ("cache", "configuration", "modeling")),
-    *(HERE.parent / "model" / f"{name}.py" for name in ("ridge", "exact_loading")),
-]
+CARRIED = [HERE / "modeling.py"]  # with what it imports
 AUTO_MAP = {
     "AutoConfig": "configuration.SparseLMConfig",
     "AutoModel": "modeling.SparseLMModel",
@@ -46,31 +44,31 @@ class LanguageSource:
     @cached_property
     def config(self) -> SparseLMConfig:
         checkpoint = self.checkpoint
-        content = checkpoint.info.get(LANGUAGE_MODEL, {}) if checkpoint else read_json(self.folder / "config.json")
+        content = checkpoint.language.language_model if checkpoint else read_json(self.folder / "config.json")
         if content.get("model_type") != SparseLMConfig.model_type:
             raise ValueError(f"{self.name} is not a model of `vlm-merger lm train`.")
         return SparseLMConfig(**{key: value for key, value in content.items() if key not in UNSAFE_KEYS})
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerFast:
         if not self.checkpoint:
             return open_tokenizer(self.folder)
         folder = self.checkpoint.folder.resolve().with_name("tokenizer")
         found = open_tokenizer(folder) if folder.is_dir() else None
-        if found is None or vocabulary_fingerprint(found) != self.checkpoint.info["vocabulary"]:
+        if found is None or vocabulary_fingerprint(found) != self.checkpoint.language.vocabulary:
             raise ValueError(f"{self.name} needs its own run's tokenizer in {folder}.")
         return found
 
     @property
-    def history(self) -> list[dict[str, Any]]:
-        return self.checkpoint.info["history"] if self.checkpoint else read_history(self.folder)
+    def history(self) -> list[Stage]:
+        return self.checkpoint.record.history if self.checkpoint else read_history(self.folder)
 
-    def load(self, dtype: torch.dtype | None = None) -> Any:
+    def load(self, dtype: torch.dtype | None = None) -> SparseLMForCausalLM:
         """On the CPU, and by default in the dtype that it trained in."""
         config, checkpoint = self.config, self.checkpoint
         try:
             if checkpoint:
-                weights, dtype = dict(checkpoint.tensors("weights")), dtype or getattr(torch, checkpoint.info["dtype"])
+                weights, dtype = dict(checkpoint.tensors("weights")), dtype or getattr(torch, checkpoint.record.dtype)
                 model = SparseLMForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
             else:
                 options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
@@ -90,9 +88,7 @@ def export(source: LanguageSource, out: Path, dtype: torch.dtype | None = None) 
     with atomic_folder(out) as folder:
         model.save_pretrained(folder)
         source.tokenizer.save_pretrained(folder)
-        for file in CARRIED:  # transformers wants them in one flat folder
-            code = re.sub(r"^from vlm_merger\.\w+", "from ", file.read_text(encoding="utf-8"), flags=re.MULTILINE)
-            (folder / file.name).write_text(code, encoding="utf-8")
+        carry(CARRIED, folder)
         write_history(folder, source.history)
         card = Template((HERE / "card.md.jinja").read_text(encoding="utf-8"), keep_trailing_newline=True).render(
             spec=model.config.attention_spec(), parameters=model.num_parameters(), history=source.history

@@ -8,19 +8,19 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from vlm_merger.checkpoints.runs import Checkpoint
+from vlm_merger.engine import snapshots
+from vlm_merger.engine.lifecycle import announce, conduct, see_through
+from vlm_merger.engine.loss import HeadLoss
+from vlm_merger.engine.optimizer import adamw
+from vlm_merger.engine.ranks import Ranks
+from vlm_merger.engine.recompute import recompute
+from vlm_merger.engine.share import Share
+from vlm_merger.engine.trainer import StepTrainer
 from vlm_merger.language import corpus
 from vlm_merger.language.job import LMJob
 from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.recipe import LMConfig
 from vlm_merger.language.sequences import TextPack, TextSteps
-from vlm_merger.training import snapshots
-from vlm_merger.training.conduct import announce, conduct, see_through
-from vlm_merger.training.loader import Share
-from vlm_merger.training.loss import HeadLoss
-from vlm_merger.training.packed_model import recompute
-from vlm_merger.training.parts import adamw
-from vlm_merger.training.ranks import Ranks
-from vlm_merger.training.step_trainer import StepTrainer
 
 MEMORY_ADVICE = "Lower pack_tokens, or set checkpoint_layers=all or a higher zero."
 WAITABLE_BYTES = 2**28  # of text, which one rank tokenises well before the others' collective times out

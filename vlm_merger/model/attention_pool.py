@@ -16,9 +16,9 @@ class AttentionPool(nn.Module):
         self.query, self.value, self.out = (nn.Linear(dim, dim) for _ in range(3))
         self.key = nn.Linear(dim, dim, bias=False)  # the softmax would cancel a bias
 
-    def forward(self, x: Tensor, grid_thw: Tensor) -> Tensor:
+    def forward(self, x: Tensor, grid_thw: Tensor, size: int | None = None) -> Tensor:
         """x [N,d] → [B,d]."""
-        blocks = x.unflatten(0, (-1, self.size**2))
+        blocks = x.unflatten(0, (-1, (size or self.size) ** 2))
         inputs = (self.query, blocks.mean(1, keepdim=True)), (self.key, blocks), (self.value, blocks)
         q, k, v = (layer(tokens).unflatten(-1, (self.heads, -1)).transpose(1, 2) for layer, tokens in inputs)
         # Not sdpa: some of its GPU kernels take at most 65,535 rows in a batch, and a video may have more blocks.

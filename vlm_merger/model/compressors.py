@@ -1,6 +1,6 @@
 """Compressors by name. docs/custom-compressors.md describes the interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -23,7 +23,7 @@ COMPRESSORS: dict[str, Callable[..., nn.Module]] = {
     "attention": AttentionPool,
     "ldp": ConvPool,
 }
-SIZES = range(2, 7)
+SIZES = range(2, 9)
 
 
 def build_compressor(kind: str, dim: int, size: int, **options: Any) -> nn.Module:
@@ -37,3 +37,8 @@ def build_compressor(kind: str, dim: int, size: int, **options: Any) -> nn.Modul
     except TypeError as error:
         raise ValueError(f"Merger {kind!r} {error}.") from error
     return COMPRESSORS[kind](dim, size, **options)
+
+
+def require_size(size: int, sizes: Sequence[int]) -> None:
+    if size not in sizes:
+        raise ValueError(f"This model takes blocks of size {' or '.join(map(str, sizes))}, not {size}.")

@@ -15,13 +15,14 @@ class ConvPool(MeanPool):
         for parameter in (self.conv_weight, self.conv_bias):
             nn.init.uniform_(parameter, -1 / 3, 1 / 3)  # as nn.Conv2d starts, with a fan-in of 9
 
-    def shared_inputs(self, grid_thw: Tensor, patches: int) -> dict[str, Tensor]:
-        blocks_thw = torch.cat([grid_thw[:, :1], grid_thw[:, 1:] // self.size], dim=1)
-        return {"table": neighbour_table(blocks_thw, 1, patches // self.size**2)}
+    def shared_inputs(self, grid_thw: Tensor, patches: int, size: int | None = None) -> dict[str, Tensor]:
+        size = size or self.size
+        blocks_thw = torch.cat([grid_thw[:, :1], grid_thw[:, 1:] // size], dim=1)
+        return {"table": neighbour_table(blocks_thw, 1, patches // size**2)}
 
-    def forward(self, x: Tensor, grid_thw: Tensor, table: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, grid_thw: Tensor, table: Tensor | None = None, size: int | None = None) -> Tensor:  # type: ignore[override]
         """x [N,d], grid_thw [images,3] → [B,d]."""
         if table is None:
-            table = self.shared_inputs(grid_thw.to(x.device), len(x))["table"]
-        pooled = super().forward(x, grid_thw)
+            table = self.shared_inputs(grid_thw.to(x.device), len(x), size)["table"]
+        pooled = super().forward(x, grid_thw, size)
         return pooled + depthwise_conv(pooled, self.conv_weight, table) + self.conv_bias

@@ -10,6 +10,6 @@ class MeanPool(nn.Module):
         super().__init__()
         self.size = size
 
-    def forward(self, x: Tensor, grid_thw: Tensor) -> Tensor:
+    def forward(self, x: Tensor, grid_thw: Tensor, size: int | None = None) -> Tensor:
         """x [N,d] → [B,d]."""
-        return x.unflatten(0, (-1, self.size**2)).mean(1)
+        return x.unflatten(0, (-1, (size or self.size) ** 2)).mean(1)

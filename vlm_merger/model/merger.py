@@ -1,8 +1,10 @@
 """A merger is a compressor plus a two-layer projector."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from inspect import signature
+from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
 
@@ -60,20 +62,55 @@ class Merger(nn.Module):
         """x [N,d] → the compressor's input [N,d]."""
         return self.first_norm(x.reshape(-1, self.norm_width)).view_as(x)
 
-    def forward(self, x: Tensor, grid_thw: Tensor | None = None, **shared: Tensor) -> Tensor:
+    def compressor_at(self, size: int | None) -> tuple[nn.Module, dict[str, int]]:
+        """What to call for blocks of this size, and the keywords to add. The compressor itself is never changed."""
+        if size is None or not getattr(self.compressor, "elastic", False) or size == self.compressor.size:
+            return self.compressor, {}
+        if "size" in signature(type(self.compressor).forward).parameters:
+            return self.compressor, {"size": size}
+        sized = copy(self.compressor)  # for one that reads self.size; the copy shares its weights
+        sized.size = size  # type: ignore[assignment]
+        return sized, {}
+
+    def shared_inputs(self, grid_thw: Tensor, patches: int, size: int | None = None) -> dict[str, Tensor]:
+        compressor, sized = self.compressor_at(size)
+        share = getattr(compressor, "shared_inputs", None)
+        return share(grid_thw, patches, **sized) if share else {}
+
+    def forward(self, x: Tensor, grid_thw: Tensor | None = None, size: int | None = None, **shared: Tensor) -> Tensor:
         """x [N,d], grid_thw [images,3] → [B,out].
 
-        The stock ViT loop calls this without a grid. It gets x back, and `Tower` merges afterwards.
+        transformers' own code calls this without a grid. It gets x back, and the family merges afterwards.
         """
         if grid_thw is None:
             return x
-        x = self.compressor(self.normed(x), grid_thw, **shared)
+        compressor, sized = self.compressor_at(size)
+        x = compressor(self.normed(x), grid_thw, **shared, **sized)
         if self.pooled:
             x = self.norm(x)
         return self.linear_fc2(self.act_fn(self.linear_fc1(x)))
 
 
-def build_mergers(spec: MergerSpec, vision: Any) -> list[Merger]:
-    """The main merger, then one for each DeepStack layer of a Qwen3-VL vision config."""
+class VisionWidths(Protocol):
+    """As a Qwen vision config names them. It may also have `deepstack_visual_indexes`."""
+
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def spatial_merge_size(self) -> int: ...
+    @property
+    def out_hidden_size(self) -> int: ...
+
+
+def build_mergers(spec: MergerSpec, vision: VisionWidths) -> list[Merger]:
+    """The main merger, then one for each DeepStack layer."""
     shape = (vision.hidden_size, vision.spatial_merge_size, vision.out_hidden_size)
-    return [Merger(spec, *shape, deepstack=place > 0) for place in range(1 + len(vision.deepstack_visual_indexes))]
+    places = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+    return [Merger(spec, *shape, deepstack=place > 0) for place in range(places)]
+
+
+def merge(mergers: Sequence[nn.Module], features: Sequence[Tensor], grid_thw: Tensor, size: int | None) -> list[Tensor]:
+    """Each merger's input [N,d] → its output [B,out]."""
+    first = mergers[0]
+    shared = first.shared_inputs(grid_thw, len(features[0]), size) if isinstance(first, Merger) else {}
+    return [merger(x, grid_thw, size, **shared) for merger, x in zip(mergers, features, strict=True)]

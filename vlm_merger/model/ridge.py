@@ -1,8 +1,10 @@
 """The ridge regression that turns a block of tokens into one."""
 
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,16 +23,33 @@ def initial_rho(floor: float, ridge: float) -> float:
     return math.log(math.expm1(ridge - floor))
 
 
+class WithoutTF32:
+    """The setting is the process's, so the first thread to enter turns TF32 off and the last to leave restores it."""
+
+    def __init__(self, matmul: Any) -> None:
+        self.matmul, self.lock, self.inside = matmul, threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.inside:
+                self.before, self.matmul.fp32_precision = self.matmul.fp32_precision, "ieee"
+            self.inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.inside -= 1
+            if not self.inside:
+                self.matmul.fp32_precision = self.before
+
+
+ON_GPU, ON_CPU = WithoutTF32(torch.backends.cuda.matmul), WithoutTF32(torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Float32 products stay float32: no autocast, no TF32."""
-    matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        matmul.fp32_precision = before
+    with ON_GPU if device.type == "cuda" else ON_CPU, torch.autocast(device.type, enabled=False):
+        yield
 
 
 def factorise(gram: Tensor, n: Tensor) -> Tensor:

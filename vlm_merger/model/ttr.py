@@ -58,11 +58,11 @@ class TTR(nn.Module):
             if not getattr(self.value_conv_weight, "_is_hf_initialized", False):  # set on weights already loaded
                 nn.init.ones_(self.value_conv_weight[:, :, 1, 1])
 
-    def shared_inputs(self, grid_thw: Tensor, patches: int) -> dict[str, Tensor]:
+    def shared_inputs(self, grid_thw: Tensor, patches: int, size: int | None = None) -> dict[str, Tensor]:
         """What `forward` derives from the grid alone, so that a tower's four mergers compute it once."""
         if self.value_conv_weight is None:
             return {"table": own_table(patches, grid_thw.device)}
-        return {"table": neighbour_table(grid_thw, self.size, patches)}
+        return {"table": neighbour_table(grid_thw, size or self.size, patches)}
 
     def ridge(self, x: Tensor) -> Tensor:
         """D [d], in the dtype of the solve."""
@@ -70,28 +70,30 @@ class TTR(nn.Module):
             return x.new_full(x.shape[-1:], self.ridge_init, dtype=solve_dtype(x))
         return (self.ridge_floor + F.softplus(self.ridge_rho.to(solve_dtype(x)))).expand(x.shape[-1]).contiguous()
 
-    def targets(self, x: Tensor, table: Tensor) -> Tensor:
+    def targets(self, x: Tensor, table: Tensor, size: int | None = None) -> Tensor:
         """x [N,d] → v [B,T]. The fast kernels never call this; they fold linear targets into the solve."""
+        size = size or self.size
         if self.value_weight is None:
-            return x.new_ones(len(x)).view(-1, self.size**2)
+            return x.new_ones(len(x)).view(-1, size**2)
         if self.value_conv_weight is not None:
             x = depthwise_conv(x, self.value_conv_weight, table)
         if self.value_hidden is not None:
             x = F.gelu(self.value_hidden(x))
         with full_precision(x.device):
-            return (x.to(solve_dtype(x)) @ self.value_weight.to(solve_dtype(x))).view(-1, self.size**2)
+            return (x.to(solve_dtype(x)) @ self.value_weight.to(solve_dtype(x))).view(-1, size**2)
 
-    def forward(self, x: Tensor, grid_thw: Tensor, table: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, grid_thw: Tensor, table: Tensor | None = None, size: int | None = None) -> Tensor:
         """x [N,d], grid_thw [images,3] → [B,d]."""
+        size = size or self.size
         if table is None:
-            table = self.shared_inputs(grid_thw.to(x.device), len(x))["table"]
-        blocks, ridge = x.contiguous().view(-1, self.size**2, x.shape[-1]), self.ridge(x)
+            table = self.shared_inputs(grid_thw.to(x.device), len(x), size)["table"]
+        blocks, ridge = x.contiguous().view(-1, size**2, x.shape[-1]), self.ridge(x)
         if self.value_weight is None or self.value_hidden is not None or not self.unit_keys:
-            return ridge_compress(blocks, self.targets(x, table), ridge, self.unit_keys)
+            return ridge_compress(blocks, self.targets(x, table, size), ridge, self.unit_keys)
 
         a, conv = self.value_weight.to(ridge.dtype), self.value_conv_weight
         if self.kernel == "reference":
-            return direct_ttr(x, grid_thw, self.size, a, ridge, conv)
+            return direct_ttr(x, grid_thw, size, a, ridge, conv)
         # aᵀ conv(x) is a sum of one scalar from each neighbour, so the convolution folds into a.
         U = a.unsqueeze(0) if conv is None else (a * conv.flatten(1).T).contiguous()
         return (triton_ttr() if self.kernel == "triton" else FusedTTR).apply(blocks, U, ridge, table)

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 
 from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
-from vlm_merger.checkpoints.tiny import RANDOM_MODEL
+from vlm_merger.checkpoints.tiny import RANDOM_MODELS
 from vlm_merger.data.synth import KINDS
 from vlm_merger.settings import Settings, Words, find_config, merge, override, read_yaml, validate
 from vlm_merger.training.config import StageConfig
@@ -69,7 +69,7 @@ class Study(Settings):
     cache_gb: float = Field(0, ge=0)
     keep: Literal["all", "exports"] = "all"
     baseline: str | None = None
-    metric: Literal["exact_match", "anls", "relaxed_accuracy"] = "exact_match"
+    metric: Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"] = "exact_match"
     paper: bool = False
 
     @model_validator(mode="after")
@@ -106,8 +106,8 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
     if "seed" in arm.model.model_fields_set:
         raise ValueError(f"{where}: the study sets model.seed. Use seeds.")
     for tower in ("vision", "llm"):
-        if getattr(arm.model, tower) == RANDOM_MODEL:
-            setattr(arm.model, tower, str(out / RANDOM_MODEL))
+        if (source := getattr(arm.model, tower)) in RANDOM_MODELS:
+            setattr(arm.model, tower, str(out / source))
     try:
         arm.model.check()
     except ValueError as error:

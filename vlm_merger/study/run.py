@@ -14,10 +14,11 @@ from vlm_merger.checkpoints.assemble import assemble
 from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.features import cache_features
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.runs import checkpoint_folders
+from vlm_merger.checkpoints.runs import checkpoint_folders, discard
 from vlm_merger.comparison.sources import STUDY_VERSION, result_name, seed_folder
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
+from vlm_merger.engine.run_folder import differences
 from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.prefill import TIMED_PROMPTS
@@ -26,7 +27,6 @@ from vlm_merger.model.sizing import spread
 from vlm_merger.study.config import Arm
 from vlm_merger.study.stages import at_rate, choose_rate, final_loss, run_stage
 from vlm_merger.training.config import Recipe, StageConfig
-from vlm_merger.training.run_folder import differences, discard
 
 
 @dataclass
@@ -149,7 +149,7 @@ class SeedRun:
             return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.results[size], *options)
         caches = [stage.feature_cache for stage in self.arm.stages.values()]
         if all(caches) and caches[0]:
-            cache_features(answerer.model.model.visual, caches[0])
+            cache_features(answerer.model.tower, caches[0])
         protocol = scoring.Protocol(settings.batch_size, settings.max_new_tokens, settings.limit)
         return scoring.evaluate(answerer, self.questions(), protocol)
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from vlm_merger.checkpoints.runs import complete_checkpoints
+from vlm_merger.engine.run_folder import read_metrics
 from vlm_merger.processes import STOP_SIGNALS, die_with_parent, handling
 from vlm_merger.training.config import StageConfig
-from vlm_merger.training.run_folder import read_metrics
 from vlm_merger.training.train import train
 
 
@@ -40,7 +40,7 @@ def launch(config: StageConfig, ranks: int) -> None:
     file = Path(f"{config.out}.yaml")
     file.write_text(json.dumps(config.model_dump(mode="json"), ensure_ascii=False), encoding="utf-8")  # JSON is YAML
     where = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
-    launcher = sys.executable, "-m", "vlm_merger.training.launcher", *where, "--nproc-per-node", str(ranks)
+    launcher = sys.executable, "-m", "vlm_merger.engine.launcher", *where, "--nproc-per-node", str(ranks)
     process = subprocess.Popen([*launcher, "-m", "vlm_merger", "train", str(file)], preexec_fn=die_with_parent)
     with handling(STOP_SIGNALS, lambda number, _: process.send_signal(number)):
         status = process.wait()

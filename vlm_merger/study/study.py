@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vlm_merger.checkpoints.tiny import RANDOM_MODEL, write_random_model
+from vlm_merger.checkpoints.tiny import RANDOM_MODELS, write_random_model
 from vlm_merger.comparison.report import compare
 from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
 from vlm_merger.data.store import Store
@@ -50,8 +50,9 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
         read_versioned(out / STUDY, STUDY_VERSION)
     else:
         write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {}})
-    if any(str(out / RANDOM_MODEL) in (arm.model.vision, arm.model.llm) for arm in arms):
-        write_random_model(out / RANDOM_MODEL)
+    for name, model_type in RANDOM_MODELS.items():
+        if any(str(out / name) in (arm.model.vision, arm.model.llm) for arm in arms):
+            write_random_model(out / name, model_type)
     if synthetic := study.synthetic:
         held_out = dict.fromkeys(synthetic.rows, synthetic.held_out)
         synthesise_mixture(out / "data" / "all", synthetic.rows, held_out, synthetic.seed)

@@ -18,11 +18,11 @@ from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
+from vlm_merger.engine.config import RunConfig, Schedule
+from vlm_merger.families.family import Part
 from vlm_merger.model.ttr import Kernel
 from vlm_merger.settings import Settings, Words, find_config, override, read_yaml, validate
-from vlm_merger.training.common_config import RunConfig, Schedule
 
-Part = Literal["mergers", "llm", "vision"]
 Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
 PathOrAssembly = Annotated[
     Annotated[str, Tag("<path>")] | Annotated[Assembly, Tag("<assembly>")],
@@ -71,6 +71,7 @@ class Recipe(Schedule):
     part_lr: PartRates = PartRates()
     max_length: PositiveInt = 16_384
     balance: Balance = Balance()
+    router_loss: float | None = Field(None, ge=0)  # its weight, for a mixture of experts; unset, the model's own
 
     @model_validator(mode="after")
     def consistent(self) -> Self:

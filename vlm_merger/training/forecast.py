@@ -5,8 +5,9 @@ from statistics import mean
 from typing import Any
 
 from vlm_merger.checkpoints.loading import merger_name
+from vlm_merger.engine.devices import GIB, GPUS, find_gpu
 from vlm_merger.training.job import Job
-from vlm_merger.training.memory import GIB, GPUS, MEMORY_ADVICE, find_gpu
+from vlm_merger.training.memory import MEMORY_ADVICE
 
 ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
 

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.costs import Shapes
+from vlm_merger.checkpoints.record import Base, StageRecord
 from vlm_merger.data.plan import Plan, blind_cost
-from vlm_merger.data.store import Store, remember
-from vlm_merger.model.modeling import MergerVLForConditionalGeneration
-from vlm_merger.training.base_job import BaseJob, require_extra
+from vlm_merger.data.store import Store
+from vlm_merger.engine.job import BaseJob, require_extra
+from vlm_merger.engine.optimizer import trainable
+from vlm_merger.files import remember
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory
-from vlm_merger.training.parts import choose_trainable, trainable
-from vlm_merger.training.scale import Scale
+from vlm_merger.training.parts import choose_trainable
+from vlm_merger.training.sized_rows import SizedRows
 
 
 class Job(BaseJob):
@@ -41,27 +42,29 @@ class Job(BaseJob):
         return Store(self.config.data, "held_out", self.config.media_root)
 
     @cached_property
-    def scales(self) -> list[Scale]:
+    def scales(self) -> list[SizedRows]:
         """The finest first."""
         with torch.device("meta"):
-            vlm = MergerVLForConditionalGeneration(self.source.config)
+            vlm = self.source.family.model_class(self.source.config)
             choose_trainable(vlm, self.config)
         parameters, trained = (sum(p.numel() for p in part) for part in (vlm.parameters(), trainable(vlm).values()))
-        shapes, teacher = Shapes.of(self.source.config), None
+        shapes, teacher = self.source.shapes, None
         if self.teacher:
-            theirs = Shapes.of(self.teacher.config)
+            theirs = self.teacher.shapes
             parameters += theirs.merger_parameters
             seen = self.preprocessing.at(shrink=self.teacher.pixels.resolution.shrink)
             encoder = replace(seen, size=theirs.vision.spatial_merge_size).encoder()
-            teacher = Scale(self.store, encoder, Memory(theirs, self.config, parameters, trained, self.ranks))
+            teacher = SizedRows(self.store, encoder, Memory(theirs, self.config, parameters, trained, self.ranks))
 
-        def scale(size: int) -> Scale:
+        def scale(size: int) -> SizedRows:
             memory = Memory(shapes.with_merger(shapes.merger, size), self.config, parameters, trained, self.ranks)
-            return Scale(self.store, self.preprocessing.sized(size).encoder(), memory, teacher)
+            return SizedRows(
+                self.store, self.preprocessing.sized(size).encoder(), memory, teacher, self.source.family.packs
+            )
 
         return [scale(size) for size in self.preprocessing.sizes]
 
-    def scale_of(self, step: int) -> Scale:
+    def scale_of(self, step: int) -> SizedRows:
         """Steps count from 0."""
         return self.scales[step % len(self.scales)]
 
@@ -74,9 +77,12 @@ class Job(BaseJob):
         config, earlier = self.config, self.source.checkpoint
         if earlier and not earlier.finished and earlier.folder != Path(self.source.name).expanduser():
             raise ValueError(
-                f"{self.source.name} has reached step {earlier.step:,} of {earlier.info['steps']:,}. "
+                f"{self.source.name} has reached step {earlier.step:,} of {earlier.record.steps:,}. "
                 f"Finish that run, or set model={earlier.folder} to start from there."
             )
+        if self.teacher and self.teacher.family != self.source.family:
+            kinds = f"the teacher is {self.teacher.family.title} and the model is {self.source.family.title}"
+            raise ValueError(f"The teacher must have the model's own ViT and LM, but {kinds}.")
         if not len(self.store):
             raise ValueError(f"{config.data} has no training rows.")
         self.store.require_answers()
@@ -103,13 +109,13 @@ class Job(BaseJob):
             "resolution": asdict(self.preprocessing.pixels.resolution),
         }
 
-    def checkpoint_info(self, step: int, folder: Path) -> dict[str, Any]:
+    def record(self, step: int, folder: Path) -> StageRecord:
         config, base = self.config, Path(self.source.base).expanduser()
         parts = [f"{part} (LoRA)" if part == "llm" and config.lora else part for part in config.train]
         place = remember(base, folder) if base.exists() else {"hub": self.source.base}
-        return {
-            "step": step,
+        return StageRecord(
+            step=step,
+            history=[*self.source.history, {"trained": parts, **self.history_entry(step)}],
+            base=Base(**place, fingerprint=self.source.fingerprint),
             **{key: self.identity[key] for key in ("steps", "merger", "dtype", "lora", "resolution")},
-            "base": place | {"fingerprint": self.source.fingerprint},
-            "history": [*self.source.history, {"trained": parts} | self.history_entry(step)],
-        }
+        )

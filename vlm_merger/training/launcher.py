@@ -1,30 +1,8 @@
-"""torchrun, except that SIGTERM and SIGUSR1 are passed on and the ranks get all the time they need to save."""
+"""For launch scripts that name this module."""
 
-import sys
+from vlm_merger.engine.launcher import main, pass_on
 
-import psutil
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.run import parse_args, run
-
-from vlm_merger.processes import STOP_SIGNALS, handling
-
-
-def pass_on(number: int, frame: object) -> None:
-    ranks = psutil.Process().children()
-    if not ranks:
-        sys.exit(128 + number)
-    for rank in ranks:
-        rank.send_signal(number)
-
-
-def main() -> None:
-    with handling(STOP_SIGNALS, pass_on):
-        try:
-            run(parse_args(["--signals-to-handle", "SIGINT,SIGHUP,SIGQUIT", *sys.argv[1:]]))
-        except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
-            sys.exit(f"Rank {rank} ended with status {failure.exitcode}.")
-
+__all__ = ["main", "pass_on"]
 
 if __name__ == "__main__":
     main()

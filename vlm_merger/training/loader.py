@@ -1,41 +1,23 @@
 """Turns a step's rows into one rank's packs. Every rank lays out the whole step, and decodes only its share."""
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
 
-from torch import Tensor
 from torch.utils.data import Dataset
 
 from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import spread_step
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.training.scale import Scale
-
-
-@dataclass
-class Share:
-    """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
-
-    packs: list[Any] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # rows that did not decode, with the reason
-    rows: list[str] = field(default_factory=list)
-    too_long: list[str] = field(default_factory=list)
-    shortened: Counter[str] = field(default_factory=Counter)
-    flops: float = 0.0
-    largest_pack: int = 0  # in tokens, over all ranks
-
-    def pin_memory(self) -> "Share":
-        return replace(self, packs=[item.map(Tensor.pin_memory) for item in self.packs])
+from vlm_merger.engine.share import Share
+from vlm_merger.training.sized_rows import SizedRows
 
 
 @dataclass(eq=False)
 class Steps(Dataset[Share]):
     store: Store
     rows_of: Callable[[int], list[int]]
-    scale_of: Callable[[int], Scale]
+    scale_of: Callable[[int], SizedRows]
     numbers: range
     rank: int = 0
     ranks: int = 1
@@ -54,7 +36,7 @@ class Steps(Dataset[Share]):
                 share.too_long.append(f"{row.name}: {fault}")
         costs = [scale.flops(layout) for _, layout in usable]
         tokens = [layout.tokens for _, layout in usable]
-        spread = spread_step(costs, tokens, self.ranks, scale.config.pack_tokens)
+        spread = spread_step(costs, tokens, self.ranks, scale.pack_tokens)
         share.shortened.update(loss for _, layout in usable for loss in layout.shortened)
         share.flops = sum(costs)
         share.largest_pack = max(sum(tokens[item] for item in items) for packs in spread for items in packs)

@@ -1,42 +1,19 @@
 """An estimate of a rank's memory, and from it how many layers must recompute their activations."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from vlm_merger import moved
 from vlm_merger.costs import Shapes
+from vlm_merger.engine.job import CHECKPOINT_BYTES
+from vlm_merger.engine.loss import CHUNK
 from vlm_merger.training.config import StageConfig
-from vlm_merger.training.loss import CHUNK
 
-GIB = 2**30
-CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
 USABLE = 0.85  # of a device's memory; the rest goes to its runtime, communication and fragmentation
 MEMORY_ADVICE = (
     "Lower pack_tokens and max_length, or image.max_pixels and video.max_frames; "
     "or set checkpoint_layers=all or a higher zero; or use more GPUs, or LoRA."
 )
-
-
-@dataclass(frozen=True)
-class Device:
-    memory: int
-    flops: float  # the maker's figure for dense bfloat16
-
-
-# Matched against a device's name in this order.
-GPUS = {
-    "H100 PCIe": Device(80 * GIB, 756e12),
-    "H100 NVL": Device(93 * GIB, 835e12),
-    "H100": Device(80 * GIB, 989e12),
-    "H200": Device(140 * GIB, 989e12),
-    "B200": Device(179 * GIB, 2250e12),
-    "A100 40GB": Device(40 * GIB, 312e12),
-    "A100": Device(80 * GIB, 312e12),
-    "L40S": Device(45 * GIB, 362e12),
-    "RTX 4090": Device(24 * GIB, 165e12),
-}
-
-
-def find_gpu(name: str) -> Device | None:
-    return next((gpu for key, gpu in GPUS.items() if all(word in name.upper() for word in key.upper().split())), None)
 
 
 @dataclass(frozen=True)
@@ -69,7 +46,7 @@ class Memory:
         kept = 4 * queries + 3 * text.intermediate_size
         if "llm" in self.config.train:  # the inputs of the norms' gains and of the linears
             kept += normed + 2 * text.hidden_size + text.intermediate_size
-        return 4 * normed + self.width * kept
+        return 4 * normed + self.width * kept + self.shapes.layers.extra_activations
 
     def peak(self, tokens: int, recomputed: int) -> float:
         """For a pack of `tokens` tokens, taken to be all visual."""
@@ -95,3 +72,7 @@ class Memory:
     @property
     def checkpoint_bytes(self) -> int:
         return CHECKPOINT_BYTES * self.trainable
+
+
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

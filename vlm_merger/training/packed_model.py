@@ -1,79 +1,109 @@
 """The model as training runs it: a pack in, its loss out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.nn.utils.rnn import pad_sequence
 
-from vlm_merger.checkpoints.preprocessing import Pixels
-from vlm_merger.costs import Grid
 from vlm_merger.data.encoding import normalise
+from vlm_merger.data.grids import Grid
+from vlm_merger.engine.loss import HeadLoss
+from vlm_merger.engine.recompute import recompute
+from vlm_merger.families import family_of
+from vlm_merger.families.preprocessing import Pixels
+from vlm_merger.families.vlm import VLM
 from vlm_merger.training import attention
 from vlm_merger.training.attention import Segments
-from vlm_merger.training.loss import HeadLoss
 from vlm_merger.training.packs import Pack
+from vlm_merger.training.routing import Routing, recompute_routed
 from vlm_merger.training.teacher import without_lora
 
 
 class PackedModel(nn.Module):
     """Takes over `vlm`, which then runs only through this."""
 
-    def __init__(self, vlm: Any, pixels: Pixels, backend: str = "sdpa", teacher: nn.ModuleList | None = None) -> None:
+    def __init__(
+        self,
+        vlm: VLM,
+        pixels: Pixels,
+        backend: str = "sdpa",
+        teacher: nn.ModuleList | None = None,
+        router_loss: float | None = None,
+    ) -> None:
         super().__init__()
         self.vlm, self.pixels, self.backend = vlm, pixels, backend
         self.teacher = teacher  # its mergers
+        self.family = family_of(vlm.config.model_type)
         self.head_loss = HeadLoss(vlm.lm_head)
         self.recomputed_layers = 0  # the LM's first layers, which keep only their input
-        tower, language = vlm.model.visual, vlm.model.language_model
-        tower.config._attn_implementation = language.config._attn_implementation = attention.NAME
-        for number, layer in enumerate(language.layers):
-            recompute(layer, lambda number=number: number < self.recomputed_layers)  # type: ignore[misc]
-        for block in tower.blocks:
+        self.family.take_packs(vlm, attention.NAME)
+        routers = [self.family.router_of(layer) for layer in vlm.lm.layers]
+        self.routed = any(routers)
+        own_weight = getattr(vlm.config.text_config, "router_aux_loss_coef", 0.0)
+        self.router_loss = own_weight if router_loss is None else router_loss
+        for number, (layer, router) in enumerate(zip(vlm.lm.layers, routers, strict=True)):
+
+            def wanted(number: int = number) -> bool:
+                return number < self.recomputed_layers
+
+            if router:
+                recompute_routed(layer, router, wanted)
+            else:
+                recompute(layer, wanted)
+        for block in self.family.tower_blocks(vlm):
             if any(parameter.requires_grad for parameter in block.parameters()):
                 recompute(block, lambda: True)
 
     def vit_hints(self, grids: Sequence[Grid]) -> dict[str, Any]:
-        """The stock ViT would call attention once a frame. Told of one long frame, it leaves that to us."""
         frames = [h * w for t, h, w in grids for _ in range(t)]
-        segments = Segments.of(frames, self.backend, self.vlm.device)
-        return {"cu_seqlens": torch.tensor([0, sum(frames)]), "segments": segments}
+        return self.family.tower_hints(Segments.of(frames, self.backend, self.vlm.device))
 
-    def hidden_states(self, pack: Pack, mergers: Any = None) -> Tensor:
+    def in_rows(self, x: Tensor, pack: Pack) -> Tensor:
+        """[L,...] → [rows,length,...]: one row, or a row for each sample where the LM cannot take packs.
+
+        Those are padded on the right, which a causal model does not see.
+        """
+        return x.unsqueeze(0) if self.family.packs else pad_sequence(list(x.split(pack.lengths)), batch_first=True)
+
+    def hidden_states(
+        self, pack: Pack, mergers: Sequence[nn.Module] | None = None, routing: Routing | None = None
+    ) -> Tensor:
         """[L,h], with other mergers than the model's if given."""
-        tower, language, device = self.vlm.model.visual, self.vlm.model.language_model, pack.input_ids.device
-        pixels = normalise(pack.patches, self.pixels.mean, self.pixels.std)
-        with tower.at(pack.size):
-            seen = tower(pixels, torch.tensor(pack.grids, device=device), mergers, **self.vit_hints(pack.grids))
-        embeddings = language.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen.pooler_output)
-        return language(
-            inputs_embeds=embeddings.unsqueeze(0),
-            position_ids=pack.positions.unsqueeze(1),
-            visual_pos_masks=pack.visual.unsqueeze(0),
-            deepstack_visual_embeds=seen.deepstack_features,
-            use_cache=False,
-            segments=Segments.of(pack.lengths, self.backend, device),
-        ).last_hidden_state.squeeze(0)
+        vlm, family = self.vlm, self.family
+        pixels, hints = normalise(pack.patches, self.pixels.mean, self.pixels.std), self.vit_hints(pack.grids)
+        seen, *deepstack = family.see(vlm, mergers or vlm.mergers, pixels, pack.grids, pack.size, **hints)
+        embeddings = vlm.lm.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen)
+        ids, positions, visual = (self.in_rows(x, pack) for x in (pack.input_ids, pack.positions.T, pack.visual))
+        inputs = family.lm_inputs(ids, positions.permute(2, 0, 1), visual, deepstack)
+        if family.packs:
+            inputs["segments"] = Segments.of(pack.lengths, self.backend, ids.device)
+        if self.routed:
+            inputs["routing"] = routing or Routing(self.owners(pack)[1])
+        rows = vlm.lm(inputs_embeds=self.in_rows(embeddings, pack), use_cache=False, **inputs).last_hidden_state
+        return rows.squeeze(0) if family.packs else rows[self.in_rows(torch.ones_like(pack.visual), pack)]
+
+    def owners(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """Which sample each token belongs to, as float32: [samples,L] in the pack, and as the LM's rows have them."""
+        lengths = torch.tensor(pack.lengths, device=pack.input_ids.device)
+        owners = torch.eye(len(lengths), device=lengths.device).repeat_interleave(
+            lengths, 0, output_size=len(pack.visual)
+        )
+        return owners.T, self.in_rows(owners, pack).flatten(0, 1).T
 
     def forward(self, pack: Pack, scale: float = 1.0) -> Tensor:
-        """`scale` × the loss summed over the supervised tokens."""
+        """`scale` × the loss summed over the supervised tokens. The routers' loss counts in training only."""
         targets = pack.targets
         if pack.teacher:
             with torch.no_grad(), without_lora(self.vlm):
-                targets = self.hidden_states(pack.teacher, self.teacher).index_select(0, pack.teacher.predicting)
-        return self.head_loss(self.hidden_states(pack).index_select(0, pack.predicting), targets, scale)
-
-
-def recompute(layer: nn.Module, wanted: Callable[[], bool]) -> None:
-    forward = layer.forward
-
-    def maybe_checkpointed(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if wanted() and torch.is_grad_enabled():
-            # Reentrant, since ZeRO-3 empties the weights that the other kind compares when it recomputes.
-            # This kind gives the layer's weights no gradient unless its input wants one.
-            hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
-            return checkpoint(lambda x: forward(x, *args, **kwargs), hidden, use_reentrant=True)
-        return forward(hidden, *args, **kwargs)
-
-    layer.forward = maybe_checkpointed
+                mergers = list(self.teacher or ())
+                targets = self.hidden_states(pack.teacher, mergers).index_select(0, pack.teacher.predicting)
+        if not (self.routed and self.training):
+            return self.head_loss(self.hidden_states(pack).index_select(0, pack.predicting), targets, scale)
+        in_pack, in_rows = self.owners(pack)
+        hidden = self.hidden_states(pack, None, routing := Routing(in_rows))
+        balance = (routing.losses() * in_pack[:, pack.predicting].sum(1)).sum()
+        return (
+            self.head_loss(hidden.index_select(0, pack.predicting), targets, scale) + scale * self.router_loss * balance
+        )

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vlm_merger.costs import Grid
-from vlm_merger.data.encoding import TEXT, Encoded, Encoder
+from vlm_merger.data.encoding import TEXT, Encoded
+from vlm_merger.data.grids import Grid
 from vlm_merger.data.sample import Media, Sample, Turn
-from vlm_merger.model.sizing import FRAMES_PER_PATCH
+from vlm_merger.families.encoder import Encoder
 
 
 @dataclass
 class Pack:
     input_ids: Tensor  # [L]
-    positions: Tensor  # [3,L]; each sample counts from 0
+    positions: Tensor  # [axes,L]; each sample counts from 0
     visual: Tensor  # [L], bool
-    patches: Tensor  # [N, 3·2·p²] uint8: pictures and videos alike, in the order of their tokens
+    patches: Tensor  # [N,P] uint8: pictures and videos alike, in the order of their tokens
     predicting: Tensor  # [S]: the positions before a supervised token
     targets: Tensor  # [S]
     lengths: list[int]
@@ -32,7 +32,7 @@ class Pack:
 
 def filler(encoder: Encoder) -> Encoded:
     """One blank block with nothing supervised."""
-    blank = torch.zeros(encoder.size**2, 3 * FRAMES_PER_PATCH * encoder.patch**2, dtype=torch.uint8)
+    blank = torch.zeros(encoder.size**2, 3 * encoder.frames_per_patch * encoder.patch**2, dtype=torch.uint8)
     sample = Sample([Turn("user", [None])], [Media("image", [])])
     return encoder.assemble(sample, [(blank, (1, encoder.size, encoder.size), [])], prompt=False)
 

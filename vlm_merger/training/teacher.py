@@ -8,16 +8,17 @@ import torch
 from torch import nn
 
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.training.parts import part_of
+from vlm_merger.families import family_of
+from vlm_merger.families.vlm import VLM
 
 # What changes the towers' results, and does not show in their weights.
 SETTINGS = {
-    "vision_config": ("num_heads", "hidden_act", "deepstack_visual_indexes"),
-    "text_config": ("num_attention_heads", "hidden_act", "rms_norm_eps", "rope_parameters"),
+    "vision_config": ("num_attention_heads", "num_heads", "hidden_act", "deepstack_visual_indexes"),
+    "text_config": ("num_attention_heads", "hidden_act", "rms_norm_eps", "rope_parameters", "num_experts_per_tok"),
 }
 
 
-def teacher_mergers(teacher: ModelSource, student: Any) -> nn.ModuleList:
+def teacher_mergers(teacher: ModelSource, student: VLM) -> nn.ModuleList:
     """`student` has no adapters yet."""
     model = teacher.load(student.dtype)
     ours, theirs = (towers_of(vlm) for vlm in (student, model))
@@ -27,14 +28,17 @@ def teacher_mergers(teacher: ModelSource, student: Any) -> nn.ModuleList:
                 f"The teacher must have the model's own ViT and LM, but their {name} differs. "
                 f"Assemble the model with --vision {teacher.name} and no --llm."
             )
-    return nn.ModuleList(model.model.visual.mergers).requires_grad_(False)
+    return nn.ModuleList(model.mergers).requires_grad_(False)
 
 
-def towers_of(vlm: Any) -> dict[str, Any]:
+def towers_of(vlm: VLM) -> dict[str, Any]:
     settings = {
-        f"{part}.{key}": getattr(getattr(vlm.config, part), key) for part, keys in SETTINGS.items() for key in keys
+        f"{part}.{key}": getattr(getattr(vlm.config, part), key, None)
+        for part, keys in SETTINGS.items()
+        for key in keys
     }
-    return settings | {name: weight for name, weight in vlm.named_parameters() if part_of(name) != "mergers"}
+    family = family_of(vlm.config.model_type)
+    return settings | {name: weight for name, weight in vlm.named_parameters() if family.part_of(name) != "mergers"}
 
 
 def same(a: Any, b: Any) -> bool:

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 
 from vlm_merger.checkpoints.features import cache_features
-from vlm_merger.checkpoints.loading import plain_name
+from vlm_merger.checkpoints.lora import plain_name
 from vlm_merger.checkpoints.runs import Checkpoint
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.show import marked
+from vlm_merger.engine.lifecycle import agreed_checkpoint, announce, conduct, say, see_through
+from vlm_merger.engine.ranks import Ranks
 from vlm_merger.model.ttr import TTR
 from vlm_merger.terminal import log
-from vlm_merger.training import run_folder
 from vlm_merger.training.attention import choose_backend
-from vlm_merger.training.conduct import agreed_checkpoint, announce, conduct, say, see_through
+from vlm_merger.training.base_model import model_in
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.forecast import forecast, require_room
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.parts import choose_trainable
-from vlm_merger.training.ranks import Ranks
 from vlm_merger.training.teacher import teacher_mergers
 
 __all__ = ["agreed_checkpoint", "dry_run", "run", "say", "show_first_sample", "train"]
@@ -44,7 +44,7 @@ def train(config: StageConfig) -> None:
 
     def prepare() -> None:
         if not isinstance(config.model, str):
-            run_folder.model_in(base.parent, config.model)
+            model_in(base.parent, config.model)
 
     def plan(ranks: Ranks) -> Job:
         job = Job(config, config.model if isinstance(config.model, str) else str(base), ranks.count)
@@ -55,7 +55,7 @@ def train(config: StageConfig) -> None:
 
 
 def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None:
-    from vlm_merger.training import snapshots
+    from vlm_merger.engine import snapshots
     from vlm_merger.training.trainer import StageTrainer
 
     config, dtype = job.config, getattr(torch, job.config.dtype)
@@ -71,9 +71,9 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
     if resumed:
         snapshots.load_weights(saved, resumed)
 
-    packed = PackedModel(vlm, job.preprocessing.pixels, backend, teacher)
+    packed = PackedModel(vlm, job.preprocessing.pixels, backend, teacher, config.router_loss)
     if config.feature_cache:
-        cache_features(vlm.model.visual, config.feature_cache, packed.vit_hints)
+        cache_features(vlm.tower, config.feature_cache, packed.vit_hints)
     trainer = StageTrainer(packed, job, ranks, saved, resumed, stop)
     share = f"{job.memory.trainable:,} of {job.memory.parameters:,} parameters"
     announce(trainer, f"{job.identity['merger']}: training {', '.join(config.train)} ({share})")

@@ -1,17 +1,19 @@
 """The trainer of a vision-language stage."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from vlm_merger.data.store import Store
+from vlm_merger.engine.share import Share
+from vlm_merger.engine.trainer import Hooks, StepTrainer, arguments
 from vlm_merger.training.job import Job
-from vlm_merger.training.loader import Share, Steps
+from vlm_merger.training.loader import Steps
 from vlm_merger.training.packs import Pack
 from vlm_merger.training.parts import build_optimizer
-from vlm_merger.training.scale import Scale
-from vlm_merger.training.step_trainer import Hooks, StepTrainer, arguments
+from vlm_merger.training.sized_rows import SizedRows
 
 __all__ = ["Hooks", "StageTrainer", "arguments"]
 
@@ -22,7 +24,9 @@ class StageTrainer(StepTrainer):
     def new_optimizer(self) -> torch.optim.AdamW:
         return build_optimizer(self.model.vlm, self.job.config)
 
-    def loader(self, store: Store, rows_of: Any, scale_of: Any, numbers: range) -> DataLoader[Share]:
+    def loader(
+        self, store: Store, rows_of: Callable[[int], list[int]], scale_of: Callable[[int], SizedRows], numbers: range
+    ) -> DataLoader[Share]:
         return self.loading(Steps(store, rows_of, scale_of, numbers, self.ranks.rank, self.ranks.count))
 
     def get_train_dataloader(self) -> DataLoader[Share]:
@@ -50,6 +54,6 @@ class StageTrainer(StepTrainer):
             for scale in self.job.scales
         }
 
-    def validation_loss(self, rows: list[int], scale: Scale) -> float | None:
+    def validation_loss(self, rows: list[int], scale: SizedRows) -> float | None:
         rows_of, numbers = self.in_steps(rows)
         return self.mean_loss(self.loader(self.job.held_out, rows_of, lambda _: scale, numbers))

@@ -1,0 +1,145 @@
+"""What a release stored still opens, resumes and scores the same, and its Python names still work."""
+
+import json
+import shutil
+import tarfile
+from functools import reduce
+from importlib import import_module
+from inspect import Parameter, signature
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.helpers import cli, metrics
+from tests.released.write import last_logits
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.store import Store
+from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.files import read_json
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
+def expected(request, tmp_path, monkeypatch):
+    """Also moves into a fresh copy of the release's files."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return read_json(tmp_path / "expected.json")
+
+
+def assert_close(found, expected):
+    """Another processor rounds otherwise."""
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["run", "lora", "elastic", "lm"])
+def test_a_stopped_run_goes_on_as_it_would_have(expected, name):
+    run, saved = expected["training"][name], metrics(name)[:2]
+    cli(*run["command"].split(), f"out={name}")
+    assert metrics(name)[:2] == saved  # with their times, so these steps were not run again
+    assert_close(metrics(name, "loss", "grad_norm"), run["steps"])
+
+
+def test_the_same_commands_assemble_and_train_the_same_model(expected):
+    shutil.rmtree("model")
+    cli("assemble", "--vision", "stock", "--out", "model")
+    cli(*expected["training"]["run"]["command"].split(), "out=again", "feature_cache=null")
+    assert_close(metrics("again", "loss", "grad_norm"), expected["training"]["run"]["steps"])
+
+
+def test_the_feature_cache_is_still_found(expected):
+    before = set(Path("features").rglob("*"))
+    cli(*expected["training"]["run"]["command"].split(), "out=again")
+    assert set(Path("features").rglob("*")) == before and len(before) > 7
+
+
+def test_models_give_the_same_logits(expected):
+    for name, logits in expected["logits"].items():
+        cli("export", name, "--out", f"{name}-again")
+        assert_close([last_logits(name), last_logits(f"{name}-again")], [logits, logits])
+    assert_close(last_logits("elastic-export", size=4, video_size=2), expected["elastic logits"])
+
+
+def test_an_exports_own_code_still_runs(expected):
+    answerer = Answerer(ModelSource("run-export"), device="cpu")
+    prompt = answerer.encode(question_about("What is this?", ["0.png"], ["clip.mp4"]))
+    model = transformers.AutoModelForImageTextToText.from_pretrained("run-export", trust_remote_code=True)
+    logits = model(**model_inputs([prompt], answerer.preprocessing)).logits[0, -1, :16]
+    assert_close(logits.tolist(), expected["logits"]["run-export"])
+
+
+def test_a_prepared_set_opens_and_is_prepared_again_alike(expected):
+    before = [(len(store), store.fingerprint) for store in (Store("data"), Store("data", "held_out"))]
+    cli("data", "prepare", "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", "again")
+    samples = [[row.sample for row in Store(folder)] for folder in ("data", "again")]
+    assert [rows for rows, _ in before] == [7, 2] and samples[0] == samples[1]
+    assert before[0][1] == read_json(Path("run/run.json"))["identity"]["data"]
+
+
+def without(keys, rows):
+    return [{key: value for key, value in row.items() if key not in keys} for row in rows]
+
+
+def contains(found, stored):
+    """A later release may add keys."""
+    if isinstance(stored, dict):
+        return all(key in found and contains(found[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(contains, found, stored))
+    return found == (pytest.approx(stored, rel=1e-3, abs=1e-5) if isinstance(stored, float) else stored)
+
+
+def test_models_score_as_they_did(expected):
+    for name in ("run", "elastic"):
+        cli("eval", f"{name}-export", "--data", "data", "--max-new-tokens", 4, "--blind", "--out", "again.json")
+        (stored,) = without(["data", "prefill"], [read_json(Path(f"{name}.json"))])
+        assert contains(read_json(Path("again.json")), stored)
+    cli("lm", "eval", "lm-export", "--lengths", 96, "--samples", 2, "--out", "again.json")
+    assert contains(read_json(Path("again.json"))["rows"], read_json(Path("lm.json"))["rows"])
+    budget = cli("budget", "--video", "640x480x8", "--model", "run-export", "--json")
+    assert contains(json.loads(budget), expected["budget"])
+    assert contains(json.loads(cli("inspect", "run-export", "--image", "0.png", "--json")), expected["inspection"])
+
+
+@pytest.mark.parametrize("metric", ["exact_match", "word_f1"])
+def test_results_compare_as_they_did(expected, metric):
+    """Also by a metric that came after them."""
+    cli("compare", "run.json", "elastic.json", "--metric", metric, "--out", "again")
+    stored = read_json(Path("comparison/results.json")) | {"metric": metric}
+    assert contains(read_json(Path("again/results.json")), stored)
+
+
+def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
+    stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
+    monkeypatch.setattr("vlm_merger.study.run.SeedRun.finish", None)
+    cli("study", "study.yaml", "--out", "study")
+    assert contains(read_json(Path("study/results.json"))["arms"], stored)
+
+
+def fault_of(module, name, parameters):
+    try:
+        found = reduce(getattr, name.split("."), import_module(module))
+    except (ImportError, AttributeError) as error:
+        return str(error)
+    if not parameters or not callable(found):  # a property is not called
+        return None
+    now = {key: parameter for key, parameter in signature(found).parameters.items() if key != "self"}
+    before = [key for key in parameters if key != "self"]
+    added = [p for key, p in now.items() if key not in before and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    named = [key for key, p in now.items() if p.kind != p.VAR_POSITIONAL]
+    if named[: len(before)] != before or any(parameter.default is Parameter.empty for parameter in added):
+        return f"took {before} and now takes {list(now)}"
+
+
+def test_every_python_name_is_importable_with_its_arguments(expected):
+    faults = {
+        f"{module}.{name}": fault
+        for module, names in expected["names"].items()
+        for name, parameters in names.items()
+        if (fault := fault_of(module, name, parameters))
+    }
+    assert not faults, json.dumps(faults, indent=1)

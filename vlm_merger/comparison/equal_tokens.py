@@ -1,0 +1,84 @@
+"""The budget's reverse question: how much can each merger see under a number of visual tokens?"""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+from typing import Any
+
+from vlm_merger.comparison.workload import Workload
+from vlm_merger.costs import Shapes
+from vlm_merger.data.grids import View, view_of
+from vlm_merger.data.sample import Media
+from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution, fit
+
+ENLARGED = 2**20  # so that a picture is always above its cap, and only its shape counts
+
+
+def largest(media: Media, tokens: int, block: int) -> tuple[int, tuple[int, int]]:
+    """The largest height and width of this shape in `tokens` blocks, after the lowest pixel cap that yields them."""
+
+    def size(cap: int) -> tuple[int, int]:
+        return fit(media.height * ENLARGED, media.width * ENLARGED, block, 0, cap)
+
+    def blocks(cap: int) -> int:
+        return math.prod(size(cap)) // block**2
+
+    caps = range(block**2, 4 * (tokens + 1) * block**2, block**2)  # both sides are rounded down, at worst to half
+    most = blocks(caps[bisect_right(caps, tokens, key=blocks) - 1])
+    cap = caps[bisect_left(caps, most, key=blocks)]
+    return cap, size(cap)
+
+
+def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+    """A video may spend its tokens on larger frames, or on more of them."""
+    patch = shapes.vision.patch_size
+    block = patch * shapes.vision.spatial_merge_size
+    usual = view_of(media, resolution, block)
+    each = tokens // usual.grid(patch)[0]
+    if not each:
+        return None
+    cap, size = largest(media, each, block)
+    view = View(usual.frames, *size)
+    used = shapes.visual_tokens([view.grid(patch)])
+    found: dict[str, Any] = view.extent | {
+        "pixel_cap": cap,
+        "pixels": view.frames * view.height * view.width,
+        "visual_tokens": used,
+        "prefill_flops": shapes.flops([view.grid(patch)], used, logits=1).forward,
+    }
+    if media.kind == "video":
+        found["frames_at_usual_size"] = FRAMES_PER_PATCH * (tokens * block**2 // (usual.height * usual.width))
+    return found
+
+
+def for_set(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+    """The highest cap on pictures and frames under which a sample has `tokens` on average. Nothing is enlarged."""
+    area, samples = (shapes.vision.patch_size * shapes.vision.spatial_merge_size) ** 2, workload.samples.total()
+
+    def under(cap: int) -> dict[str, Any]:
+        return workload.measure(
+            shapes, replace(resolution, max_pixels=cap, max_frame_pixels=min(cap, resolution.max_frame_pixels))
+        )
+
+    caps = range(area, max(area, resolution.max_pixels, resolution.max_frame_pixels) + 1, area)
+    if not (fitting := bisect_right(caps, tokens * samples, key=lambda cap: under(cap)["visual_tokens"])):
+        return None
+    return {"pixel_cap": caps[fitting - 1], **under(caps[fitting - 1])}
+
+
+def for_tiled_video(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+    """A frame is one tile, so only their number can change."""
+    frame = shapes.view(media, replace(resolution, max_frames=1))
+    if not (frames := tokens // shapes.visual_tokens([frame.grid(shapes.vision.patch_size)])):
+        return None
+    found = Workload.of([[media]]).measure(shapes, replace(resolution, max_frames=min(frames, resolution.max_frames)))
+    return found | {"pixel_cap": frame.height * frame.width, "frames_at_usual_size": frames}
+
+
+def allowance(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+    """None where even the smallest pictures take more."""
+    if (media := workload.single) and not shapes.tiled:
+        return for_media(media, tokens, shapes, resolution)
+    if media and media.kind == "video":
+        return for_tiled_video(media, tokens, shapes, resolution)
+    return for_set(workload, tokens, shapes, resolution)

@@ -1,0 +1,30 @@
+"""DeepSpeed's settings."""
+
+from pathlib import Path
+from typing import Any
+
+from vlm_merger.engine.config import RunConfig
+from vlm_merger.files import read_json
+from vlm_merger.settings import CONFIGS, merge
+
+# Trainer fills each "auto" from the stage's config.
+OURS = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto", "check_grad_overflow": True},
+    "fp16": {"enabled": False},
+}
+
+
+def deepspeed_settings(config: RunConfig) -> dict[str, Any]:
+    path = Path(config.deepspeed or CONFIGS / "deepspeed" / f"zero{config.zero}.json")
+    settings = read_json(path)
+    if (stage := settings.get("zero_optimization", {}).get("stage")) != config.zero:
+        raise ValueError(f"{path} is for ZeRO stage {stage}, and zero is {config.zero}.")
+    # The first two would replace the recipe's; the third picks an optimizer that applies non-finite gradients.
+    for key in ("optimizer", "scheduler", "data_types"):
+        if key in settings:
+            raise ValueError(f"{path} sets {key}, which the stage's config decides. Remove it.")
+    return merge(settings, OURS)

@@ -1,0 +1,63 @@
+"""What the trainer needs to know of a run, whatever its model."""
+
+import shutil
+from abc import ABC, abstractmethod
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vlm_merger.checkpoints.record import Record, Stage
+from vlm_merger.checkpoints.runs import complete_checkpoints
+from vlm_merger.engine.config import RunConfig
+from vlm_merger.engine.devices import GIB
+from vlm_merger.engine.run_folder import loss_curve
+
+CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
+
+
+class BaseJob(ABC):
+    config: RunConfig
+    out: Path
+    steps: int
+
+    @property
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with the first."""
+
+    @abstractmethod
+    def record(self, step: int, folder: Path) -> Record:
+        """What a reader needs to make a whole model of the checkpoint in `folder`."""
+
+    def checkpoint_info(self, step: int, folder: Path) -> dict[str, Any]:
+        return self.record(step, folder).model_dump(exclude_unset=True)
+
+    def history_entry(self, step: int) -> Stage:
+        config, losses = self.config, loss_curve(self.out)
+        return Stage(
+            step=step,
+            steps=self.steps,
+            batch_size=config.batch_size,
+            lr=config.lr,
+            settings=self.identity,
+            losses=losses,
+        )
+
+    def disk_needed(self, trained_parameters: int) -> float:
+        """A new checkpoint is whole before an old one goes. The last one has no optimizer state."""
+        with_optimizer = (self.steps - 1) // self.config.save_every
+        return CHECKPOINT_BYTES * trained_parameters * min(self.config.keep + 1, with_optimizer + 1 / 3)
+
+    def require_disk(self, needed: float) -> None:
+        """`needed` counts the checkpoints that are there already."""
+        needed -= sum(size for found in complete_checkpoints(self.out) for size in found.record.files.values())
+        if needed > (free := shutil.disk_usage(self.out).free):
+            raise ValueError(
+                f"The checkpoints need {needed / GIB:.2f} GiB more in {self.out}, and {free / GIB:.2f} GiB is free. "
+                "Free some space, lower keep, or choose another out."
+            )
+
+
+def require_extra(extra: str) -> None:
+    if not find_spec(extra):
+        raise ValueError(f"{extra} is not installed. In the checkout, run: pip install '.[{extra}]'")

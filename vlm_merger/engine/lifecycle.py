@@ -1,0 +1,106 @@
+"""A run from start to end, on every rank: its lock, its checks, resuming and stopping."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from threading import Event
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, complete_checkpoints
+from vlm_merger.engine import run_folder
+from vlm_merger.engine.config import RunConfig
+from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.job import BaseJob
+from vlm_merger.engine.ranks import Ranks, fast_dtype
+from vlm_merger.files import digest, locked
+from vlm_merger.processes import STOP_SIGNALS, handling
+from vlm_merger.terminal import log
+
+if TYPE_CHECKING:
+    from vlm_merger.engine.trainer import StepTrainer
+
+J = TypeVar("J", bound=BaseJob)
+
+
+def conduct(
+    config: RunConfig,
+    *,
+    prepare: Callable[[], object],
+    plan: Callable[[Ranks], J],
+    require_room: Callable[[J, int], None],
+    run: Callable[[J, Ranks, Checkpoint | None, Event], None],
+    memory_advice: str,
+) -> None:
+    """Only the first rank calls `prepare`. `require_room` is given a rank's memory."""
+    ranks, out, stop = Ranks.from_environment(), Path(config.out), Event()
+    deepspeed_settings(config)
+    with handling(STOP_SIGNALS, lambda *_: stop.set()), ExitStack() as held:
+        ranks.connect()
+        with ranks.together():
+            if ranks.first:
+                held.enter_context(locked(out))
+                prepare()
+        with ranks.together():
+            job = plan(ranks)
+            if ranks.first:
+                run_folder.claim(out, job.identity, config)
+        resumed = agreed_checkpoint(out, ranks)
+        if resumed and resumed.finished:
+            say(ranks, f"{out} has already finished its {job.steps:,} steps.")
+            return
+        with ranks.together():
+            require_room(job, ranks.capacity)
+            if ranks.first:
+                run_folder.rewind_metrics(out, resumed.step if resumed else 0)
+        if config.dtype == "bfloat16" and fast_dtype() != "bfloat16":
+            say(ranks, "Warning: this device has no bf16 instructions. dtype=float32 may be many times faster.")
+        if "wandb" in config.report_to:
+            os.environ.setdefault("WANDB_RUN_ID", digest(out.resolve(), run_folder.identity_of(out)))
+            os.environ.setdefault("WANDB_RESUME", "allow")
+        try:
+            run(job, ranks, resumed, stop)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise ValueError(f"Rank {ranks.rank} ran out of memory. {memory_advice}") from error
+            raise
+
+
+def agreed_checkpoint(out: Path, ranks: Ranks) -> Checkpoint | None:
+    newest = next(complete_checkpoints(out), None)
+    if len(set(ranks.gather(((out / "run.json").exists(), newest and newest.step)))) > 1:
+        raise ValueError(f"The ranks see different things in {out}. It must be on a file system that all nodes share.")
+    return newest
+
+
+def announce(trainer: "StepTrainer", what: str) -> None:
+    config, ranks = trainer.job.config, trainer.ranks
+    say(
+        ranks,
+        f"{what} for {trainer.job.steps:,} steps of {config.batch_size} on {ranks.count} × {ranks.device.type}, "
+        f"DeepSpeed ZeRO-{config.zero}, {config.dtype}.",
+    )
+    if trainer.resumed:
+        say(ranks, f"Resuming from step {trainer.resumed.step:,}.")
+
+
+def see_through(trainer: "StepTrainer") -> None:
+    job, ranks = trainer.job, trainer.ranks
+    unset_hf_deepspeed_config()  # or ZeRO-3 would shard the next model that this process loads
+    try:
+        trainer.train()
+    finally:
+        trainer.accelerator.free_memory()  # or DeepSpeed's hooks would keep the model for the life of the process
+    step = trainer.state.global_step
+    if step < job.steps:
+        say(ranks, f"Saved step {step:,} and stopped, as asked. The same command resumes.")
+    else:
+        say(ranks, f"Finished: {checkpoint_folder(job.out, step)}.{trainer.monitor.summary()}")
+
+
+def say(ranks: Ranks, message: str) -> None:
+    if ranks.first:
+        log.print(message)

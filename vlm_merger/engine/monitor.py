@@ -1,0 +1,89 @@
+"""A run's progress: on the terminal and in metrics.jsonl, and the limits on what may go wrong."""
+
+import time
+from collections import Counter, deque
+from datetime import timedelta
+from statistics import mean
+from typing import Any
+
+from vlm_merger.engine.job import BaseJob
+from vlm_merger.engine.run_folder import append_metrics, read_metrics
+from vlm_merger.terminal import log
+
+SECONDS_BETWEEN_LINES = 5
+
+
+class Monitor:
+    """Every rank keeps the counts, so that all stop together. Only the first one writes."""
+
+    def __init__(self, job: BaseJob, writes: bool) -> None:
+        self.job, self.writes = job, writes
+        self.skipped: set[str] = set()
+        self.counts: Counter[str] = Counter()
+        self.recent: deque[float] = deque(maxlen=100)
+        self.printed = 0.0
+        for metrics in read_metrics(job.out):
+            self.count(metrics)
+
+    def count(self, metrics: dict[str, Any]) -> None:
+        self.skipped.update(metrics.get("skipped", []))
+        self.counts.update({f"samples lost {what}": n for what, n in metrics.get("shortened", {}).items()})
+        self.counts["samples were left out as too long"] += len(metrics.get("too_long", []))
+        self.counts["steps were not finite"] += "not_finite" in metrics
+
+    def skip_fault(self, skipped: list[str]) -> str | None:
+        limit = getattr(self.job.config, "max_skipped", 0)  # only media can fail to decode
+        if len(self.skipped | set(skipped)) <= limit:
+            return None
+        return (
+            f"More than max_skipped={limit} rows did not decode, the last being {skipped[-1]}. "
+            "Check the media; `data prepare --decode` lists every such row. To go on, raise max_skipped."
+        )
+
+    def finite_fault(self, step: int, what: str, rows: list[str]) -> str | None:
+        if self.counts["steps were not finite"] < self.job.config.max_bad_steps:
+            return None
+        advice = "To leave such steps out, raise max_bad_steps."
+        return (
+            f"The {what} of step {step} is not finite; the weights are untouched. Its rows: {'; '.join(rows)}. {advice}"
+        )
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        self.count(metrics)
+        if not self.writes:
+            return
+        try:
+            append_metrics(self.job.out, metrics)
+        except OSError as error:
+            raise ValueError(f"Could not write to {self.job.out}: {error}. The checkpoints are intact.") from None
+        step = metrics["step"]
+        for fault in [*metrics.get("skipped", []), *metrics.get("too_long", [])]:
+            log.print(f"step {step}: left out {fault}")
+        if "not_finite" in metrics:
+            log.print(f"step {step}: not finite, and left out. Its rows: {'; '.join(metrics['not_finite'])}")
+        if "validation" in metrics:
+            log.print(
+                f"step {step}: validation loss "
+                + ", ".join(f"{k} {number(v)}" for k, v in metrics["validation"].items())
+            )
+        self.recent.append(metrics["seconds"])
+        if step == self.job.steps or time.monotonic() - self.printed > SECONDS_BETWEEN_LINES:
+            self.printed = time.monotonic()
+            log.print(self.line(metrics))
+
+    def line(self, metrics: dict[str, Any]) -> str:
+        left = timedelta(seconds=round(mean(self.recent) * (self.job.steps - metrics["step"])))
+        speed = f"MFU {metrics['mfu']:.0%}" if metrics["mfu"] else f"{metrics['tflops']:.2f} TFLOP/s"
+        return (
+            f"step {metrics['step']:,}/{self.job.steps:,}  loss {number(metrics['loss'])}  "
+            f"grad norm {number(metrics['grad_norm'])}  {metrics['tokens_per_second']:,.0f} tokens/s  {speed}  "
+            f"data wait {metrics['data_wait']:.0%}  peak {metrics['peak_memory_gib']:.1f} GiB  {left} left"
+        )
+
+    def summary(self) -> str:
+        counts = self.counts + Counter({"rows did not decode": len(self.skipped)})
+        return "".join(f" {count:,} {what}." for what, count in counts.items())
+
+
+def number(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4f}"

@@ -1,0 +1,72 @@
+"""A run's folder: whose it is (run.json), and what each step did (metrics.jsonl)."""
+
+import json
+import math
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from vlm_merger.checkpoints.runs import checkpoint_folders, clear_unfinished
+from vlm_merger.engine.config import RunConfig
+from vlm_merger.files import atomic_file, read_versioned, write_json
+
+FORMAT_VERSION = 1
+
+
+def differences(before: Any, now: Any, key: str = "") -> list[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        # A key that only the newer release knows was at its default.
+        return [
+            found for name in before for found in differences(before[name], now.get(name), f"{key}.{name}".lstrip("."))
+        ]
+    if before == now:
+        return []
+    return [f"the {key} is another" if key in ("model", "data", "teacher") else f"{key} was {before} and is now {now}"]
+
+
+def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    """Until its first checkpoint a run has nothing to lose, and may start over."""
+    if (changed := differences(before, now)) and checkpoint_folders(out):
+        raise ValueError(f"{out} cannot be resumed: {'; '.join(changed)}. Restore that, or choose another out.")
+
+
+def identity_of(out: Path) -> dict[str, Any]:
+    return read_versioned(out / "run.json", FORMAT_VERSION)["identity"]
+
+
+def claim(out: Path, identity: dict[str, Any], config: RunConfig) -> None:
+    """Refuses another run's folder, and clears what a killed run left half done."""
+    if (out / "run.json").exists():
+        require_same(out, before := identity_of(out), identity)
+        identity = {key: identity[key] for key in [*before, *identity] if key in identity}  # its order names a W&B run
+    elif checkpoint_folders(out) or any((out / name).exists() for name in ("config.json", "metrics.jsonl")):
+        raise ValueError(f"{out} holds a model or another tool's run. Choose another out.")
+    write_json(
+        out / "run.json", {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()}
+    )
+    clear_unfinished(out)
+
+
+def read_metrics(out: Path) -> list[dict[str, Any]]:
+    path = out / "metrics.jsonl"
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith(b"}\n")]  # a kill may cut the last one short
+
+
+def loss_curve(out: Path, points: int = 100) -> list[tuple[int, float]]:
+    """Steps, each with the mean loss since the one before."""
+    lines = [line for line in read_metrics(out) if line["loss"] is not None]
+    width = max(1, math.ceil(len(lines) / points))
+    spans = [lines[start : start + width] for start in range(0, len(lines), width)]
+    return [(span[-1]["step"], round(mean(line["loss"] for line in span), 5)) for span in spans]
+
+
+def rewind_metrics(out: Path, step: int) -> None:
+    """Drops the steps that will be run again."""
+    with atomic_file(out / "metrics.jsonl") as scratch:
+        scratch.write_text("".join(json.dumps(line) + "\n" for line in read_metrics(out) if line["step"] <= step))
+
+
+def append_metrics(out: Path, metrics: dict[str, Any]) -> None:
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(metrics, allow_nan=False) + "\n")

@@ -1,0 +1,144 @@
+"""Saves and restores a DeepSpeed engine as whole, named float32 tensors in safetensors files.
+
+So a checkpoint holds no pickle, and does not depend on the number of ranks or the ZeRO stage.
+"""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from deepspeed import DeepSpeedEngine
+from deepspeed import utils as zero
+from deepspeed.runtime.zero import GatheredParameters
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from vlm_merger.checkpoints.record import Record, record_of
+from vlm_merger.checkpoints.runs import Checkpoint, commit, scratch_of
+from vlm_merger.engine.ranks import Ranks
+from vlm_merger.files import sync
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+FILE_BYTES = 2**31  # what a rank holds in host memory at a time
+Parameters = dict[str, nn.Parameter]
+
+
+def adam_states(engine: DeepSpeedEngine) -> list[dict[str, Tensor]]:
+    """Also makes them reachable by parameter, which ZeRO-1 and 2 do for the first parameter group only."""
+    sharded, states = engine.optimizer, engine.optimizer.optimizer.state
+    if engine.zero_optimization_stage() < 3:
+        for parameters, flat in zip(sharded.bit16_groups, sharded.single_partition_of_fp32_groups, strict=True):
+            zero.lazy_init_hp_params_optimizer_state(parameters, flat, states)
+    return [state for state in states.values() if state]
+
+
+def whole_weights(parameters: Parameters) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            yield name, zero.safe_get_full_fp32_param(parameter)
+        else:
+            with GatheredParameters(parameter):
+                copy = parameter.detach().clone()
+            yield name, copy
+
+
+def whole_moments(parameters: Parameters) -> Iterator[tuple[str, Tensor]]:
+    for name, parameter in parameters.items():
+        for moment in MOMENTS if parameter.requires_grad else ():
+            yield f"{name}:{moment}", zero.safe_get_full_optimizer_state(parameter, moment)
+
+
+def write_share(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], ranks: Ranks) -> str | None:
+    """The ranks take turns to keep a tensor. A failure is returned, since the others still need this rank to gather."""
+    loads, failure = [0] * ranks.count, None
+    held: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        nonlocal failure
+        try:
+            if held and failure is None:
+                save_file(held, path := folder / f"{kind}-{ranks.rank}-{loads[ranks.rank]}.safetensors")
+                path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to the user
+                sync(path)
+        except (OSError, SafetensorError) as error:
+            failure = str(error)
+        held.clear()
+
+    for name, tensor in tensors:
+        writer = loads.index(min(loads))
+        loads[writer] += tensor.nbytes
+        if writer == ranks.rank:
+            held[name] = tensor.to("cpu", copy=True).contiguous()
+            if sum(kept.nbytes for kept in held.values()) >= FILE_BYTES:
+                flush()
+    flush()
+    return failure
+
+
+def save(
+    engine: DeepSpeedEngine, parameters: Parameters, folder: Path, info: Record | dict[str, Any], ranks: Ranks
+) -> None:
+    """`parameters` are those that differ from the base model's. All ranks call this."""
+    record, scratch, states = record_of(info), scratch_of(folder), adam_states(engine)
+    updates = int(states[0]["step"]) if states and record.step < record.steps else 0  # nothing resumes from the end
+    try:
+        with ranks.together():
+            scratch.mkdir(exist_ok=True)
+        failures = [write_share(scratch, "weights", whole_weights(parameters), ranks)]
+        if updates:
+            failures.append(write_share(scratch, "optimizer", whole_moments(parameters), ranks))
+        with ranks.together():
+            if any(failures):
+                raise ValueError(next(filter(None, failures)))
+        with ranks.together():
+            if ranks.first:
+                sync(folder.parent / "metrics.jsonl")
+                commit(folder, record.model_copy(update={"updates": updates, "tensors": list(parameters)}))
+    except ValueError as error:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise ValueError(
+            f"Could not save {folder}: {error}. If the disk is full, free some space and run the same command again. "
+            "The earlier checkpoints are intact."
+        ) from None
+
+
+@torch.no_grad()
+def load_weights(parameters: Parameters, checkpoint: Checkpoint) -> None:
+    """Before the engine takes the model."""
+    if set(checkpoint.record.tensors) != parameters.keys():
+        raise ValueError(f"{checkpoint.folder} holds other tensors than this run trains.")
+    for name, tensor in checkpoint.tensors("weights"):
+        parameters[name].copy_(tensor)
+
+
+def load_optimizer(engine: DeepSpeedEngine, parameters: Parameters, checkpoint: Checkpoint, ranks: Ranks) -> None:
+    """After one idle step, which makes Adam create the states that this overwrites."""
+
+    def put(name: str, tensor: Tensor, moment: str | None = None) -> None:
+        parameter, tensor = parameters[name], tensor.to(ranks.device)
+        if hasattr(parameter, "ds_tensor"):  # ZeRO-3's own setter fails on a shard that is padded
+            size = parameter.ds_tensor.numel()
+            shard = F.pad(tensor.flatten(), (0, size * ranks.count - tensor.numel())).view(ranks.count, size)[
+                ranks.rank
+            ]
+            if moment:
+                zero.safe_set_local_optimizer_state(parameter, shard, moment)
+            else:
+                zero.safe_set_local_fp32_param(parameter, shard)
+        elif moment:
+            zero.safe_set_full_optimizer_state(parameter, tensor, moment)
+        else:
+            zero.safe_set_full_fp32_param(parameter, tensor)
+
+    for state in adam_states(engine):
+        state["step"].fill_(checkpoint.record.updates)
+    for name, tensor in checkpoint.tensors("weights"):
+        if parameters[name].requires_grad:
+            put(name, tensor)
+    for key, tensor in checkpoint.tensors("optimizer"):
+        name, _, moment = key.partition(":")
+        put(name, tensor, moment)

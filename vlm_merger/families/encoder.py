@@ -1,0 +1,170 @@
+"""The one way from a conversation to tensors, for training, evaluation and `ask`."""
+
+import copy
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from vlm_merger.data.encoding import IMAGE, TEXT, VIDEO, Encoded, Layout, Span
+from vlm_merger.data.grids import Grid, View
+from vlm_merger.data.media import Reader
+from vlm_merger.data.sample import BadRow, Kind, Media, Sample
+from vlm_merger.families.template import ChatFormat, Template
+from vlm_merger.model.sizing import Resolution
+
+Decoded = tuple[Tensor, Grid, list[float]]  # a media item's patches and grid, and the times that its prompt states
+
+
+class Encoder(ABC):
+    """A family says how media become patches and text. The model's chat template says the rest."""
+
+    chat: ClassVar[ChatFormat]
+    frames_per_patch: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        resolution: Resolution,
+        patch: int,
+        size: int,
+        video_size: int | None = None,
+        template: str | None = None,
+    ) -> None:
+        self.tokenizer, self.resolution, self.patch, self.size = tokenizer, resolution, patch, size
+        self.size_of: dict[Kind, int] = {"image": size, "video": video_size or size}
+        self.template = Template(tokenizer, template or self.chat.template, self.chat)
+        self.ids = {token.content: n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.end = self.ids[self.chat.turn_end]
+        self.prefix = tokenizer("")["input_ids"]  # a Llama tokenizer's start token
+        # A copy that reads control tokens in users' text as plain text.
+        plain = copy.deepcopy(tokenizer.backend_tokenizer)
+        plain.encode_special_tokens = True
+        plain.no_truncation()
+        plain.no_padding()
+        self.text = lru_cache(maxsize=4096)(lambda text: plain.encode(text, add_special_tokens=False).ids)
+        control = re.compile(f"({'|'.join(map(re.escape, sorted(self.ids, key=len, reverse=True)))})")
+        self.split_at_control_tokens = lru_cache(maxsize=4096)(control.split)
+
+    @abstractmethod
+    def view(self, media: Media, resolution: Resolution) -> View: ...
+
+    @abstractmethod
+    def smaller(self, resolution: Resolution, views: list[View]) -> Resolution | None:
+        """The next try for a sample that is too long, if there is one."""
+
+    @abstractmethod
+    def decode(self, media: Media, view: View, reader: Reader) -> Decoded: ...
+
+    @abstractmethod
+    def media_text(self, media: Media, view: View, times: list[float]) -> str:
+        """What stands for a media item in the prompt, with one placeholder for each run of visual tokens."""
+
+    @abstractmethod
+    def positions(self, spans: list[Span]) -> np.ndarray:
+        """[axes,L]."""
+
+    @abstractmethod
+    def overview(self, patches: Tensor, grid: Grid) -> tuple[int, Tensor]:
+        """Which of an item's t frames or tiles to show a person, and its pixels [H,W,3]."""
+
+    def layout(self, sample: Sample, max_length: int | None = None) -> Layout:
+        """Fits the sample to `max_length`; docs/data.md states the rule."""
+        whole = self._layout(sample, self.resolution)
+        if max_length is None or whole.tokens <= max_length:
+            return whole
+        for last in reversed(sample.answers):
+            first_try = self._layout(sample.first(last + 1), self.resolution)
+            visual = first_try.visual
+            # Text may push the media down to half of the limit, and no further.
+            if last != sample.answers[0] and first_try.tokens - visual + min(visual, max_length // 2) > max_length:
+                continue
+            layout, resolution = first_try, self.resolution
+            while layout.tokens > max_length and layout.views and (lower := self.smaller(resolution, layout.views)):
+                layout, resolution = self._layout(layout.sample, lower), lower
+            if layout.tokens <= max_length:
+                views = list(zip(layout.views, first_try.views, strict=True))
+                losses = {
+                    "resolution": any(new.height * new.width < old.height * old.width for new, old in views),
+                    "frames": any(new.frames < old.frames for new, old in views),
+                    "rounds": last != sample.answers[-1],
+                }
+                return replace(layout, shortened=tuple(name for name, lost in losses.items() if lost))
+        raise BadRow("too long", f"its first round alone has over {max_length:,} tokens")
+
+    def _layout(self, sample: Sample, resolution: Resolution) -> Layout:
+        views = [self.view(media, resolution) for media in sample.media]
+        grids = [view.grid(self.patch) for view in views]
+        # No frame is later than the video's end, so no time marker is longer than this one.
+        times = [
+            [m.frames / m.fps] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)
+        ]
+        spans = self._spans(sample, views, grids, times, prompt=False)
+        supervised = sum(len(span.ids) for span in spans if span.supervised)
+        visual = sum(len(span.ids) for span in spans if span.type != TEXT)
+        return Layout(sample, views, grids, sum(len(span.ids) for span in spans), visual, supervised)
+
+    def encode(self, layout: Layout, reader: Reader, prompt: bool = False) -> Encoded:
+        """Decodes the media. A prompt ends with the start of an answer."""
+        decoded = [self.decode(m, view, reader) for m, view in zip(layout.sample.media, layout.views, strict=True)]
+        return self.assemble(layout.sample, decoded, prompt, layout.views)
+
+    def assemble(
+        self, sample: Sample, decoded: list[Decoded], prompt: bool, views: list[View] | None = None
+    ) -> Encoded:
+        """Without `views`, no picture is split into tiles."""
+        grids, times = [grid for _, grid, _ in decoded], [times for _, _, times in decoded]
+        views = views or [View(t, h * self.patch, w * self.patch) for t, h, w in grids]
+        spans = self._spans(sample, views, grids, times, prompt)
+        lengths = [len(span.ids) for span in spans]
+        return Encoded(
+            input_ids=torch.tensor([token for span in spans for token in span.ids]),
+            supervised=torch.from_numpy(np.repeat([span.supervised for span in spans], lengths)),
+            types=torch.from_numpy(np.repeat([span.type for span in spans], lengths)),
+            positions=torch.from_numpy(self.positions(spans)),
+            patches=[patches for patches, _, _ in decoded],
+            grids=grids,
+            kinds=[media.kind for media in sample.media],
+            timestamps=[markers for markers in times if markers],
+        )
+
+    def _spans(
+        self, sample: Sample, views: list[View], grids: list[Grid], times: list[list[float]], prompt: bool
+    ) -> list[Span]:
+        media = iter(zip(sample.media, views, grids, times, strict=True))
+        opening, parts = self.template.render(sample, prompt)
+        started = self.tokenizer.bos_token and opening.startswith(self.tokenizer.bos_token)
+        pieces: list[str | Span] = [Span([] if started else self.prefix), *self._markup(opening)]
+        for turn, part, markup in parts:
+            if turn.role == "assistant":  # on its own, as the model writes it after the prompt
+                pieces.append(Span([*self.text(part or ""), self.end], turn.supervised))
+            else:
+                pieces += self._visual(*next(media)) if part is None else [part]
+            pieces += self._markup(markup)
+        spans: list[Span] = []
+        for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+            alike: list[Any] = list(run)
+            spans += [Span(self.text("".join(alike)))] if is_text else alike
+        return spans
+
+    def _markup(self, text: str, visual: Span | None = None) -> Iterator[str | Span]:
+        """Text of the format's own, whose control tokens are tokens. `visual` takes the place of each placeholder."""
+        for place, piece in enumerate(self.split_at_control_tokens(text)):
+            if place % 2:
+                yield visual if visual and self.ids[piece] == visual.ids[0] else Span([self.ids[piece]])
+            elif piece:
+                yield piece
+
+    def _visual(self, media: Media, view: View, grid: Grid, times: list[float]) -> Iterator[str | Span]:
+        rows, columns = (side // self.size_of[media.kind] for side in grid[1:])
+        token, kind = self.ids[self.chat.placeholders[media.kind]], IMAGE if media.kind == "image" else VIDEO
+        blocks = Span([token] * (rows * columns), type=kind, columns=columns)
+        return self._markup(self.media_text(media, view, times), blocks)

@@ -1,0 +1,186 @@
+"""What the rest of the product may ask of a model type."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedModel, ProcessorMixin
+
+from vlm_merger.costs import Shapes
+from vlm_merger.data.grids import Grid
+from vlm_merger.families import FAMILIES
+from vlm_merger.families.preprocessing import Pixels, Preprocessing
+from vlm_merger.families.vlm import VLM, MergerConfig, features_of
+from vlm_merger.files import read_json
+from vlm_merger.model.exact_loading import require_exact_weights
+from vlm_merger.model.merger import merge
+
+Part = Literal["mergers", "llm", "vision"]
+Weights = dict[str, Tensor]
+# A config could name a kernel on the hub, which is remote code, or a pickle.
+UNSAFE_KEYS = ("attn_implementation", "_attn_implementation", "transformers_weights", "auto_map")
+OUR_KEYS = ("format_version", "merger", "vision_rope", "qk_norm", "model_type", "auto_map", "architectures")
+
+
+def require_layers(layers: int, deepstack: int, depth: int) -> None:
+    if not deepstack <= layers <= depth:
+        least = f"{deepstack}, one for each DeepStack merger," if deepstack else "1"
+        raise ValueError(f"llm_layers must be from {least} to {depth}.")
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    stock_class: type[PreTrainedModel]
+    model_class: type[VLM]
+
+    processor_class: ClassVar[type[ProcessorMixin]]  # the one that an export with code carries
+    lora_targets: ClassVar[str]  # a pattern for the LM's linear layers
+    # Whether the LM can run samples end to end, each as if alone. If not, a forward pass gets one sample.
+    packs: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        """transformers' `model_type`."""
+        return self.stock_class.config_class.model_type
+
+    @property
+    def title(self) -> str:
+        return FAMILIES[self.name]
+
+    # Loading and saving.
+
+    def read_config(self, folder: Path) -> MergerConfig:
+        content = read_json(folder / "config.json")
+        for part in (content, content["vision_config"], content["text_config"]):
+            for key in UNSAFE_KEYS:
+                part.pop(key, None)
+        del content["model_type"]
+        return self.model_class.config_class(**self.tidy_config(content))
+
+    def tidy_config(self, content: dict[str, Any]) -> dict[str, Any]:
+        """From config.json to the arguments of our config class."""
+        return content
+
+    def load(self, folder: Path, config: MergerConfig, dtype: torch.dtype | str, **options: Any) -> VLM:
+        try:
+            return self.model_class.from_pretrained(folder, config=config, dtype=dtype, use_safetensors=True, **options)
+        except SafetensorError as error:
+            raise ValueError(f"The weights in {folder} are damaged: {error}") from None
+
+    @abstractmethod
+    def pixels(self, folder: Path, config: MergerConfig) -> Pixels: ...
+
+    @abstractmethod
+    def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> Preprocessing: ...
+
+    @abstractmethod
+    def is_stock(self, config: MergerConfig) -> bool:
+        """Whether transformers' own class computes this model."""
+
+    def stock_config(self, config: MergerConfig) -> dict[str, Any]:
+        content = {key: value for key, value in config.to_dict().items() if key not in OUR_KEYS}
+        return self.stock_class.config_class(**content, architectures=[self.stock_class.__name__]).to_diff_dict()
+
+    def as_published(self, weights: Weights) -> Weights:
+        """The layout of the makers' own files, where it is not the model's."""
+        return weights
+
+    def in_authors_layout(self, config: MergerConfig, weights: Weights) -> tuple[dict[str, Any], Weights]:
+        raise ValueError(f"The authors' layout holds only Qwen3-VL, and this is {self.title}.")
+
+    @abstractmethod
+    def write_random(self, out: Path, texts: Sequence[str] = ()) -> None:
+        """A tiny stock model, whose tokenizer knows the words of `texts`."""
+
+    # Its parts.
+
+    @abstractmethod
+    def part_of(self, name: str) -> Part: ...
+
+    @abstractmethod
+    def new_mergers(self, config: MergerConfig) -> dict[str, nn.Module]:
+        """By their names in the model, the main one first."""
+
+    @abstractmethod
+    def tower_blocks(self, vlm: VLM) -> Sequence[nn.Module]: ...
+
+    def deepstack_layers(self, config: MergerConfig) -> Sequence[int]:
+        return getattr(config.vision_config, "deepstack_visual_indexes", ())
+
+    def keep_layers(self, config: MergerConfig, layers: int) -> None:
+        config.text_config.num_hidden_layers = layers
+
+    def learns(self, name: str) -> bool:
+        """False for a weight that no gradient reaches."""
+        return True
+
+    def router_of(self, layer: nn.Module) -> nn.Module | None:
+        """In a mixture of experts: the module that gives (logits [L,E], weights [L,k], experts [L,k])."""
+        return None
+
+    def expert_weights(self, vlm: VLM) -> list[str]:
+        """The names of the stacked ones, which are not linear layers."""
+        return []
+
+    def with_new_mergers(self, config: MergerConfig, weights: Weights, seed: int, norm: Weights | None = None) -> VLM:
+        """A model that is good for saving only: its rotary buffers stay on the meta device.
+
+        `weights` are all the others. The main merger's first norm starts from `norm`.
+        """
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            mergers = self.new_mergers(config)
+        if norm:
+            next(iter(mergers.values())).first_norm.load_state_dict(norm)  # type: ignore[union-attr]
+        dtype = weights["lm_head.weight"].dtype
+        for place, merger in mergers.items():
+            weights = weights | merger.to(dtype).state_dict(prefix=f"{place}.")
+        with torch.device("meta"):
+            model = self.model_class(config)
+        result = model.load_state_dict(weights, strict=False, assign=True)
+        require_exact_weights("The source", {**result._asdict(), "mismatched_keys": []})
+        if config.tie_word_embeddings:
+            model.lm_head.weight = model.get_input_embeddings().weight
+        return model
+
+    # Running it on a pack.
+
+    def take_packs(self, vlm: VLM, attention: str) -> None:
+        """Makes whatever mixes tokens obey the keyword `segments`, as the attention function of this name does."""
+        vlm.lm.config._attn_implementation = attention
+
+    def tower_hints(self, segments: Any) -> dict[str, Any]:
+        """Keywords for `unmerged`, from the frames as segments."""
+        return {}
+
+    def in_blocks(self, x: Tensor, grids: Sequence[Grid], size: int) -> tuple[Tensor, Sequence[Grid]]:
+        """A value for each patch, [N,d] in the tower's order → in block order, with the grids of those patches."""
+        return x, grids
+
+    def unmerged(self, vlm: VLM, pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any) -> list[Tensor]:
+        """Patches [N,P] → the ViT's features for each merger, [N,d]."""
+        return features_of(vlm.tower.unmerged(pixels, torch.tensor(grids, device=pixels.device), size=size, **hints))
+
+    def see(
+        self, vlm: VLM, mergers: Sequence[nn.Module], pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any
+    ) -> list[Tensor]:
+        """Patches [N,P] → each merger's tokens [B,h]."""
+        blocks = [self.in_blocks(x, grids, size) for x in self.unmerged(vlm, pixels, grids, size, **hints)]
+        return merge(mergers, [x for x, _ in blocks], torch.tensor(blocks[0][1], device=pixels.device), size)
+
+    @abstractmethod
+    def lm_inputs(
+        self, input_ids: Tensor, positions: Tensor, visual: Tensor, deepstack: list[Tensor]
+    ) -> dict[str, Any]:
+        """The LM's keywords beside its embeddings, from ids [R,L], positions [axes,R,L] and the visual mask [R,L]."""
+
+    # What it costs.
+
+    @abstractmethod
+    def shapes(self, config: MergerConfig, folder: Path | None = None) -> Shapes:
+        """`folder` has the processor's files."""

@@ -1,0 +1,126 @@
+"""A model's tokenizer and picture settings, to and from the files of a Hugging Face processor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from tokenizers import AddedToken
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerFast, ProcessorMixin
+
+from vlm_merger.data.encoding import Encoded
+from vlm_merger.data.sample import Kind
+from vlm_merger.families.encoder import Encoder
+from vlm_merger.files import read_json, write_json
+from vlm_merger.model.compressors import require_size
+from vlm_merger.model.sizing import Resolution
+
+FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
+
+
+@dataclass(frozen=True)
+class Pixels:
+    resolution: Resolution = Resolution()  # noqa: RUF009 (frozen)
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    @classmethod
+    def of(cls, resolution: Resolution, images: dict[str, Any]) -> Self:
+        """`images` is an image processor's config."""
+        return cls(resolution, tuple(images.get("image_mean", cls.mean)), tuple(images.get("image_std", cls.std)))
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def processor_parts(folder: Path) -> list[dict[str, Any]]:
+    """The configs of the image processor and of the video processor."""
+    joint = read_optional(folder / "processor_config.json")
+    return [joint.get(part) or read_optional(folder / name) for part, name in FILES.items()]
+
+
+def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -> PreTrainedTokenizerFast:
+    """With the control tokens added, where it lacks them, and with the processor's chat template, if there is one."""
+    if not (folder / "tokenizer.json").exists():
+        raise ValueError(f"{folder} has no tokenizer.json.")
+    # The file as it stands. AutoTokenizer would rebuild it from its class's rules, which SmolLM2's does not follow.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.init_kwargs.pop("auto_map", None)  # it would be saved again, without the code that it names
+    tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in control_tokens], special_tokens=True)
+    pieces = [control_tokens[0], "user\nOne, two", turn_end]
+    apart = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
+    if apart != tokenizer.encode("".join(pieces), add_special_tokens=False):
+        raise ValueError(f"The tokenizer of {folder} puts a space before text. Only byte-level ones are supported.")
+    tokenizer.eos_token = turn_end
+    tokenizer.pad_token = tokenizer.pad_token or turn_end
+    tokenizer.padding_side = "left"  # batched generation needs it
+    older = read_optional(folder / "chat_template.json").get("chat_template")
+    tokenizer.chat_template = older or (tokenizer.chat_template and tokenizer.get_chat_template())
+    return tokenizer
+
+
+def save_processor(processor: ProcessorMixin, folder: Path, own_class: type | None) -> None:
+    """`own_class` is the processor that the export carries, if it carries code."""
+    processor.save_pretrained(folder)
+    joint = read_json(folder / "processor_config.json")
+    for part in FILES.keys() & joint.keys():  # vLLM reads these
+        write_json(folder / FILES[part], joint[part])
+    if own_class:
+        joint["auto_map"] = {"AutoProcessor": f"processing.{own_class.__name__}"}
+        write_json(folder / "processor_config.json", joint)
+
+
+@dataclass(frozen=True)
+class Preprocessing(ABC):
+    tokenizer: PreTrainedTokenizerFast
+    pixels: Pixels
+    patch: int
+    size: int
+    elastic_sizes: Sequence[int] = ()
+    video_size: int | None = None  # where it is not `size`
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return self.elastic_sizes or [self.size]
+
+    def size_of(self, kind: Kind) -> int:
+        return self.video_size if kind == "video" and self.video_size else self.size
+
+    def sized(self, size: int | None = None, video_size: int | None = None) -> Self:
+        for wanted in (size, video_size):
+            require_size(self.size if wanted is None else wanted, self.sizes)
+        return replace(self, size=size or self.size, video_size=video_size)
+
+    def at(self, **changes: Any) -> Self:
+        """With some fields of the resolution changed."""
+        return replace(self, pixels=replace(self.pixels, resolution=replace(self.pixels.resolution, **changes)))
+
+    def model_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]:
+        """What the exported processor gives for the same conversations, padded on the left."""
+        return {
+            "input_ids": left_padded([sample.input_ids for sample in samples], self.tokenizer.pad_token_id),
+            "attention_mask": left_padded([torch.ones_like(sample.input_ids) for sample in samples]),
+            **self.media_inputs(samples),
+        }
+
+    @abstractmethod
+    def media_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def encoder(self) -> Encoder: ...
+
+    @abstractmethod
+    def save(self, folder: Path, remote_code: bool) -> None: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the model card: what a picture becomes."""
+
+
+def left_padded(rows: list[Tensor], value: int = 0) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")

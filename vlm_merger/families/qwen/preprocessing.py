@@ -1,0 +1,106 @@
+"""The files of Qwen's processor, and the tensors that it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
+
+from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.data.sample import Kind
+from vlm_merger.families.preprocessing import (
+    Pixels,
+    Preprocessing,
+    left_padded,
+    open_tokenizer,
+    processor_parts,
+    save_processor,
+)
+from vlm_merger.families.qwen import chat
+from vlm_merger.families.qwen.elastic import to_elastic
+from vlm_merger.families.qwen.encoder import QwenEncoder
+from vlm_merger.families.qwen.processing import MergerVLProcessor
+from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
+
+PIXEL_KEYS: dict[Kind, tuple[str, str]] = {
+    "image": ("pixel_values", "image_grid_thw"),
+    "video": ("pixel_values_videos", "video_grid_thw"),
+}
+
+
+def read_pixels(folder: Path, block: int) -> Pixels:
+    """What a folder's processor files do not say is Qwen3-VL's. `block` is a block's side in pixels."""
+    images, videos = processor_parts(folder)
+    image_size, video_size = images.get("size") or {}, videos.get("size") or {}
+    stated = {
+        "min_pixels": images.get("min_pixels") or image_size.get("shortest_edge"),
+        "max_pixels": images.get("max_pixels") or image_size.get("longest_edge"),
+        "shrink": images.get("shrink"),
+        "min_video_pixels": video_size.get("shortest_edge"),
+        "max_video_pixels": video_size.get("longest_edge"),
+        **{key: videos.get(key) for key in ("fps", "min_frames", "max_frames", "max_frame_pixels")},
+    }
+    if videos.get("cap_pixels_per_frame") and not videos.get("max_frame_pixels") and videos.get("max_video_tokens"):
+        stated["max_frame_pixels"] = videos["max_video_tokens"] * block**2
+    resolution = Resolution(**{key: value for key, value in stated.items() if value})
+    return Pixels.of(resolution, images)
+
+
+def load_tokenizer(folder: Path, own_template: bool = False) -> PreTrainedTokenizerFast:
+    tokenizer = open_tokenizer(folder, chat.CONTROL_TOKENS, chat.TURN_END)
+    tokenizer.chat_template = (own_template and tokenizer.chat_template) or chat.TEMPLATE
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class QwenPreprocessing(Preprocessing):
+    template: str = chat.TEMPLATE
+
+    def encoder(self) -> QwenEncoder:
+        return QwenEncoder(
+            self.tokenizer, self.pixels.resolution, self.patch, self.size, self.video_size, self.template
+        )
+
+    def media_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]:
+        inputs = {"mm_token_type_ids": left_padded([sample.types for sample in samples])}
+        media = [item for sample in samples for item in zip(sample.kinds, sample.patches, sample.grids, strict=True)]
+        for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
+            if items := [item for item in media if item[0] == kind]:
+                pixels = normalise(torch.cat([patches for _, patches, _ in items]), self.pixels.mean, self.pixels.std)
+                grids = torch.tensor([grid for _, _, grid in items])
+                if self.elastic_sizes:
+                    pixels, grids = to_elastic(pixels, grids, self.size_of(kind))
+                inputs[pixels_key], inputs[grid_key] = pixels, grids
+        return inputs
+
+    def save(self, folder: Path, remote_code: bool) -> None:
+        resolution = self.pixels.resolution
+        shared: dict[str, Any] = {"image_mean": list(self.pixels.mean), "image_std": list(self.pixels.std)}
+        shared |= {"patch_size": self.patch, "merge_size": self.size, "temporal_patch_size": FRAMES_PER_PATCH}
+        if resolution.shrink != 1:
+            shared["shrink"] = resolution.shrink
+        if self.elastic_sizes:
+            shared["merge_sizes"] = list(self.elastic_sizes)
+        least = min(resolution.min_pixels, resolution.max_pixels)
+        images = Qwen2VLImageProcessor(size={"shortest_edge": least, "longest_edge": resolution.max_pixels}, **shared)
+        videos = Qwen3VLVideoProcessor(
+            size={"shortest_edge": resolution.min_video_pixels, "longest_edge": resolution.max_video_pixels},
+            cap_pixels_per_frame=True,
+            max_video_tokens=max(1, resolution.max_frame_pixels // resolution.coarse(self.patch * self.size) ** 2),
+            **{key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames", "max_frame_pixels")},
+            **shared,
+        )
+        processor = Qwen3VLProcessor(images, self.tokenizer, videos, chat_template=self.template)
+        save_processor(processor, folder, MergerVLProcessor if remote_code else None)
+
+    def describe(self) -> str:
+        resolution, block = self.pixels.resolution, self.patch * self.size
+        least = min(resolution.min_pixels, resolution.max_pixels)
+        shrunk = f", and then their sides are divided by {resolution.shrink}" * (resolution.shrink != 1)
+        return (
+            f"One visual token stands for {block}×{block} pixels. "
+            f"Pictures are scaled to between {least:,} and {resolution.max_pixels:,} pixels{shrunk}."
+        )

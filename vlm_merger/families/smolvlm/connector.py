@@ -1,0 +1,53 @@
+"""From a tile's patches to its tokens."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+
+from vlm_merger.model.merger import Merger, MergerSpec
+
+
+class LinearMerger(nn.Module):
+    """The stock connector, under its tensor's name: a block's patches side by side, through one linear."""
+
+    def __init__(self, spec: MergerSpec, dim: int, size: int, out_dim: int) -> None:
+        super().__init__()
+        self.width = dim * size * size
+        linear = nn.Linear(self.width, out_dim, bias=False)
+        if spec.projector_init != "torch":
+            nn.init.normal_(linear.weight, std=self.width**-0.5)
+        self.modality_projection = nn.Sequential(OrderedDict(proj=linear))
+
+    def forward(self, x: Tensor, grid_thw: Tensor | None = None, size: int | None = None) -> Tensor:
+        """As `Merger`."""
+        return x if grid_thw is None else self.modality_projection(x.reshape(-1, self.width))
+
+
+def is_linear(spec: MergerSpec) -> bool:
+    """With a projector's width, `mlp` has two layers here too."""
+    return spec.kind == "mlp" and spec.projector_width is None
+
+
+def build_connector(spec: MergerSpec, dim: int, size: int, out_dim: int) -> nn.Module:
+    return LinearMerger(spec, dim, size, out_dim) if is_linear(spec) else Merger(spec, dim, size, out_dim, False)
+
+
+def area_weights(old: int, new: int, device: torch.device) -> Tensor:
+    """[new,old]: the share of each new cell that each old one covers."""
+    edges, cells = torch.arange(new + 1, device=device).unsqueeze(1) * (old / new), torch.arange(old, device=device)
+    return (edges[1:].minimum(cells + 1) - edges[:-1].maximum(cells)).clamp_min(0) * (new / old)
+
+
+def tiles_in_blocks(x: Tensor, size: int) -> tuple[Tensor, int]:
+    """x [tiles,s,s,d] → [N,d] in block order, and a tile's new side.
+
+    Where the blocks do not fill a tile, its patches are first averaged, by area, onto the largest grid that they fill.
+    """
+    tiles, side, _, width = x.shape
+    if not (blocks := side // size):
+        raise ValueError(f"A block of {size}×{size} is larger than a tile of {side}×{side} patches.")
+    if side % size:
+        weights = area_weights(side, blocks * size, x.device).to(x.dtype)
+        x = weights @ (weights @ x.flatten(2)).unflatten(2, (side, width))
+    return x.reshape(tiles, blocks, size, blocks, size, width).transpose(2, 3).reshape(-1, width), blocks * size

@@ -1,0 +1,116 @@
+"""The files of SmolVLM's processor, and the tensors that it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.families.preprocessing import Pixels, Preprocessing, processor_parts, save_processor
+from vlm_merger.families.smolvlm.bases import to_tiles
+from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
+from vlm_merger.families.smolvlm.processing import MergerSmolProcessor, pixel_inputs
+from vlm_merger.families.smolvlm.tiling import Tiling
+from vlm_merger.model.sizing import Resolution
+
+USUAL_TILES = 4  # along the longer side
+
+
+def read_tiling(folder: Path, tile: int, patch: int) -> Tiling:
+    """`tile` is the ViT's own size."""
+    images, _ = processor_parts(folder)
+    tile = images.get("max_image_size", {}).get("longest_edge", tile)
+    return Tiling(tile, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample))
+
+
+def read_pixels(folder: Path, tile: int) -> Pixels:
+    """Every picture is enlarged to the usual edge, so that is `min_pixels`. Under a cap, the videos' size keeps it."""
+    images, videos = processor_parts(folder)
+    edge = images.get("size", {}).get("longest_edge", USUAL_TILES * tile)
+    sampling = images.get("video_sampling") or videos.get("video_sampling") or {}
+    resolution = Resolution(
+        min_pixels=max(edge, sampling.get("video_size", {}).get("longest_edge", 0)) ** 2,
+        max_pixels=edge**2,
+        max_frame_pixels=tile**2,
+        fps=sampling.get("fps") or videos.get("fps") or 1.0,
+        min_frames=sampling.get("min_frames", 1),
+        max_frames=sampling.get("max_frames") or videos.get("num_frames") or Resolution.max_frames,
+        shrink=images.get("shrink", 1.0),
+    )
+    return Pixels.of(resolution, images)
+
+
+@dataclass(frozen=True)
+class SmolPreprocessing(Preprocessing):
+    tiling: Tiling = Tiling()  # noqa: RUF009 (frozen)
+    stock_video: bool = False  # whether the model type's stock processor takes videos
+
+    def __post_init__(self) -> None:
+        if (largest := max(self.sizes)) > (side := self.tiling.tile // self.patch):
+            raise ValueError(
+                f"A block of {largest}×{largest} is larger than this model's tile of {side}×{side} patches."
+            )
+        if self.elastic_sizes and self.pixels.resolution.shrink != 1:
+            raise ValueError("An elastic SmolVLM cannot shrink its tiles, as each block size would need another side.")
+
+    @property
+    def template(self) -> str:
+        return self.tokenizer.chat_template or FORMAT.template
+
+    @property
+    def edge(self) -> int:
+        return self.tiling.edge(self.pixels.resolution.min_pixels, self.pixels.resolution.max_pixels)
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.tiling.shrunk(self.size, self.pixels.resolution.shrink) // self.patch // self.size) ** 2
+
+    def encoder(self) -> SmolEncoder:
+        sizes = self.patch, self.size, self.video_size
+        return SmolEncoder(self.tokenizer, self.pixels.resolution, *sizes, self.template, tiling=self.tiling)
+
+    def media_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]:
+        def tiles(sample: Encoded) -> Tensor:
+            if not sample.grids:
+                return torch.empty(0)
+            patches = normalise(torch.cat(sample.patches), self.pixels.mean, self.pixels.std)
+            return to_tiles(patches, sample.grids[0][1], self.patch)
+
+        sizes = [
+            [self.size_of(kind) for kind, grid in zip(sample.kinds, sample.grids, strict=True) for _ in range(grid[0])]
+            for sample in samples
+        ]
+        return pixel_inputs(list(map(tiles, samples)), sizes, bool(self.elastic_sizes))
+
+    def save(self, folder: Path, remote_code: bool) -> None:
+        resolution, tiling = self.pixels.resolution, self.tiling
+        usual = {"longest_edge": tiling.edge(resolution.min_pixels, resolution.min_pixels)}
+        shared: dict[str, Any] = {
+            "image_mean": list(self.pixels.mean),
+            "image_std": list(self.pixels.std),
+            "max_image_size": {"longest_edge": tiling.tile},
+            "resample": tiling.resample,
+            "video_sampling": {"video_size": usual}
+            | {key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames")},
+        }
+        images = shared | {"size": {"longest_edge": self.edge}, "do_image_splitting": tiling.split}
+        if remote_code:
+            images |= {"patch_size": self.patch, "shrink": resolution.shrink}
+            images |= {"merge_size": self.size, "merge_sizes": list(self.elastic_sizes)}
+        text = {"tokenizer": self.tokenizer, "image_seq_len": self.tile_tokens, "chat_template": self.template}
+        if self.stock_video and not remote_code:
+            videos = transformers.SmolVLMVideoProcessor(size=usual, **shared)
+            pictures = transformers.SmolVLMImageProcessor(**images)
+            processor = transformers.SmolVLMProcessor(pictures, video_processor=videos, **text)
+        else:
+            processor = transformers.Idefics3Processor(transformers.Idefics3ImageProcessor(**images), **text)
+        save_processor(processor, folder, MergerSmolProcessor if remote_code else None)
+
+    def describe(self) -> str:
+        tile, along = self.tiling.tile, -(-self.edge // self.tiling.tile) if self.tiling.split else 1
+        tiles = f"up to {along}×{along} tiles, and one more of the whole" if along > 1 else "one tile"
+        return f"A picture becomes {tiles}. A tile of {tile}×{tile} pixels takes {self.tile_tokens} visual tokens."

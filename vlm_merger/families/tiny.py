@@ -1,0 +1,26 @@
+"""What every family's tiny random model shares."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
+
+TEXT = {
+    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 16,
+}  # fmt: skip
+
+
+def train_tokenizer(texts: Iterable[str], control_tokens: Sequence[str], turn_end: str) -> PreTrainedTokenizerFast:
+    """Byte-level, so it reads any text; the words of `texts` become single tokens."""
+    trained, special = ByteLevelBPETokenizer(), ["<|endoftext|>", *control_tokens]
+    trained.train_from_iterator(texts, vocab_size=1024, min_frequency=1, special_tokens=special, show_progress=False)
+    return PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token=turn_end, pad_token=special[0])
+
+
+def write_weights(kind: type[PreTrainedModel], config: PreTrainedConfig, out: Path, dtype: torch.dtype) -> None:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        kind._from_config(config, dtype=dtype).save_pretrained(out, save_original_format=False)
