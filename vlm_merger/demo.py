@@ -19,6 +19,7 @@ from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.result import Evaluation
 from vlm_merger.evaluation.scoring import Protocol, evaluate
 from vlm_merger.files import read_json, require_empty, write_json
 from vlm_merger.model.sizing import Resolution
@@ -49,7 +50,7 @@ class Headings:
         log.print(f"\n[{time.monotonic() - self.began:4.0f} s] {text}", style="bold")
 
 
-def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:
+def run_demo(folder: Path, tiny: bool) -> Evaluation:
     """The same call again goes on where it stopped."""
     path, heading = find_config("demo/tiny" if tiny else "demo/small"), Headings(time.monotonic())
     demo = validate(Demo, read_yaml(path), path)
@@ -88,7 +89,7 @@ def run_demo(folder: Path, tiny: bool) -> dict[str, Any]:
     return result
 
 
-def show(result: dict[str, Any], folder: Path) -> None:
+def show(result: Evaluation, folder: Path) -> None:
     for source, scores in result["sources"].items():
         out.print(f"{source}: {scores['accuracy']:.2f} on {scores['questions']} questions")
         for row in [row for row in result["rows"] if row["source"] == source][:3]:

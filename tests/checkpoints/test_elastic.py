@@ -132,7 +132,7 @@ def test_the_finest_size_that_fits(elastic, media, tmp_path):
     [
         (["--merger", "mlp", "--sizes", "2,3"], "cannot take sizes"),
         (["--sizes", "2,4"], "must be among sizes"),
-        (["--sizes", "3,7"], "from 2 to 6"),
+        (["--sizes", "3,9"], "from 2 to 8"),
     ],
 )
 def test_bad_sizes_are_refused_before_any_download(tmp_path, arguments, message):

@@ -6,8 +6,8 @@ from tests.helpers import chat, cli, picture_bytes, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer
-from vlm_merger.evaluation.metrics import anls, exact_match, relaxed_accuracy
-from vlm_merger.evaluation.scoring import Protocol, evaluate, with_others_media
+from vlm_merger.evaluation.metrics import anls, character_accuracy, exact_match, relaxed_accuracy, word_f1
+from vlm_merger.evaluation.scoring import Protocol, answered, evaluate, summarise, with_others_media
 
 
 @pytest.mark.parametrize(
@@ -69,3 +69,24 @@ def test_blind_rows_get_anothers_media_of_the_same_kinds(mixed):
     rows = [row for row in Store(mixed) if row.sample.modality == "image"]
     for row, blind in zip(rows, with_others_media(rows), strict=True):
         assert blind.sample.turns == row.sample.turns and blind.sample.media != row.sample.media
+
+
+@pytest.mark.parametrize(
+    "answer, reference, f1, accuracy",
+    [
+        ("total\n9.00.", "TOTAL 9.00", 1, 1),
+        ("9.00 total", "total 9.00", 1, 0),
+        ("total 9.01", "total 9.00", 0.5, 0.9),
+        ("a a a b", "a b", 2 / 3, 0),
+        ("", "total", 0, 0),
+    ],
+)
+def test_word_f1_and_character_accuracy(answer, reference, f1, accuracy):
+    assert (word_f1(answer, reference), character_accuracy(answer, reference)) == pytest.approx((f1, accuracy))
+
+
+def test_a_summary_has_an_interval_over_rows_and_the_blind_scores():
+    rows = [answered({"position": n // 2, "reference": "a b"}, "a b" if n < 100 else "c", 1) for n in range(200)]
+    summary = summarise([row | {"blind_answer": "a c"} for row in rows])
+    assert summary["intervals"]["exact_match"] == pytest.approx([0.4, 0.6], abs=0.015)  # 100 rows, not 200 questions
+    assert (summary["blind"]["exact_match"], summary["blind"]["word_f1"]) == (0, 0.5)

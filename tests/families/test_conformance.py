@@ -151,6 +151,8 @@ def test_budget_counts_the_cache_and_the_flops_that_the_model_has(family, model_
         model_of(family), source.config, torch.bfloat16, attn_implementation="eager", experts_implementation="eager"
     )
 
+    vlm.requires_grad_(False)
+
     def cached(words):
         sample = encoder.encode(encoder.layout(question_about("a " * words, [media / "c.png"])), Reader(), prompt=True)
         with torch.no_grad(), FlopCounterMode(display=False) as counter:

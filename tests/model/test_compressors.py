@@ -1,5 +1,7 @@
 """The pooling compressors and TTR's ablations, each against its definition."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,9 @@ from einops import rearrange
 
 from tests.model.primal import mixed_grids, perturbed, primal_ttr
 from vlm_merger import build_compressor
+from vlm_merger.model.compressors import COMPRESSORS
 from vlm_merger.model.merger import Merger, MergerSpec
+from vlm_merger.model.ridge import full_precision
 
 DIM = 16
 
@@ -137,3 +141,32 @@ def test_the_papers_smallest_ridge_survives_repeated_tokens(keys):
 def test_bad_options_are_named(kind, options, message):
     with pytest.raises(ValueError, match=message):
         build_compressor(kind, DIM, 3, **options)
+
+
+def test_an_elastic_compressor_that_reads_its_own_size_is_never_changed(monkeypatch):
+    class ReadsItsSize(torch.nn.Module):
+        elastic = True
+
+        def __init__(self, dim, size):
+            super().__init__()
+            self.size, self.gain = size, torch.nn.Parameter(torch.ones(dim))
+
+        def forward(self, x, grid_thw):
+            assert merger.compressor.size == 3
+            return self.gain * x.unflatten(0, (-1, self.size**2)).mean(1)
+
+    monkeypatch.setitem(COMPRESSORS, "own", ReadsItsSize)
+    merger = Merger(MergerSpec("own", sizes=[2, 3]), 8, 3, 5, deepstack=False)
+    (tokens := merger(torch.randn(36, 8), torch.tensor([[1, 6, 6]]), size=2)).sum().backward()
+    assert tokens.shape == (9, 5) and merger.compressor.gain.grad.any()
+
+
+def test_solves_that_overlap_in_time_keep_full_precision_and_restore_the_setting(request):
+    matmul = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "bf16"
+    first, second = full_precision(torch.device("cpu")), full_precision(torch.device("cpu"))
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)  # as two threads may
+    assert matmul.fp32_precision == "ieee"
+    second.__exit__(None, None, None)
+    assert matmul.fp32_precision == "bf16"

@@ -30,7 +30,7 @@ def test_ridge_compress_is_the_primal_solution(tokens):
 
 @pytest.mark.parametrize("kernel", ["fused", "reference"])
 @pytest.mark.parametrize("kind", ["ttr", "ttr_conv"])
-@pytest.mark.parametrize("size", range(2, 7))
+@pytest.mark.parametrize("size", range(2, 9))
 def test_values_gradients_and_borders_match_the_primal(kernel, kind, size, monkeypatch):
     monkeypatch.setattr(ttr_fused, "CPU_PIECE", 5 * size**2 * 24)  # several pieces, and a short last one
     compressor, grids = perturbed(kind, 24, size).double(), mixed_grids(size)
@@ -104,7 +104,7 @@ def test_nothing_is_read_back_from_the_device():
 
 @pytest.mark.parametrize(
     "arguments, options, message",
-    [(("ttx", 8, 3), {}, "Choose from mlp"), (("ttr", 8, 7), {}, "from 2 to 6"), (("ttr", 8, 3), {"flor": 1}, "flor")],
+    [(("ttx", 8, 3), {}, "Choose from mlp"), (("ttr", 8, 9), {}, "from 2 to 8"), (("ttr", 8, 3), {"flor": 1}, "flor")],
 )
 def test_bad_settings_are_named(arguments, options, message):
     with pytest.raises(ValueError, match=message):

@@ -127,6 +127,7 @@ def fault_of(module, name, parameters):
         return str(error)
     if not parameters or not callable(found):  # a property is not called
         return None
+    found = getattr(found, "fn", found)  # a Triton kernel's function
     now = {key: parameter for key, parameter in signature(found).parameters.items() if key != "self"}
     before = [key for key in parameters if key != "self"]
     added = [p for key, p in now.items() if key not in before and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

@@ -117,7 +117,7 @@ def test_bfloat16_follows_float32(runs, zero):
     "unbroken, resumed", [*((f"bf16-{zero}", f"resumed-{zero}") for zero in ZERO), ("lora", "lora-resumed")]
 )
 def test_resuming_is_exact_before_at_and_after_an_epochs_end(runs, unbroken, resumed):
-    assert len(outcome(runs[0] / resumed)["steps"]) <= len(outcome(runs[0] / unbroken)["steps"])
+    assert metrics(runs[0] / resumed)[0] == metrics(runs[0] / unbroken)[0]  # with its time, so it was not run again
     assert_same_run(runs[0] / unbroken, runs[0] / resumed)
 
 

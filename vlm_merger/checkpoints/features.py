@@ -33,8 +33,8 @@ class FeatureCache(Settings):
     max_gb: float = Field(gt=0)
 
 
-def raw(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
+def raw(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data
 
 
 def tower_key(tower: Tower) -> str:
@@ -123,7 +123,7 @@ class CachedViT:
 def cache_features(
     tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
 ) -> None:
-    tower.unmerged = CachedViT(tower, cache, hints)  # type: ignore[method-assign]
+    tower.unmerged = CachedViT(tower, cache, hints)  # type: ignore[assignment]
 
 
 if not TYPE_CHECKING:

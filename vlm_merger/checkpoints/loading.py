@@ -165,7 +165,7 @@ def apply_checkpoint(model: VLM, checkpoint: Checkpoint) -> set[str]:
     changed = adapted_weights(model) | {plain_name(name) for name in seen if ".lora_" not in name}
     if adapters:
         adapters.merge_and_unload(safe_merge=True)
-        vars(model).pop("peft_config", None)
+        model.__dict__.pop("peft_config", None)
     return changed
 
 

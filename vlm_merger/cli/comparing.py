@@ -3,12 +3,13 @@
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
+from vlm_merger.comparison.summary import Comparison
 from vlm_merger.terminal import out as terminal
 
 
@@ -104,7 +105,7 @@ def compare(
     show(report.compare(runs, out, data, metric.value, baseline, paper), out)
 
 
-def show(summary: dict[str, Any], out: Path) -> None:
+def show(summary: Comparison, out: Path) -> None:
     from vlm_merger.comparison.tables import overview
 
     table = overview(summary)

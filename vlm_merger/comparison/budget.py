@@ -2,16 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from vlm_merger.comparison.equal_tokens import allowance
-from vlm_merger.comparison.workload import Workload
+from vlm_merger.comparison.equal_tokens import Allowance, allowance
+from vlm_merger.comparison.workload import Cost, Workload
 from vlm_merger.costs import Shapes
 from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.sizing import Resolution
 
 PAPER_KINDS = ("mlp", "ttr", "ttr_conv")
 USUAL_SIZES = {2: (2, 3, 4), 3: (3, 4, 5), 4: (4, 5, 6, 8)}  # by the stock size
+
+
+class BudgetRow(Cost):
+    merger: str
+    size: int
+    shrink: float
+    samples: int
+    merger_parameters: int
+    kv_cache_bytes: int
+    state_bytes: int  # of linear attention, which no number of tokens changes
+    tokens_saved: float
+    flops_saved: float
+    max_tokens: int | None
+    equal_tokens: Allowance | None
 
 
 def arms(model: Shapes, shrink: float, kinds: Sequence[str], sizes: Sequence[int]) -> list[tuple[Shapes, float]]:
@@ -29,27 +42,29 @@ def budget(
     sizes: Sequence[int] | None = None,
     kinds: Sequence[str] = PAPER_KINDS,
     max_tokens: int | None = None,
-) -> list[dict[str, Any]]:
+) -> list[BudgetRow]:
     """For one picture or video, `max_tokens` is what the stock merger takes unless told."""
     sizes = sizes or USUAL_SIZES[model.stock_size]
-    rows: list[dict[str, Any]] = []
+    rows: list[BudgetRow] = []
     for shapes, shrink in arms(model, resolution.shrink, kinds, sizes):
-        row: dict[str, Any] = {
+        cost, samples = workload.measure(shapes, replace(resolution, shrink=shrink)), workload.samples.total()
+        if not cost["visual_tokens"]:
+            raise ValueError("There are no pictures or videos to count.")
+        stock = rows[0] if rows else cost
+        limit = max_tokens or (stock["visual_tokens"] if workload.single else None)
+        row: BudgetRow = {
             "merger": shapes.merger.kind.rpartition(":")[2],
             "size": shapes.vision.spatial_merge_size,
             "shrink": shrink,
-        }
-        row |= {"samples": workload.samples.total(), "merger_parameters": shapes.merger_parameters}
-        rows.append(row := row | workload.measure(shapes, replace(resolution, shrink=shrink)))
-        if not row["visual_tokens"]:
-            raise ValueError("There are no pictures or videos to count.")
-        limit = max_tokens or (rows[0]["visual_tokens"] if workload.single else None)
-        row |= {
-            "kv_cache_bytes": row["visual_tokens"] * shapes.kv_bytes_per_token,
-            "state_bytes": row["samples"] * shapes.layers.state_bytes,
-            "tokens_saved": 1 - row["visual_tokens"] / rows[0]["visual_tokens"],
-            "flops_saved": 1 - row["prefill_flops"] / rows[0]["prefill_flops"],
+            "samples": samples,
+            "merger_parameters": shapes.merger_parameters,
+            **cost,
+            "kv_cache_bytes": cost["visual_tokens"] * shapes.kv_bytes_per_token,
+            "state_bytes": samples * shapes.layers.state_bytes,
+            "tokens_saved": 1 - cost["visual_tokens"] / stock["visual_tokens"],
+            "flops_saved": 1 - cost["prefill_flops"] / stock["prefill_flops"],
             "max_tokens": limit,
-            "equal_tokens": limit and allowance(workload, limit, shapes, replace(resolution, shrink=1)),
+            "equal_tokens": allowance(workload, limit, shapes, replace(resolution, shrink=1)) if limit else None,
         }
+        rows.append(row)
     return rows

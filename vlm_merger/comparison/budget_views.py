@@ -2,9 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 from rich.table import Table
+
+from vlm_merger.comparison.budget import BudgetRow
+from vlm_merger.comparison.workload import Cost
 
 
 def metric(value: float, unit: str = "", base: int = 1000) -> str:
@@ -17,11 +19,11 @@ def change(saved: float) -> str:
     return f"{-saved:+.1%}".replace("-", "−") if abs(saved) >= 0.0005 else ""
 
 
-def label(row: dict[str, Any]) -> str:
+def label(row: BudgetRow) -> str:
     return f"{row['merger']} {row['size']}×{row['size']}" + " shrunk" * (row["shrink"] != 1)
 
 
-def extent(view: dict[str, Any]) -> str:
+def extent(view: Cost) -> str:
     return f"{view['width']}×{view['height']}" + f"×{view['frames']}" * (view["frames"] > 1)
 
 
@@ -33,7 +35,7 @@ def new_table(titles: list[str], caption: str) -> Table:
     return table
 
 
-def render(rows: list[dict[str, Any]]) -> Table:
+def render(rows: list[BudgetRow]) -> Table:
     """For a data set, the mean of a sample."""
     samples, sized = rows[0]["samples"], "width" in rows[0]
     caption = f"Changes are against {label(rows[0])}, at equal pixels." + f" Means over {samples:,} samples." * (
@@ -57,7 +59,7 @@ def render(rows: list[dict[str, Any]]) -> Table:
     return table
 
 
-def render_equal_tokens(rows: list[dict[str, Any]]) -> Table:
+def render_equal_tokens(rows: list[BudgetRow]) -> Table:
     samples, sized, limit = rows[0]["samples"], "width" in rows[0], rows[0]["max_tokens"]
     video = any("frames_at_usual_size" in (row["equal_tokens"] or {}) for row in rows)
     caption = f"The most that fits {limit:,} tokens" + " in the mean sample" * (not sized)
@@ -80,16 +82,17 @@ def render_equal_tokens(rows: list[dict[str, Any]]) -> Table:
     return table
 
 
-def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def plot(rows: list[BudgetRow], title: str, path: Path) -> None:
     from vlm_merger.comparison.drawing import COLOURS, figure, save
 
-    panels = {
+    panels: dict[str, list[float]] = {
         "visual tokens, at equal pixels": [row["visual_tokens"] for row in rows],
         "prefill FLOPs, at equal pixels": [row["prefill_flops"] for row in rows],
     }
     if limit := rows[0]["max_tokens"]:
-        for key, name in [("pixels", "pixels seen"), ("prefill_flops", "prefill FLOPs")]:
-            panels[f"{name}, under {limit:,} tokens"] = [(row["equal_tokens"] or {}).get(key, 0) for row in rows]
+        fitting = [row["equal_tokens"] or Cost(visual_tokens=0, pixels=0, prefill_flops=0) for row in rows]
+        panels[f"pixels seen, under {limit:,} tokens"] = [cost["pixels"] for cost in fitting]
+        panels[f"prefill FLOPs, under {limit:,} tokens"] = [cost["prefill_flops"] for cost in fitting]
     with figure(9, (0.9 + 0.24 * len(rows)) * len(panels) / 2 + 0.4) as drawn:
         grid = drawn.subplots(len(panels) // 2, 2, sharey=True, squeeze=False)
         for axes, (name, totals) in zip(grid.flat, panels.items(), strict=True):

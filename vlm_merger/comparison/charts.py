@@ -1,6 +1,6 @@
 """A comparison's charts. An arm has the same colour in all of them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,8 +8,10 @@ from matplotlib.axes import Axes
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.drawing import COLOURS, encoded, figure
 from vlm_merger.comparison.statistics import pareto_front
+from vlm_merger.comparison.summary import Comparison
 
-COSTS = {"visual_tokens": "visual tokens a question", "prefill_ms": "measured prefill time, ms"}
+Cost = Literal["visual_tokens", "prefill_ms"]
+COSTS: dict[Cost, str] = {"visual_tokens": "visual tokens a question", "prefill_ms": "measured prefill time, ms"}
 MARKERS = "osD^vP"
 
 
@@ -28,11 +30,11 @@ def side_by_side(costs: dict[str, float], gap: float) -> dict[str, float]:
     return {name: cost + gap * (ties[cost].index(name) - (len(ties[cost]) - 1) / 2) for name, cost in costs.items()}
 
 
-def against_cost(summary: dict[str, Any], cost: str, suffix: str = ".svg") -> bytes | None:
+def against_cost(summary: Comparison, cost: Cost, suffix: str = ".svg") -> bytes | None:
     arms = [(place, arm) for place, arm in enumerate(summary["arms"]) if arm[cost]]
     if not arms:
         return None
-    points = {arm["name"]: (arm[cost], arm["score"]) for _, arm in arms}
+    points = {arm["name"]: (arm[cost] or 0, arm["score"]) for _, arm in arms}
     front, widest = pareto_front(points), max(x for x, _ in points.values())
     with figure(8.6, max(4.4, 0.26 * len(arms))) as drawn:
         axes, drawn_at = drawn.subplots(), side_by_side({name: x for name, (x, _) in points.items()}, widest * 0.016)
@@ -51,7 +53,7 @@ def against_cost(summary: dict[str, Any], cost: str, suffix: str = ".svg") -> by
         return encoded(drawn, suffix)
 
 
-def against_length(summary: dict[str, Any], suffix: str = ".svg") -> bytes | None:
+def against_length(summary: Comparison, suffix: str = ".svg") -> bytes | None:
     """A panel for each needle task. The tasks of a summary are named "TASK LENGTH"."""
     if not (lengths := summary.get("lengths")):
         return None
@@ -71,20 +73,21 @@ def against_length(summary: dict[str, Any], suffix: str = ".svg") -> bytes | Non
         return encoded(drawn, suffix)
 
 
-def intervals(summary: dict[str, Any]) -> bytes | None:
-    arms = [(place, arm) for place, arm in enumerate(summary["arms"]) if arm["difference"]]
+def intervals(summary: Comparison) -> bytes | None:
+    arms = [(place, arm["name"], arm["difference"]) for place, arm in enumerate(summary["arms"]) if arm["difference"]]
     if not arms:
         return None
     with figure(8.6, 1.1 + 0.32 * len(arms)) as drawn:
         axes = drawn.subplots()
-        for row, (place, arm) in enumerate(arms):
-            found = arm["difference"]
-            axes.hlines(row, *found["over_questions"], linewidth=6, alpha=0.45, **style(place))
+        for row, (place, _, found) in enumerate(arms):
+            axes.hlines(
+                row, found["over_questions"][0], found["over_questions"][1], linewidth=6, alpha=0.45, **style(place)
+            )
             if found["with_seeds"]:
-                axes.hlines(row, *found["with_seeds"], linewidth=1.2, **style(place))
+                axes.hlines(row, found["with_seeds"][0], found["with_seeds"][1], linewidth=1.2, **style(place))
             axes.plot(found["points"], row, "o", **style(place))
         axes.axvline(0, color="#444", linewidth=1)
-        axes.set_yticks(range(len(arms)), [short(arm["name"]) for _, arm in arms])
+        axes.set_yticks(range(len(arms)), [short(name) for _, name, _ in arms])
         axes.set(ylim=(len(arms) - 0.4, -0.6))
         axes.set(xlabel=f"points against{short(summary['baseline'])} (thick: over questions; thin: with seeds)")
         axes.grid(axis="x")

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
 
 from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
 from vlm_merger.comparison.report_wording import ATTENTION, PAPER_NEEDLES
 from vlm_merger.comparison.results import Result, read_result
 from vlm_merger.comparison.sources import result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
+from vlm_merger.comparison.summary import ArmSummary, Comparison
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ def read_arms(sources: Sequence[str], out: Path, data: str | None = None, metric
     return group([(name, result) for (name, _), result in results.items()])
 
 
-def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, paper: bool = False) -> dict[str, Any]:
+def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, paper: bool = False) -> Comparison:
     results = [result for arm in arms for result in arm.results]
     every = list(dict.fromkeys(task for result in results for task in result.tasks))
     tasks = [task for task in every if all(task in result.tasks for result in results)]
@@ -50,7 +50,7 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     machines = sorted({result.facts["prefill"]["machine"] for result in results if result.facts.get("prefill")})
     if len(machines) > 1:
         warnings.append(f"Prefill times come from different machines: {'; '.join(machines)}.")
-    summary = {
+    summary: Comparison = {
         "format_version": FORMAT_VERSION,
         "metric": metric if any("rows" in result.facts for result in results) else "each task's own",
         "baseline": baseline.name,
@@ -68,12 +68,14 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     return summary
 
 
-def describe(arm: Arm, baseline: Arm, tasks: list[str]) -> dict[str, Any]:
+def describe(arm: Arm, baseline: Arm, tasks: list[str]) -> ArmSummary:
     """Scores run from 0 to 100. Each task weighs the same."""
     scores, first = arm.scores(tasks), arm.results[0]
     return {
         "name": arm.name,
-        **{key: arm.facts.get(key) for key in ("merger", "merger_spec", "merger_parameters")},
+        "merger": arm.facts.get("merger"),
+        "merger_spec": arm.facts.get("merger_spec"),
+        "merger_parameters": arm.facts.get("merger_parameters"),
         "shrink": arm.shrink,
         "lr": [stage["lr"] for stage in first.training],
         "search": arm.facts.get("search"),
@@ -90,8 +92,8 @@ def describe(arm: Arm, baseline: Arm, tasks: list[str]) -> dict[str, Any]:
     }
 
 
-def caveats(arm: dict[str, Any], baseline: str, tasks: list[str]) -> Iterator[str]:
-    unpaired = [task for task in tasks if task not in (arm["difference"] or {}).get("tasks", [])]
+def caveats(arm: ArmSummary, baseline: str, tasks: list[str]) -> Iterator[str]:
+    unpaired = [task for task in tasks if task not in (arm["difference"]["tasks"] if arm["difference"] else [])]
     if unpaired and arm["name"] != baseline:
         yield (
             f"{arm['name']}'s difference leaves out {', '.join(unpaired)}: "

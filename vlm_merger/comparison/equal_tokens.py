@@ -3,15 +3,20 @@
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
-from typing import Any
+from typing import NotRequired
 
-from vlm_merger.comparison.workload import Workload
+from vlm_merger.comparison.workload import Cost, Workload
 from vlm_merger.costs import Shapes
 from vlm_merger.data.grids import View, view_of
 from vlm_merger.data.sample import Media
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution, fit
 
 ENLARGED = 2**20  # so that a picture is always above its cap, and only its shape counts
+
+
+class Allowance(Cost):
+    pixel_cap: int  # on one picture or frame
+    frames_at_usual_size: NotRequired[int]
 
 
 def largest(media: Media, tokens: int, block: int) -> tuple[int, tuple[int, int]]:
@@ -29,7 +34,7 @@ def largest(media: Media, tokens: int, block: int) -> tuple[int, tuple[int, int]
     return cap, size(cap)
 
 
-def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """A video may spend its tokens on larger frames, or on more of them."""
     patch = shapes.vision.patch_size
     block = patch * shapes.vision.spatial_merge_size
@@ -40,7 +45,10 @@ def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution)
     cap, size = largest(media, each, block)
     view = View(usual.frames, *size)
     used = shapes.visual_tokens([view.grid(patch)])
-    found: dict[str, Any] = view.extent | {
+    found: Allowance = {
+        "frames": view.frames,
+        "height": view.height,
+        "width": view.width,
         "pixel_cap": cap,
         "pixels": view.frames * view.height * view.width,
         "visual_tokens": used,
@@ -51,11 +59,11 @@ def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution)
     return found
 
 
-def for_set(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+def for_set(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """The highest cap on pictures and frames under which a sample has `tokens` on average. Nothing is enlarged."""
     area, samples = (shapes.vision.patch_size * shapes.vision.spatial_merge_size) ** 2, workload.samples.total()
 
-    def under(cap: int) -> dict[str, Any]:
+    def under(cap: int) -> Cost:
         return workload.measure(
             shapes, replace(resolution, max_pixels=cap, max_frame_pixels=min(cap, resolution.max_frame_pixels))
         )
@@ -66,16 +74,16 @@ def for_set(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolut
     return {"pixel_cap": caps[fitting - 1], **under(caps[fitting - 1])}
 
 
-def for_tiled_video(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+def for_tiled_video(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """A frame is one tile, so only their number can change."""
     frame = shapes.view(media, replace(resolution, max_frames=1))
     if not (frames := tokens // shapes.visual_tokens([frame.grid(shapes.vision.patch_size)])):
         return None
     found = Workload.of([[media]]).measure(shapes, replace(resolution, max_frames=min(frames, resolution.max_frames)))
-    return found | {"pixel_cap": frame.height * frame.width, "frames_at_usual_size": frames}
+    return {**found, "pixel_cap": frame.height * frame.width, "frames_at_usual_size": frames}
 
 
-def allowance(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> dict[str, Any] | None:
+def allowance(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """None where even the smallest pictures take more."""
     if (media := workload.single) and not shapes.tiled:
         return for_media(media, tokens, shapes, resolution)

@@ -16,6 +16,7 @@ from vlm_merger.comparison import charts, tables
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.compare import read_arms, summarise
 from vlm_merger.comparison.report_wording import subject_of
+from vlm_merger.comparison.summary import Comparison
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.files import atomic_file, read_json, write_json
@@ -31,7 +32,7 @@ def compare(
     metric: str = "exact_match",
     baseline: str | None = None,
     paper: bool = False,
-) -> dict[str, Any]:
+) -> Comparison:
     if (out / "results.json").exists() and "arms" not in read_json(out / "results.json"):
         raise ValueError(f"{out / 'results.json'} is not a comparison, and would be lost. Choose another folder.")
     arms = read_arms(sources, out, data, metric)
@@ -54,8 +55,8 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def page(summary: dict[str, Any], arms: list[Arm]) -> str:
-    drawn = {cost: charts.against_cost(summary, cost) for cost in charts.COSTS}
+def page(summary: Comparison, arms: list[Arm]) -> str:
+    drawn: dict[str, bytes | None] = {cost: charts.against_cost(summary, cost) for cost in charts.COSTS}
     drawn |= {"intervals": charts.intervals(summary), "losses": charts.losses(arms)}
     drawn |= {"lengths": charts.against_length(summary)}
     return Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True).render(

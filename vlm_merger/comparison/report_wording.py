@@ -1,6 +1,8 @@
 """What the arms of a comparison differ in, and the report's words for it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from vlm_merger.comparison.summary import Comparison
 
 # RULER's needle tasks at 345M, averaged over 4K to 32K tokens (Yang et al., arXiv 2610.31574). Not our measurement.
 PAPER_NEEDLES = {
@@ -18,5 +20,5 @@ MERGERS = Subject("Mergers compared", "MLP 2×2", "the mergers' first weights an
 ATTENTION = Subject("Attention compared", "attention pooling", "the first weights, the rows' order and the needles")
 
 
-def subject_of(summary: dict[str, Any]) -> Subject:
+def subject_of(summary: Comparison) -> Subject:
     return ATTENTION if summary.get("lengths") else MERGERS

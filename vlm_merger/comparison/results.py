@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vlm_merger.checkpoints.record import Stage
 from vlm_merger.data.json_rows import read_json_rows
 from vlm_merger.data.sample import BadRow
 from vlm_merger.evaluation.metrics import METRICS
@@ -37,7 +38,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def training(self) -> list[dict[str, Any]]:
+    def training(self) -> list[Stage]:
         return self.facts.get("training") or []
 
     @property

@@ -1,11 +1,11 @@
 """Whether two arms differ. docs/comparing.md states the method."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from vlm_merger.comparison.arms import Arm
+from vlm_merger.comparison.summary import Difference
 from vlm_merger.evaluation.bootstrap import DRAWS, interval, resampled_means
 
 NO_DIFFERENCE = "no difference shown"
@@ -34,7 +34,7 @@ def seed_noise(samples: Sequence[np.ndarray], random: np.random.Generator) -> np
     return random.standard_t(freedom, DRAWS) * variances.sum() ** 0.5
 
 
-def difference(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> dict[str, Any] | None:
+def difference(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> Difference | None:
     """In points, as the mean over the tasks that can be paired."""
     paired = {task: found for task in tasks if (found := paired_scores([arm, baseline], task))}
     if not paired:

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 from statistics import mean
-from typing import Any
 
 from vlm_merger.comparison.report_wording import subject_of
+from vlm_merger.comparison.summary import ArmSummary, Comparison
 from vlm_merger.evaluation.paper import PAPER_TASKS
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS
 
@@ -51,13 +51,13 @@ def task_title(task: str) -> str:
     return KNOWN_TASKS[task].title if task in KNOWN_TASKS else task
 
 
-def verdict(arm: dict[str, Any], baseline: str) -> str:
+def verdict(arm: ArmSummary, baseline: str) -> str:
     if not (found := arm["difference"]):
         return "baseline" if arm["name"] == baseline else "cannot be paired"
     return found["verdict"] + " (one seed)" * (found["with_seeds"] is None)
 
 
-def overview(summary: dict[str, Any]) -> Table:
+def overview(summary: Comparison) -> Table:
     rows = [
         [
             arm["name"] + " ★" * arm["pareto"],
@@ -78,7 +78,7 @@ def overview(summary: dict[str, Any]) -> Table:
     return table.without("tokens", "prefill, ms") if "lengths" in summary else table
 
 
-def differences(summary: dict[str, Any]) -> Table:
+def differences(summary: Comparison) -> Table:
     rows = [
         [
             arm["name"],
@@ -98,14 +98,14 @@ def differences(summary: dict[str, Any]) -> Table:
     return Table("Differences", note, ["arm", "difference", "over questions", "with seeds", ""], rows)
 
 
-def by_task(summary: dict[str, Any]) -> Table:
+def by_task(summary: Comparison) -> Table:
     rows = [[arm["name"], *map(shown, arm["tasks"].values())] for arm in summary["arms"]]
     counts = ", ".join(f"{count:,} in {task_title(task)}" for task, count in summary["questions"].items() if count)
     note = "Means over seeds." + f" Questions: {counts}." * bool(counts)
     return Table("Tasks", note, ["arm", *map(task_title, summary["tasks"])], rows)
 
 
-def by_seed(summary: dict[str, Any]) -> Table:
+def by_seed(summary: Comparison) -> Table:
     rows = [
         [
             arm["name"],
@@ -120,18 +120,18 @@ def by_seed(summary: dict[str, Any]) -> Table:
     return table.without(header[1]) if "lengths" in summary else table
 
 
-def search(summary: dict[str, Any]) -> Table:
-    searched = [arm for arm in summary["arms"] if arm["search"]]
-    rates = sorted({trial["lr"] for arm in searched for trial in arm["search"]})
+def search(summary: Comparison) -> Table:
+    searched = {arm["name"]: arm["search"] for arm in summary["arms"] if arm["search"]}
+    rates = sorted({trial["lr"] for trials in searched.values() for trial in trials})
     rows = []
-    for arm in searched:
-        cells = {t["lr"]: (shown(t["loss"], ".3f") or "diverged") + " ✓" * t["chosen"] for t in arm["search"]}
-        rows.append([arm["name"], *(cells.get(rate, "") for rate in rates)])
+    for name, trials in searched.items():
+        cells = {t["lr"]: (shown(t["loss"], ".3f") or "diverged") + " ✓" * t["chosen"] for t in trials}
+        rows.append([name, *(cells.get(rate, "") for rate in rates)])
     note = "The training loss over the last tenth of each trial. ✓ marks the rate that was chosen."
     return Table("Learning-rate search", note, ["arm", *(f"{rate:g}" for rate in rates)], rows)
 
 
-def papers(summary: dict[str, Any]) -> Table:
+def papers(summary: Comparison) -> Table:
     if "lengths" in summary:
         rows = [[name, f"{score:.2f}"] for name, score in (summary["paper"] or {}).items()]
         note = "Reported by Yang et al. (arXiv 2610.31574) for 345M models on RULER. None of it was measured here."
@@ -144,12 +144,12 @@ def papers(summary: dict[str, Any]) -> Table:
     return Table("The paper's figures", note, ["merger", *map(task_title, PAPER_TASKS), "mean"], rows)
 
 
-def all_tables(summary: dict[str, Any]) -> dict[str, Table]:
+def all_tables(summary: Comparison) -> dict[str, Table]:
     tables = {make.__name__: make(summary) for make in (overview, differences, by_task, by_seed, search, papers)}
     return {name: table for name, table in tables.items() if table.rows}
 
 
-def markdown(summary: dict[str, Any]) -> str:
+def markdown(summary: Comparison) -> str:
     warnings = "".join(f"- {escaped(warning)}\n" for warning in summary["warnings"])
     tables = [table.markdown() for table in all_tables(summary).values()]
     title = f"# {subject_of(summary).title}\n"

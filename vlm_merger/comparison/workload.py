@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from vlm_merger.costs import Shapes
 from vlm_merger.data import limits
@@ -12,6 +12,17 @@ from vlm_merger.data.sample import Kind, Media
 from vlm_merger.model.sizing import Resolution
 
 Shape = tuple[Kind, int, int, int, float]  # kind, height, width, frames and rate: what a token count depends on
+
+
+class Cost(TypedDict):
+    """Totals over a workload. One picture or video also has the size at which the model sees it."""
+
+    visual_tokens: int
+    frames: NotRequired[int]
+    height: NotRequired[int]
+    width: NotRequired[int]
+    pixels: int
+    prefill_flops: float
 
 
 def media_of(shape: Shape) -> Media:
@@ -34,7 +45,7 @@ class Workload:
         first = next(iter(self.samples), ())
         return media_of(first[0]) if self.samples.total() == len(first) == 1 else None
 
-    def measure(self, shapes: Shapes, resolution: Resolution) -> dict[str, Any]:
+    def measure(self, shapes: Shapes, resolution: Resolution) -> Cost:
         """Totals. The prefill covers the ViT, the mergers and the LM on the visual tokens."""
         patch = shapes.vision.patch_size
         tokens, pixels, flops = 0, 0, 0.0
@@ -44,8 +55,11 @@ class Workload:
             tokens += count * shapes.visual_tokens(grids)
             pixels += count * sum(view.frames * view.height * view.width for view in views)
             flops += count * shapes.flops(grids, shapes.visual_tokens(grids), logits=bool(grids)).forward
-        seen = shapes.view(self.single, resolution).extent if self.single else {}
-        return {"visual_tokens": tokens, **seen, "pixels": pixels, "prefill_flops": flops}
+        cost = Cost(visual_tokens=tokens, pixels=pixels, prefill_flops=flops)
+        if self.single:
+            view = shapes.view(self.single, resolution)
+            cost["frames"], cost["height"], cost["width"] = view.frames, view.height, view.width
+        return cost
 
 
 def parse_size(text: str, kind: Kind, fps: float) -> Media:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from vlm_merger.data import limits
 from vlm_merger.data.sample import BadRow, Kind, Media, Place, Role, Sample, Turn
@@ -195,7 +195,7 @@ class Located(dict[str, Any]):
 
 def place_of(value: Any) -> Place:
     if isinstance(value, Located):
-        return dict(value)
+        return cast(Place, dict(value))
     if isinstance(value, dict):
         if isinstance(value.get("bytes"), str) and value["bytes"]:
             return {"base64": value["bytes"]}

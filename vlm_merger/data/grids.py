@@ -20,10 +20,6 @@ class View:
     height: int
     width: int
 
-    @property
-    def extent(self) -> dict[str, int]:
-        return {"frames": self.frames, "height": self.height, "width": self.width}
-
     def grid(self, patch: int) -> Grid:
         return math.ceil(self.frames / FRAMES_PER_PATCH), self.height // patch, self.width // patch
 

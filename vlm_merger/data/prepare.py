@@ -15,6 +15,7 @@ from vlm_merger.data import report as reporting
 from vlm_merger.data.containers import find_files
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
+from vlm_merger.data.report import Counts, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
 from vlm_merger.data.store import FORMAT_VERSION, read_part
 from vlm_merger.files import atomic_file, digest, locked, read_json, remember, stamp, write_json
@@ -42,13 +43,13 @@ class Scanned:
     parts: list[Path] = field(default_factory=list)
     file_of_part: list[int] = field(default_factory=list)
     source_of_part: list[int] = field(default_factory=list)
-    rejected: list[list[dict[str, Any]]] = field(default_factory=list)  # for each source
+    rejected: list[list[Rejection]] = field(default_factory=list)  # for each source
     advice: list[str] = field(default_factory=list)
     fresh_rows: int = 0
 
 
 class TooLittleLeft(ValueError):
-    def __init__(self, message: str, report: dict[str, Any]) -> None:
+    def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
         self.report = report
 
@@ -69,7 +70,7 @@ def mixture_of(inputs: Sequence[str], root: Path | None = None) -> tuple[Mixture
     return read_mixture(path), root or (Path() if files[0] in shipped else path.parent)
 
 
-def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = None) -> dict[str, Any]:
+def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = None) -> Report:
     """Writes the data set and its report, and returns the report. A set already in `out` stays whole until the end."""
     options = options or Options()
     located = [locate(source, start, options) for source in mixture.sources]
@@ -79,9 +80,12 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
         scanned = scan_all(mixture, located, out, options)
         rejected = [entry for entries in scanned.rejected for entry in entries]
         splits, summaries, faults = draw_all(mixture, scanned, options)
-        report = {
+        report: Report = {
             "format_version": reporting.FORMAT_VERSION,
-            **{key: sum(summary[key] for summary in summaries) for key in ("rows", "kept", "train", "held_out")},
+            "rows": sum(summary["rows"] for summary in summaries),
+            "kept": sum(summary["kept"] for summary in summaries),
+            "train": len(splits["train"]),
+            "held_out": len(splits["held_out"]),
             "sources": summaries,
             **reporting.describe_rows(scanned.parts, np.concatenate(list(splits.values()))),
             "advice": advice_for(rejected, scanned),
@@ -105,7 +109,7 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
     return report
 
 
-def advice_for(rejected: list[dict[str, Any]], scanned: Scanned) -> list[str]:
+def advice_for(rejected: list[Rejection], scanned: Scanned) -> list[str]:
     lacking = {entry["file"] for entry in rejected if entry["reason"].startswith("missing file")}
     roots = dict.fromkeys(file["media_root"]["absolute"] for file in scanned.files if file["name"] in lacking)
     where = f"Missing files were sought under {', '.join(roots)}. --media-root, or a source's media_root, changes that."
@@ -159,10 +163,11 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
 
 def draw_all(
     mixture: Mixture, scanned: Scanned, options: Options
-) -> tuple[dict[str, np.ndarray], list[Any], list[str]]:
+) -> tuple[dict[str, np.ndarray], list[SourceCounts], list[str]]:
     """Each split as (part, offset) pairs [rows,2]; a summary of each source; and why the set is unusable, if it is."""
     drawn: dict[str, list[np.ndarray]] = {"train": [], "held_out": []}
-    summaries, faults = [], []
+    summaries: list[SourceCounts] = []
+    faults = []
     for number, (source, rejected) in enumerate(zip(mixture.sources, scanned.rejected, strict=True)):
         parts = [part for part, owner in enumerate(scanned.source_of_part) if owner == number]
         usable = np.concatenate([usable_rows(scanned.parts[part], part) for part in parts])
@@ -179,8 +184,11 @@ def draw_all(
                 faults.append(str(error))
         drawn["train"].append(usable[train])
         drawn["held_out"].append(usable[held_out])
-        counts = {"rows": rows, "kept": kept, "rejected": len(rejected), "train": len(train), "held_out": len(held_out)}
-        summaries.append({"name": source.label, **counts, "reasons": reporting.count_reasons(rejected)})
+        counts, reasons = (
+            Counts(rows=rows, kept=kept, train=len(train), held_out=len(held_out)),
+            reporting.count_reasons(rejected),
+        )
+        summaries.append({"name": source.label, **counts, "rejected": len(rejected), "reasons": reasons})
     splits = {name: np.concatenate(pieces) for name, pieces in drawn.items()}
     if mixture.shuffle:
         splits["train"] = splits["train"][np.random.RandomState(mixture.seed).permutation(len(splits["train"]))]

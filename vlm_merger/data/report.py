@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Final, TypedDict
 
 import numpy as np
 from rich.console import Group, RenderableType
@@ -15,21 +15,58 @@ FORMAT_VERSION = 1
 SHOWN_REJECTIONS = 10
 
 
-def rejections_in(part: Path, file: str, source: str) -> list[dict[str, Any]]:
+class Rejection(TypedDict):
+    file: str
+    row: int
+    line: int | None
+    reason: str
+    source: str
+
+
+class Counts(TypedDict):
+    rows: int
+    kept: int
+    train: int
+    held_out: int
+
+
+class SourceCounts(Counts):
+    name: str
+    rejected: int
+    reasons: dict[str, int]
+
+
+class Contents(TypedDict):
+    untagged: int
+    modalities: dict[str, dict[str, float]]  # each one's rows and share
+    lengths: list[dict[str, int]]
+
+
+class Report(Counts, Contents):
+    format_version: int
+    sources: list[SourceCounts]
+    advice: list[str]
+    rejected: list[Rejection]
+
+
+def rejections_in(part: Path, file: str, source: str) -> list[Rejection]:
     rejected = read_part(part).select(["row", "line", "reason"])
     rejected = rejected.filter(rejected["reason"].is_valid())
-    return [{"file": file, **entry, "source": source} for entry in rejected.to_pylist()]
+    return [
+        Rejection(file=file, row=entry["row"], line=entry["line"], reason=entry["reason"], source=source)
+        for entry in rejected.to_pylist()
+    ]
 
 
-def describe_rejection(entry: dict[str, Any]) -> str:
+def describe_rejection(entry: Rejection) -> str:
     return f"{row_name(entry['file'], entry['row'], entry['line'])}: {entry['reason']}"
 
 
-def count_reasons(rejected: list[dict[str, Any]]) -> dict[str, int]:
+def count_reasons(rejected: list[Rejection]) -> dict[str, int]:
     return dict(Counter(entry["reason"].partition(":")[0] for entry in rejected).most_common())
 
 
-def describe_rows(parts: list[Path], index: np.ndarray) -> dict[str, Any]:
+def describe_rows(parts: list[Path], index: np.ndarray) -> Contents:
     """Modalities and text lengths of the rows at `index` [rows,2]."""
     modalities: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
@@ -49,8 +86,8 @@ def describe_rows(parts: list[Path], index: np.ndarray) -> dict[str, Any]:
     }
 
 
-def render(report: dict[str, Any]) -> RenderableType:
-    columns = ("rows", "kept", "rejected", "train", "held_out")
+def render(report: Report) -> RenderableType:
+    columns: Final = ("rows", "kept", "rejected", "train", "held_out")
     sources = Table("source", box=None, pad_edge=False)
     sources.columns[0].overflow = "fold"
     for column in columns:

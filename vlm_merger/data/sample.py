@@ -2,14 +2,26 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 Kind = Literal["image", "video"]
 Role = Literal["system", "user", "assistant"]
 
-# Where a file's bytes are: {"path"} below the media root, with "offset", "size" and "zip" for an archive's member;
-# {"table", "cell"} for a cell of a parquet or Arrow file; {"url"}; or {"base64"}.
-Place = dict[str, Any]
+
+class Place(TypedDict, total=False):
+    """Where a file's bytes are."""
+
+    path: str  # below the media root
+    archive: str  # which holds `path` as a member
+    shard: str  # a WebDataset tar beside the rows
+    offset: int  # in either of those
+    size: int
+    zip: int | None  # the compression method
+    table: str  # a parquet or Arrow file
+    cell: list[int | str]  # in it: the group, the row, the column, and the keys below that
+    url: str
+    base64: str
+    data: bytes  # at hand already; never stored
 
 
 class BadRow(ValueError):

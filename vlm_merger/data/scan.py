@@ -17,7 +17,7 @@ from vlm_merger.data.json_rows import depth_exceeds, too_deep
 from vlm_merger.data.locate import Locator, with_frames
 from vlm_merger.data.media import Reader, blaming
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.sample import BadRow, Sample
+from vlm_merger.data.sample import BadRow, Place, Sample
 from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
 from vlm_merger.files import digest, stamp
 
@@ -35,7 +35,7 @@ class Pending:
     untagged: bool = False
 
 
-def media_stamp(roots: Roots, watched: list[dict[str, Any]]) -> str:
+def media_stamp(roots: Roots, watched: list[Place]) -> str:
     return digest([stamp(roots.file_of(place) or "") for place in watched])
 
 
@@ -48,7 +48,7 @@ def is_fresh(part: Path, roots: Roots) -> bool:
     return table.schema.metadata[b"media"].decode() == media_stamp(roots, watched)
 
 
-def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: list[dict[str, Any]]) -> str:
+def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: list[Place]) -> str:
     """The sample as JSON, with its media's sizes. Adds the loose files that it depends on to `watched`."""
     for position, media in enumerate(sample.media):
         watched += [place for place in media.places if place.keys() in ({"path"}, {"url"})]
@@ -78,7 +78,7 @@ def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check:
     reader, records, all_watched = Reader(roots), [], []
     for entry in rows:
         record: dict[str, Any] = {"row": entry.row, "line": entry.line, "untagged": entry.untagged}
-        watched: list[dict[str, Any]] = []
+        watched: list[Place] = []
         try:
             if isinstance(entry.sample, BadRow):
                 raise entry.sample

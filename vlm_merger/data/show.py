@@ -4,11 +4,12 @@ from itertools import groupby
 from typing import Any
 
 from rich.text import Text
+from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.data.encoding import TEXT, Encoded
 
 
-def runs(encoded: Encoded, tokenizer: Any) -> list[tuple[str, bool]]:
+def runs(encoded: Encoded, tokenizer: PreTrainedTokenizerFast) -> list[tuple[str, bool]]:
     """Pieces of text and whether each is supervised. A run of visual tokens is shown once, with its length."""
     tokens = zip(encoded.input_ids.tolist(), encoded.types.tolist(), encoded.supervised.tolist(), strict=True)
     pieces = []
@@ -19,12 +20,12 @@ def runs(encoded: Encoded, tokenizer: Any) -> list[tuple[str, bool]]:
     return pieces
 
 
-def marked(encoded: Encoded, tokenizer: Any) -> Text:
+def marked(encoded: Encoded, tokenizer: PreTrainedTokenizerFast) -> Text:
     """Supervised text stands in ⟦ ⟧, so that the mark survives in a log file."""
     return Text.assemble(*((f"⟦{text}⟧", "bold green") if loss else text for text, loss in runs(encoded, tokenizer)))
 
 
-def summary(encoded: Encoded, tokenizer: Any) -> dict[str, Any]:
+def summary(encoded: Encoded, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     pieces = runs(encoded, tokenizer)
     return {
         "tokens": len(encoded.input_ids),

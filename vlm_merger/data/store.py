@@ -30,12 +30,12 @@ SCHEMA = pa.schema(
 )
 
 
-def read_part(path: Path) -> Any:
+def read_part(path: Path) -> pa.Table:
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_file(file).read_all()
 
 
-def write_table(table: Any, path: Path) -> None:
+def write_table(table: pa.Table, path: Path) -> None:
     with atomic_file(path) as scratch, pa.ipc.new_file(str(scratch), table.schema) as writer:
         writer.write_table(table)
 

@@ -13,6 +13,7 @@ from vlm_merger.data import scenes
 from vlm_merger.data.fashion import sheets
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import prepare
+from vlm_merger.data.report import Report
 from vlm_merger.data.scenes import FPS, Rounds, Scene
 from vlm_merger.files import atomic_folder, read_json, write_json
 from vlm_merger.terminal import log
@@ -60,7 +61,7 @@ def sources_of(folder: Path, name: str, **amount: Any) -> list[Source]:
 
 def synthesise(
     kind: str, rows: int, out: Path, held_out: int | None = None, seed: int = 0, captions: bool = False
-) -> dict[str, Any]:
+) -> Report:
     """Writes train.jsonl, held_out.jsonl and media/, and prepares them in the same folder. Returns the report.
 
     A training row asks all of its scene's questions; a held-out row asks one. With `captions`, a row asks

@@ -11,7 +11,9 @@ from torch import Tensor
 class Packed(Protocol):
     """The input of one forward pass."""
 
-    targets: Tensor  # one for each supervised token
+    @property
+    def targets(self) -> Tensor:
+        """One for each supervised token."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self: ...
 

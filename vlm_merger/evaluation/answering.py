@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
 from vlm_merger.families.preprocessing import Preprocessing
 
 BATCH_TOKENS = 32_768  # padding included
+Tag = TypeVar("Tag")
 
 
 def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> dict[str, Tensor]:
@@ -44,9 +45,9 @@ def finest_size(sample: Sample, preprocessing: Preprocessing, limit: int, video_
     )
 
 
-def batches(prompts: Iterator[tuple[Any, Encoded]], size: int) -> Iterator[list[tuple[Any, Encoded]]]:
+def batches(prompts: Iterator[tuple[Tag, Encoded]], size: int) -> Iterator[list[tuple[Tag, Encoded]]]:
     """Each prompt comes with a tag of the caller's."""
-    batch: list[tuple[Any, Encoded]] = []
+    batch: list[tuple[Tag, Encoded]] = []
     for item in prompts:
         longest = max(len(prompt.input_ids) for _, prompt in [*batch, item])
         if batch and (len(batch) == size or longest * (len(batch) + 1) > BATCH_TOKENS):

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +60,7 @@ class Labeller:
             write_json(out / "manifest.json", manifest | {"files": files, "splits": describe_splits(parts, kept, out)})
         return len(failed)
 
-    def answered(self, table: Any, offsets: list[int], file: str, roots: Roots) -> Any:
+    def answered(self, table: pa.Table, offsets: list[int], file: str, roots: Roots) -> pa.Table:
         """A part, with the open answers of some rows filled in. Each follows the answers before it."""
         records = table.to_pylist()
         samples = {offset: Sample.from_json(records[offset]["sample"]) for offset in offsets}

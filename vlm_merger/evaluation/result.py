@@ -32,13 +32,16 @@ class Scores(TypedDict):
     character_accuracy: float
 
 
-class Answered(Scores):
+class Asked(TypedDict):
     row: str
     position: int  # in the set
     turn: int
     source: str
     question: str
     reference: str
+
+
+class Answered(Asked, Scores):
     answer: str | None
     visual_tokens: int
     error: NotRequired[str]  # why there is no answer

@@ -19,7 +19,7 @@ from vlm_merger.data.store import Row, Split, Store
 from vlm_merger.evaluation.answering import Answerer, batches
 from vlm_merger.evaluation.bootstrap import interval, resampled_means
 from vlm_merger.evaluation.metrics import METRICS
-from vlm_merger.evaluation.result import FORMAT_VERSION, Answered, Evaluation, ModelFacts, Scores, Summary
+from vlm_merger.evaluation.result import FORMAT_VERSION, Answered, Asked, Evaluation, ModelFacts, Scores, Summary
 from vlm_merger.model.sizing import spread
 from vlm_merger.terminal import log, progress_bar
 
@@ -100,6 +100,11 @@ def scores_of(answer: str | None, reference: str) -> Scores:
     return cast(Scores, {name: 0.0 if answer is None else score(answer, reference) for name, score in METRICS.items()})
 
 
+def answered(asked: Asked, answer: str | None, visual_tokens: int) -> Answered:
+    scores = scores_of(answer, asked["reference"])
+    return {**asked, "answer": answer, "visual_tokens": visual_tokens, **scores}
+
+
 def by_metric(scores: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {name: np.array([found[name] for found in scores]) for name in METRICS}
 
@@ -165,17 +170,16 @@ def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, tit
     def prompts() -> Iterator[tuple[Answered, Encoded]]:
         for position, row in progress.track(rows.items(), description=title):
             for turn in row.sample.answers:
-                record: Answered = {
-                    "row": row.name,
-                    "position": position,
-                    "turn": turn,
-                    "source": row.source,
-                    "question": row.sample.turns[turn - 1].text,
-                    "reference": row.sample.turns[turn].text,
-                    "answer": None,
-                    "visual_tokens": 0,
-                    **scores_of(None, ""),
-                }
+                question, reference = row.sample.turns[turn - 1].text, row.sample.turns[turn].text
+                asked = Asked(
+                    row=row.name,
+                    position=position,
+                    turn=turn,
+                    source=row.source,
+                    question=question,
+                    reference=reference,
+                )
+                record = answered(asked, None, 0)
                 records.append(record)
                 try:
                     yield record, answerer.encode(row.sample.first(turn), Reader(row.roots))
@@ -187,6 +191,5 @@ def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, tit
         for batch in batches(prompts(), protocol.batch_size):
             answers = answerer.answer([prompt for _, prompt in batch], protocol.max_new_tokens)
             for (record, prompt), answer in zip(batch, answers, strict=True):
-                visual = int((prompt.types != TEXT).sum())
-                record.update({"answer": answer, "visual_tokens": visual, **scores_of(answer, record["reference"])})
+                record.update(answered(record, answer, int((prompt.types != TEXT).sum())))
     return records

@@ -15,6 +15,7 @@ from vlm_merger.costs import Shapes
 from vlm_merger.data.grids import Grid
 from vlm_merger.families import FAMILIES
 from vlm_merger.families.preprocessing import Pixels, Preprocessing
+from vlm_merger.families.segments import Segments
 from vlm_merger.families.vlm import VLM, MergerConfig, features_of
 from vlm_merger.files import read_json
 from vlm_merger.model.exact_loading import require_exact_weights
@@ -154,7 +155,7 @@ class Family(ABC):
         """Makes whatever mixes tokens obey the keyword `segments`, as the attention function of this name does."""
         vlm.lm.config._attn_implementation = attention
 
-    def tower_hints(self, segments: Any) -> dict[str, Any]:
+    def tower_hints(self, segments: Segments) -> dict[str, Any]:
         """Keywords for `unmerged`, from the frames as segments."""
         return {}
 

@@ -38,7 +38,8 @@ class Template:
             (turn.role, tuple(next(kinds) if part is None else "text" for part in parts))
             for turn, parts in zip(sample.turns, turns, strict=True)
         )
-        markup, rendered = list(self.markup(shape, prompt)), []
+        markup = list(self.markup(shape, prompt))
+        rendered: list[tuple[Turn, str | None]] = []
         for turn, parts in zip(sample.turns, turns, strict=True):
             for part in parts:
                 place = len(rendered)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from vlm_merger.model.exact_loading import ExactLoading
 from vlm_merger.model.merger import MergerSpec
@@ -59,12 +60,12 @@ class Tower(PreTrainedModel):
     decisive_settings: ClassVar[tuple[str, ...]]  # of its config: what changes its result and shows in no weight
     spatial_merge_size: int  # the side of the blocks in whose order it takes and gives patches
 
-    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> Any:
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
         """Patches [N,P], grid_thw [items,3] → `pooler_output` and any `deepstack_features`, [N,d] each."""
         raise NotImplementedError
 
 
-def features_of(output: Any) -> list[Tensor]:
+def features_of(output: ModelOutput) -> list[Tensor]:
     """A tower's output as one tensor for each merger."""
     return [output.pooler_output, *getattr(output, "deepstack_features", ())]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.files import atomic_file, atomic_folder, digest, locked, read_json, read_versioned, stamp, write_json
 from vlm_merger.language.recipe import LMConfig
@@ -69,7 +69,7 @@ def in_batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bo
     yield batch
 
 
-def write_part(texts: Iterable[tuple[str, bool]], tokenizer: Any, note: Path) -> None:
+def write_part(texts: Iterable[tuple[str, bool]], tokenizer: PreTrainedTokenizerFast, note: Path) -> None:
     backend, content, count = tokenizer.backend_tokenizer, hashlib.sha256(), 0
     backend.encode_special_tokens = True  # a document that spells one out is still only text
     with atomic_file(path := note.with_suffix(".bin")) as scratch, scratch.open("wb") as file:
@@ -93,7 +93,7 @@ class Corpus:
         return self.starts[-1]
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerFast:
         return open_tokenizer(self.folder / "tokenizer")
 
     @property

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice, product
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
+
+from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.language.prose import ADJECTIVES, NOUNS
 
@@ -49,7 +51,7 @@ def wording() -> Iterator[str]:
 
 @dataclass
 class Needles:
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerFast
 
     def __post_init__(self) -> None:
         self.full_stops = {number for token, number in self.tokenizer.get_vocab().items() if token.endswith(".")}

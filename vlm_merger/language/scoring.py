@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from rich.table import Table
+from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.files import digest
 from vlm_merger.language.configuration import SparseLMConfig
+from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.needles import TASKS, Needles, Problem
 from vlm_merger.language.prose import essays
 from vlm_merger.language.source import LanguageSource
@@ -53,7 +55,7 @@ def problems(needles: Needles, text: list[int], task: str, length: int, protocol
         yield needles.problem(TASKS[task], (text[start:] + text[:start])[:length], length, rng, gap=protocol.gap)
 
 
-def answer_all(model: Any, tokenizer: Any, asked: list[Problem]) -> list[str]:
+def answer_all(model: SparseLMForCausalLM, tokenizer: PreTrainedTokenizerFast, asked: list[Problem]) -> list[str]:
     """Greedily. Prompts of one length go together, since padding is slow."""
     answers: dict[int, str] = {}
     by_length = defaultdict(list)

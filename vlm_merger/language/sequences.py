@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from vlm_merger.data.plan import spread_step
-from vlm_merger.engine.share import Share
+from vlm_merger.engine.share import Packed, Share
 from vlm_merger.language.needles import TASKS, Needles, Problem, TooShort
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class TextSteps(Dataset[Share]):
         job, step = self.job, self.numbers[position]
         rows, length = self.rows_of(step), job.length_at(step) if self.training else job.config.length
         sizes, pieces = [job.config.length] * len(rows), job.config.length // length
-        packs = [
+        packs: list[Packed] = [
             TextPack.of([found for item in items for found in self.sequences(step, rows[item], length)], length)
             for items in spread_step(sizes, sizes, self.ranks, job.config.pack_tokens)[self.rank]
         ]

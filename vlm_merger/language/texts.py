@@ -84,7 +84,7 @@ def leading(texts: Iterable[tuple[str, bool]], characters: int) -> Iterator[str]
             return
 
 
-def new_tokenizer(texts: Iterable[tuple[str, bool]]) -> Any:
+def new_tokenizer(texts: Iterable[tuple[str, bool]]) -> PreTrainedTokenizerFast:
     """A small byte-level BPE, in which each digit is a token."""
     trained = Tokenizer(models.BPE())
     digits, words = pre_tokenizers.Split(Regex(r"\p{N}"), "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -96,7 +96,7 @@ def new_tokenizer(texts: Iterable[tuple[str, bool]]) -> Any:
     return plain_tokenizer(trained, END)
 
 
-def open_tokenizer(source: str | Path) -> Any:
+def open_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
     """tokenizer.json as it stands. AutoTokenizer would rebuild it, but alone knows the end token of older models."""
     name = os.path.expanduser(source)
     try:
@@ -109,11 +109,11 @@ def open_tokenizer(source: str | Path) -> Any:
     return plain_tokenizer(given.backend_tokenizer, end)
 
 
-def vocabulary_fingerprint(tokenizer: Any) -> str:
+def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerFast) -> str:
     return digest(sorted(tokenizer.get_vocab().items()))
 
 
-def plain_tokenizer(backend: Tokenizer, end: str) -> Any:
+def plain_tokenizer(backend: Tokenizer, end: str) -> PreTrainedTokenizerFast:
     """It adds no token of its own to a text, as in training."""
     backend.post_processor = None
     backend.no_truncation()

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -111,7 +112,7 @@ class SeedRun:
                     discard(checkpoint)
         search = read_json(self.search_file) if self.arm.search else None
         for size, file in self.results.items():
-            write_json(file, self.evaluate(size) | {"search": search, "evaluation": self.evaluation})
+            write_json(file, {**self.evaluate(size), "search": search, "evaluation": self.evaluation})
             release_memory()
 
     def source(self, folder: Path) -> ModelSource:
@@ -141,7 +142,7 @@ class SeedRun:
             write_json(self.search_file, choose_rate(losses))
         return next(trial["lr"] for trial in read_json(self.search_file) if trial["chosen"])
 
-    def evaluate(self, size: int | None) -> dict[str, Any]:
+    def evaluate(self, size: int | None) -> Mapping[str, object]:
         settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"), size=size)
         if settings.tasks:
             include = Path(settings.include_path) if settings.include_path else None

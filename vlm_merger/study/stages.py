@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 
 from vlm_merger.checkpoints.runs import complete_checkpoints
+from vlm_merger.comparison.summary import Trial
 from vlm_merger.engine.run_folder import read_metrics
 from vlm_merger.processes import STOP_SIGNALS, die_with_parent, handling
 from vlm_merger.training.config import StageConfig
@@ -61,7 +61,7 @@ def final_loss(run: Path) -> float | None:
     return None if diverged else mean(losses[-max(1, len(losses) // 10) :])
 
 
-def choose_rate(losses: dict[float, float | None]) -> list[dict[str, Any]]:
+def choose_rate(losses: dict[float, float | None]) -> list[Trial]:
     if not (finite := {lr: loss for lr, loss in losses.items() if loss is not None}):
         raise ValueError("Every rate of the search diverged. Search lower ones.")
     best = min(finite, key=finite.__getitem__)

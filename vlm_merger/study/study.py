@@ -8,6 +8,7 @@ import torch
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS, write_random_model
 from vlm_merger.comparison.report import compare
 from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
+from vlm_merger.comparison.summary import Comparison
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.evaluation.benchmarks import find_tasks
@@ -18,7 +19,7 @@ from vlm_merger.study.stages import Stopped
 from vlm_merger.terminal import log
 
 
-def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None) -> dict[str, Any] | None:
+def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None) -> Comparison | None:
     """Returns the comparison, or None where another process will write it."""
     # First seeds first, so that a study cut short still has every arm.
     places = range(max(len(arm.seeds) for arm in arms))

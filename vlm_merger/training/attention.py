@@ -1,9 +1,8 @@
 """Attention inside each segment of a pack: a sample in the LM, a frame in the ViT. No L×L mask is built."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from importlib.util import find_spec
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,19 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from vlm_merger.families.segments import Segments
+
 NAME = "vlm_merger_segments"  # transformers would treat a name with "flash" in it specially
-
-
-@dataclass(frozen=True)
-class Segments:
-    lengths: Sequence[int]
-    starts: Tensor  # [segments + 1], int32, on the device
-    backend: str
-
-    @classmethod
-    def of(cls, lengths: Sequence[int], backend: str, device: torch.device) -> "Segments":
-        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(lengths, starts.to(device, non_blocking=True), backend)
 
 
 # Each back end: q [L,H,e], k and v [L,G,e] → [L,H,e].
@@ -85,7 +74,7 @@ BACKENDS: dict[str, Callable[..., Tensor]] = {
 
 
 def attend(
-    module: Any,
+    module: torch.nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -99,7 +88,7 @@ def attend(
     if kwargs.get("dropout"):
         raise ValueError("Attention dropout is not supported. Set attention_dropout to 0 in the model's config.")
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return BACKENDS[segments.backend](q, k, v, segments, module.is_causal, scaling).unsqueeze(0), None
+    return BACKENDS[segments.backend](q, k, v, segments, bool(module.is_causal), scaling).unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, attend)

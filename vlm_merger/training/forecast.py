@@ -2,7 +2,7 @@
 
 from collections import Counter
 from statistics import mean
-from typing import Any
+from typing import TypedDict
 
 from vlm_merger.checkpoints.loading import merger_name
 from vlm_merger.engine.devices import GIB, GPUS, find_gpu
@@ -12,7 +12,29 @@ from vlm_merger.training.memory import MEMORY_ADVICE
 ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
 
 
-def forecast(job: Job, gpu_name: str) -> dict[str, Any]:
+class Forecast(TypedDict):
+    merger: str
+    parameters: int
+    trainable_parameters: int
+    steps: int
+    samples: int
+    surveyed_rows: int
+    tokens: int
+    visual_tokens: int
+    supervised_tokens: int
+    shortened_share: dict[str, float]  # by what the samples lose
+    too_long_share: float
+    gpu: str
+    gpus: int
+    gpu_memory_gib: float
+    memory_gib: float
+    recomputed_layers: int
+    disk_gib: float
+    assumed_utilisation: float
+    hours: float
+
+
+def forecast(job: Job, gpu_name: str) -> Forecast:
     if (gpu := find_gpu(gpu_name)) is None:
         raise ValueError(f"Unknown GPU {gpu_name!r}. Choose from {', '.join(GPUS)}.")
     epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
@@ -46,7 +68,7 @@ def forecast(job: Job, gpu_name: str) -> dict[str, Any]:
     }
 
 
-def describe(found: dict[str, Any]) -> str:
+def describe(found: Forecast) -> str:
     lost = [f"{share:.1%} lose {loss}" for loss, share in found["shortened_share"].items()]
     fits = found["memory_gib"] <= found["gpu_memory_gib"]
     time = "{hours:.2f} hours" if found["hours"] >= 1 / 60 else "under a minute"

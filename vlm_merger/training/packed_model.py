@@ -13,9 +13,9 @@ from vlm_merger.engine.loss import HeadLoss
 from vlm_merger.engine.recompute import recompute
 from vlm_merger.families import family_of
 from vlm_merger.families.preprocessing import Pixels
+from vlm_merger.families.segments import Segments
 from vlm_merger.families.vlm import VLM
 from vlm_merger.training import attention
-from vlm_merger.training.attention import Segments
 from vlm_merger.training.packs import Pack
 from vlm_merger.training.routing import Routing, recompute_routed
 from vlm_merger.training.teacher import without_lora

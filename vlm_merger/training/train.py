@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from threading import Event
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from vlm_merger.terminal import log
 from vlm_merger.training.attention import choose_backend
 from vlm_merger.training.base_model import model_in
 from vlm_merger.training.config import StageConfig
-from vlm_merger.training.forecast import forecast, require_room
+from vlm_merger.training.forecast import Forecast, forecast, require_room
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
@@ -30,7 +29,7 @@ __all__ = ["agreed_checkpoint", "dry_run", "run", "say", "show_first_sample", "t
 SHOWN_CHARACTERS = 2000
 
 
-def dry_run(config: StageConfig, gpu: str, gpus: int) -> dict[str, Any]:
+def dry_run(config: StageConfig, gpu: str, gpus: int) -> Forecast:
     if not isinstance(config.model, str):
         raise ValueError("A dry run loads no weights, so it needs an assembled model: run `vlm-merger assemble` first.")
     job = Job(config, config.model, gpus)

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from transformers import AutoModel, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from vlm_merger.families.qwen.elastic import from_elastic, in_patches
 from vlm_merger.families.qwen.tower import QwenTower
@@ -64,7 +65,7 @@ class QwenBody(ExactLoading, PreTrainedModel):
     def rope_deltas(self, deltas: Tensor | None) -> None:
         THREADS_OWN.rope_deltas[self] = deltas
 
-    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Any = None, **kwargs: Any) -> Any:
+    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Any = None, **kwargs: Any) -> ModelOutput:
         """Videos come through here too."""
         if bool(self.elastic_sizes) != (pixel_values.ndim == 3):
             raise ValueError(

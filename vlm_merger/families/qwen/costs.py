@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import fields
+from typing import Any
 
 import torch
 from transformers import AutoModel, PreTrainedConfig
@@ -14,13 +15,13 @@ DELTA_CHUNK = 64  # tokens, in transformers' torch form of the delta rule
 
 def shapes_of(config: MergerConfig) -> Shapes:
     text = config.text_config
-    vision = VisionShapes(**{key.name: getattr(config.vision_config, key.name, ()) for key in fields(VisionShapes)})
+    vision: dict[str, Any] = {key.name: getattr(config.vision_config, key.name, ()) for key in fields(VisionShapes)}
     widths = {key.name: getattr(text, key.name, 0) for key in fields(TextShapes)}
     if experts := getattr(text, "num_experts_per_tok", 0):
         shared = getattr(text, "shared_expert_intermediate_size", 0)
         widths["intermediate_size"] = experts * text.moe_intermediate_size + shared
     plain = not experts and not getattr(text, "layer_types", None)
-    return Shapes(vision, TextShapes(**widths), config.spec, None if plain else layers_of(text))
+    return Shapes(VisionShapes(**vision), TextShapes(**widths), config.spec, None if plain else layers_of(text))
 
 
 def layers_of(text: PreTrainedConfig) -> Layers:

@@ -16,6 +16,7 @@ from vlm_merger.families.qwen.costs import shapes_of
 from vlm_merger.families.qwen.linear_attention import isolate
 from vlm_merger.families.qwen.preprocessing import QwenPreprocessing, load_tokenizer, read_pixels
 from vlm_merger.families.qwen.processing import MergerVLProcessor
+from vlm_merger.families.segments import Segments
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.model.merger import build_mergers
 
@@ -116,7 +117,7 @@ class QwenFamily(Family):
                 if hasattr(layer, "linear_attn"):
                     isolate(layer.linear_attn)
 
-    def tower_hints(self, segments: Any) -> dict[str, Any]:
+    def tower_hints(self, segments: Segments) -> dict[str, Any]:
         """The stock ViT would call attention once a frame. Told of one long frame, it leaves that to us."""
         return {"cu_seqlens": torch.tensor([0, sum(segments.lengths)]), "segments": segments}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.utils import ModelOutput
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from vlm_merger.families.vlm import Tower, features_of, keep_initial_values
@@ -47,7 +48,7 @@ class QwenTower(Tower):
     def mergers(self) -> list[Merger]:
         return [self.merger, *self.deepstack_merger_list]  # type: ignore[list-item]
 
-    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> Any:
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
         """The ViT alone: as `forward`, but the features are the mergers' inputs, [N,d]."""
         if size and size != self.spatial_merge_size:  # the stock loop would number the patches by its own size
             kwargs["position_ids"] = get_vision_position_ids(grid_thw, size)
@@ -63,7 +64,7 @@ class QwenTower(Tower):
         mergers: Sequence[nn.Module] | None = None,
         elastic: tuple[Tensor, int] | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> ModelOutput:
         """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out].
 
         `mergers` take the place of its own. `elastic` is the grids and block size to use in the place of the usual.

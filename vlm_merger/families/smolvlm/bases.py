@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import ModelOutput
 
 from vlm_merger.families.smolvlm.connector import build_connector, tiles_in_blocks
 from vlm_merger.families.vlm import VLM, MergerConfig, Tower, keep_initial_values
@@ -50,13 +51,13 @@ class SmolTower(Tower):
     decisive_settings = ("num_attention_heads", "hidden_act", "layer_norm_eps")
     spatial_merge_size = 1
 
-    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> Any:
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
         """All tiles have one side."""
         tiles = to_tiles(hidden_states, int(grid_thw[0, 1]), self.patch_size).to(self.dtype)
         features = super(Tower, self).forward(pixel_values=tiles, return_dict=True).last_hidden_state
         return BaseModelOutputWithPooling(last_hidden_state=features, pooler_output=features.flatten(0, 1))
 
-    def forward(self, pixel_values: Tensor, patch_attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+    def forward(self, pixel_values: Tensor, patch_attention_mask: Tensor | None = None, **kwargs: Any) -> ModelOutput:
         """As the stock one. Whole tiles go by way of `unmerged`, where a feature cache may stand."""
         padded = patch_attention_mask is not None and not patch_attention_mask.all()
         if padded or any(value for key, value in kwargs.items() if key.startswith("output_")):
@@ -86,7 +87,7 @@ class SmolBody(ExactLoading, PreTrainedModel):
         self.text_model = AutoModel.from_config(text)
         self.post_init()
 
-    def get_image_features(self, pixel_values: Tensor, pixel_attention_mask: Any = None, **kwargs: Any) -> Any:
+    def get_image_features(self, pixel_values: Tensor, pixel_attention_mask: Any = None, **kwargs: Any) -> ModelOutput:
         """pixel_values [prompts,tiles,3,S,S], padded with tiles of zeros.
 
         An elastic model's mask is [prompts,tiles], and holds each tile's block size. So its inputs carry their size.

@@ -54,7 +54,8 @@ class MergerSmolProcessor(Idefics3Processor):
         """`videos` are files. MEDIA_OPTIONS may also stand in `images_kwargs` and `videos_kwargs`."""
         shared = {key: kwargs.pop(key) for key in MEDIA_OPTIONS & kwargs.keys()}
         for_images, for_videos = (shared | kwargs.pop(key, {}) for key in ("images_kwargs", "videos_kwargs"))
-        if unknown := {*for_images, *for_videos, *kwargs.keys() & vars(self.image_processor)} - MEDIA_OPTIONS:
+        about_pictures = kwargs.keys() & self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
+        if unknown := {*for_images, *for_videos, *about_pictures} - MEDIA_OPTIONS:
             raise ValueError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
         waiting = {
             IMAGE: [self.picture(image, for_images) for image in flat(fetch_images(images))],

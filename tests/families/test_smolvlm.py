@@ -1,0 +1,126 @@
+"""What is SmolVLM's own: tiles, blocks that do not fill them, and the pretrained model."""
+
+import json
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image, ImageDraw
+
+from tests.helpers import cli, encode, noise
+from vlm_merger.checkpoints.hub import model_folder
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.media import Reader
+from vlm_merger.data.store import Store
+from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.families.smolvlm.connector import tiles_in_blocks
+from vlm_merger.families.smolvlm.tiling import Tiling
+
+PRETRAINED = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def test_tiles_are_the_stock_processors_at_any_shape():
+    rng = random.Random(0)
+    for _ in range(60):
+        height, width = (round(2 ** rng.uniform(2, 9)) for _ in range(2))
+        edge, split = rng.choice([32, 64, 80, 128]), rng.random() < 0.8
+        picture = torch.randint(256, (3, height, width), dtype=torch.uint8)
+        stock = transformers.Idefics3ImageProcessor(
+            size={"longest_edge": edge}, max_image_size={"longest_edge": 32}, do_image_splitting=split
+        )
+        expected = stock([[picture]], do_rescale=False, do_normalize=False, input_data_format="channels_first")
+        tiling = Tiling(32, 8, split)
+        found = tiling.cut(picture, edge, *tiling.rows_and_columns(height, width, edge), side=32)
+        assert torch.equal(found.float(), expected["pixel_values"][0]), (height, width, edge, split)
+
+
+def test_max_pixels_limits_the_tiles_and_enlarges_nothing(stock_of, model_of, tmp_path):
+    def tiles(model, *options):
+        first = json.loads(cli("budget", "--image", "500x500", "--model", model, "--size", 4, *options, "--json"))[0]
+        return first["visual_tokens"] // 4
+
+    stock, capped = stock_of("idefics3"), model_of("idefics3", merger="mlp", size=4, max_pixels=3 * 64**2)
+    assert [tiles(stock, "--max-pixels", cap) for cap in (1, 4 * 64**2 - 1, 4 * 64**2, 10**8)] == [1, 1, 5, 5]
+    assert (tiles(capped), tiles(capped, "--max-pixels", 10**8)) == (1, 5)
+    processor = transformers.AutoProcessor.from_pretrained(capped)
+    assert processor(text="<image>", images=noise(500, 500))["pixel_values"].shape[1] == 1
+
+
+@pytest.mark.parametrize("size, side", [(3, 30), (4, 32), (5, 30), (6, 30), (7, 28)])
+def test_a_tile_is_averaged_by_area_onto_whole_blocks(size, side):
+    x = torch.randn(2, 32, 32, 1)
+    fine = x.squeeze(-1).repeat_interleave(side, 1).repeat_interleave(side, 2)
+    expected = F.pixel_unshuffle(F.avg_pool2d(fine, 32).unsqueeze(1), size).permute(0, 2, 3, 1).reshape(-1, 1)
+    found, new = tiles_in_blocks(x, size)
+    assert new == side
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_an_mlp_is_stock_where_its_blocks_fill_a_tile(model_of):
+    carries_code = {size: any(model_of("idefics3", merger="mlp", size=size).glob("*.py")) for size in (2, 3, 8)}
+    assert carries_code == {2: False, 3: True, 8: False}
+
+
+def test_a_long_sample_loses_tiles_and_then_frames(stock_of, mixed):
+    encoder, row = ModelSource(str(stock_of("idefics3"))).preprocessing.encoder(), Store(mixed)[2]
+    whole = encoder.layout(row.sample)
+    fewer_tiles = encoder.layout(row.sample, whole.tokens - 1)
+    fewer_frames = encoder.layout(row.sample, fewer_tiles.tokens - 1)
+    assert [[grid[0] for grid in found.grids] for found in (whole, fewer_tiles, fewer_frames)] == [
+        [5, 2],
+        [1, 2],
+        [1, 1],
+    ]
+    assert fewer_frames.shortened == ("resolution", "frames")
+    assert len(encode(encoder, row, fewer_frames.tokens).input_ids) == fewer_frames.tokens
+
+
+def test_the_carried_processor_batches_shrinks_and_refuses_what_it_cannot_do(model_of, media):
+    folder = model_of("idefics3", merger="mlp", size=2, shrink=2)
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    answerer, files = Answerer(ModelSource(str(folder))), [[], [media / "a.png", media / "b.png"], [media / "c.png"]]
+    content = [
+        [*({"type": "image", "image": str(file)} for file in own), {"type": "text", "text": "?"}] for own in files
+    ]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    chats = [[{"role": "user", "content": parts}] for parts in content]
+    found = processor.apply_chat_template(chats, **options, processor_kwargs={"padding": True})
+    prompts = [answerer.encode(question_about("?", own)) for own in files]
+    torch.testing.assert_close(dict(found), model_inputs(prompts, answerer.preprocessing))
+    assert found["pixel_values"].shape == (3, 8, 3, 32, 32)
+    for wrong, message in [({"merge_size": 4}, "size 2, not 4"), ({"do_resize": False}, "not do_resize")]:
+        with pytest.raises(ValueError, match=message):
+            processor(text="<image>", images=noise(), **wrong)
+
+
+def test_an_elastic_model_refuses_the_stock_processor(model_of):
+    folder = model_of("idefics3", sizes=(2, 3, 4))
+    inputs = transformers.Idefics3Processor.from_pretrained(folder)(text="<image>", images=noise(), return_tensors="pt")
+    with pytest.raises(ValueError, match="not made by this model's processor"):
+        ModelSource(str(folder)).load()(**inputs)
+
+
+def test_the_pretrained_model_reads_as_in_plain_transformers(tmp_path):
+    try:
+        folder = model_folder(PRETRAINED)
+    except ValueError:
+        pytest.skip("the hub cannot be reached")
+    ImageDraw.Draw(picture := Image.new("RGB", (400, 150), "white")).text((30, 40), "OPEN 24", "black", font_size=64)
+    picture.save(file := tmp_path / "sign.png")
+    question, processor = "What does the sign say?", transformers.AutoProcessor.from_pretrained(folder)
+    content = [{"type": "image"}, {"type": "text", "text": question}]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    preprocessing = ModelSource(PRETRAINED).preprocessing
+    encoder, sample = preprocessing.encoder(), question_about(question, [file])
+    ours = model_inputs([encoder.encode(encoder.layout(sample), Reader(), prompt=True)], preprocessing)
+    torch.testing.assert_close(ours, dict(processor(text=text, images=picture, return_tensors="pt")), check_dtype=False)
+    assert ours["pixel_values"].shape[1] == 9
+
+    inputs = processor(text=text, images=picture, size={"longest_edge": 512}, return_tensors="pt")  # one tile is quick
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    written = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    options = "--max-pixels", 512**2, "--dtype", "float32", "--max-new-tokens", 12
+    answer = cli("ask", PRETRAINED, "--image", file, question, *options).strip()
+    assert answer == processor.decode(written, skip_special_tokens=True).strip() and "open" in answer.lower()
