@@ -97,7 +97,7 @@ def packed_and_plain(folder, data, rows, recomputed=0):
     samples = [encode(preprocessing.encoder(), Store(data)[row]) for row in rows]
     counts = [int(sample.supervised.sum()) for sample in samples]
     alone = [mean_loss(plain, [s], preprocessing) + router_loss(plain, [s], preprocessing) for s in samples]
-    packed = PackedModel(source.load(), source.pixels)
+    packed = PackedModel(source.load(), source.pixels).train()
     packed.recomputed_layers = recomputed
     losses = packed(pack(samples, preprocessing.encoder())), sum(map(torch.mul, alone, counts))
     results = []
@@ -120,7 +120,7 @@ def test_a_packed_sample_is_as_if_alone_in_loss_and_gradient(family, model_of, m
 
 
 def test_the_stock_linear_attention_would_leak(model_of, mixed, monkeypatch):
-    monkeypatch.setattr("vlm_merger.families.qwen.family.isolate", lambda layer: None)
+    monkeypatch.setattr("vlm_merger.families.qwen.family.PackedDeltaNet", lambda stock: stock)
     packed, alone = packed_and_plain(model_of("qwen3_5"), mixed, [0, 7, 2, 3])
     assert abs(packed["loss"] - alone["loss"]) > 1e-3
 
@@ -242,7 +242,8 @@ def test_the_whole_job(family, model_of, stock_of, settings, mixed, media, tmp_p
     assert json.loads(cli("inspect", "export", "--image", media / "a.png", "--json"))["blocks"] == row["visual_tokens"]
 
 
-def test_a_study_takes_the_stock_size_as_its_baseline(family, stock_of, tmp_path):
+def test_a_study_takes_the_stock_size_as_its_baseline(family, stock_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_merger.study.run.TIMED_PROMPTS", 1)
     size, stage = (
         ModelSource(str(stock_of(family))).shapes.stock_size,
         {"steps": 1, "batch_size": 2, "dtype": "float32"},

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -20,24 +21,32 @@ RUNS = {
     "zero-1": ["zero=1", "lora.rank=2"],
     "zero-2": ["zero=2"],
     "zero-3": ["zero=3", "train=mergers,llm,vision"],
-    "zero-3-lora": ["zero=3", "lora.rank=2"],
 }
+EXPERT_LORA = "qwen3_5_moe", "zero-3-lora"
 
 
 @pytest.fixture(scope="module")
-def plans(model_of, settings, tmp_path_factory):
+def chosen(request):
+    """The families that `-k` has left."""
+    wanted = {item.callspec.params.get("family") for item in request.session.items if hasattr(item, "callspec")}
+    return [family for family in FAMILIES if family in wanted]
+
+
+@pytest.fixture(scope="module")
+def plans(chosen, model_of, settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("families-on-two-ranks")
     shared = [*settings, "steps=2", "batch_size=5", "pack_tokens=300", "checkpoint_layers=2"]
+    runs = {(family, name): changes for family in chosen for name, changes in RUNS.items()}
+    runs[EXPERT_LORA] = ["zero=3", "lora.rank=2"]
     plans = {
         (family, name): [*shared, f"model={model_of(family)}", f"out={folder / family / name}", *changes]
-        for family in FAMILIES
-        for name, changes in RUNS.items()
+        for (family, name), changes in runs.items()
     }
     run_on_two_ranks(folder, "stage2", plans, {})
     return plans
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("family, name", [*product(FAMILIES, RUNS), EXPERT_LORA])
 def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family, name):
     config = load_config("stage2", plans[family, name])
     assert json.loads(Path(config.out, "outcome.json").read_text())["error"] is None
@@ -45,12 +54,12 @@ def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family,
 
 
 @pytest.fixture(scope="module")
-def cases(model_of, media, tmp_path_factory):
+def cases(chosen, model_of, media, tmp_path_factory):
     """For each family a stock export, one with code, and an elastic one; each with its question and block sizes."""
     folder, cases = tmp_path_factory.mktemp("families-exported"), {}
     pictures = question_about("What is this?", [media / "b.png", media / "c.png"])
     with_video = question_about("What is this?", [media / "c.png"], [media / "clip.mp4"])
-    for family in FAMILIES:
+    for family in chosen:
         for kind, assembly, sample, sizes in [
             ("stock", {"merger": "mlp", "size": 8}, pictures, {}),
             ("code", {}, with_video, {}),

@@ -55,7 +55,7 @@ def save_model(
             content = config.to_diff_dict() | write_code(folder, config.spec.kind, family.name)
         else:
             content, weights = stock_config(config), family.as_published(weights)
-        write_json(folder / "config.json", content)
+        write_json(folder / "config.json", family.portable(content))
         save_torch_state_dict(weights, folder, max_shard_size="5GB", metadata={"format": "pt"})
         preprocessing.save(folder, remote_code)
         if layout == "authors":

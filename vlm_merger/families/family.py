@@ -87,6 +87,10 @@ class Family(ABC):
         content = {key: value for key, value in config.to_dict().items() if key not in OUR_KEYS}
         return self.stock_class.config_class(**content, architectures=[self.stock_class.__name__]).to_diff_dict()
 
+    def portable(self, content: dict[str, Any]) -> dict[str, Any]:
+        """A config.json in the words that every release of transformers reads."""
+        return content
+
     def as_published(self, weights: Weights) -> Weights:
         """The layout of the makers' own files, where it is not the model's."""
         return weights

@@ -13,7 +13,7 @@ from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels
 from vlm_merger.families.qwen import chat, tiny
 from vlm_merger.families.qwen.costs import shapes_of
-from vlm_merger.families.qwen.linear_attention import isolate
+from vlm_merger.families.qwen.linear_attention import PackedDeltaNet
 from vlm_merger.families.qwen.preprocessing import QwenPreprocessing, load_tokenizer, read_pixels
 from vlm_merger.families.qwen.processing import MergerVLProcessor
 from vlm_merger.families.segments import Segments
@@ -115,7 +115,7 @@ class QwenFamily(Family):
             super().take_packs(vlm, attention)
             for layer in vlm.lm.layers:
                 if hasattr(layer, "linear_attn"):
-                    isolate(layer.linear_attn)
+                    layer.linear_attn = PackedDeltaNet(layer.linear_attn)
 
     def tower_hints(self, segments: Segments) -> dict[str, Any]:
         """The stock ViT would call attention once a frame. Told of one long frame, it leaves that to us."""
@@ -135,6 +135,11 @@ class SparseQwenFamily(QwenFamily):
     """Qwen4's indexer picks keys by their place in the row, and its n-gram embeddings read the ids before a token."""
 
     packs = False
+
+    def portable(self, content: dict[str, Any]) -> dict[str, Any]:
+        text = content["text_config"]  # releases have different names for the indexed layers, and all take this one
+        text["layer_types"] = [kind if kind == "linear_attention" else "full_attention" for kind in text["layer_types"]]
+        return content
 
     def learns(self, name: str) -> bool:
         return ".indexer." not in name  # it only ranks

@@ -5,35 +5,46 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from vlm_merger.families.segments import Segments
 
 
-def isolate(layer: Any) -> None:
-    """Each submodule still runs once a pack, as ZeRO-3 needs. Only the steps that mix tokens run once a sample."""
-    # transformers hands this to flash-linear-attention where that is installed.
-    delta_rule = sys.modules[type(layer).__module__].torch_chunk_gated_delta_rule
+class PackedDeltaNet(nn.Module):
+    """Takes a stock layer's place, with its weights under their names.
 
-    def mixed(qkv: Tensor, decay: Tensor, beta: Tensor, kernel: Tensor) -> Tensor:
+    A new `forward` on the stock layer would not do: transformers drops it when `train()` chooses kernels again.
+    Each submodule still runs once a pack, as ZeRO-3 needs. Only the steps that mix tokens run once a sample.
+    """
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.dt_bias, self.A_log, self.conv1d = stock.dt_bias, stock.A_log, stock.conv1d
+        self.norm, self.out_proj = stock.norm, stock.out_proj
+        self.in_proj_qkv, self.in_proj_z = stock.in_proj_qkv, stock.in_proj_z
+        self.in_proj_b, self.in_proj_a = stock.in_proj_b, stock.in_proj_a
+        self.widths = [stock.key_dim, stock.key_dim, stock.value_dim]
+        self.key_heads, self.heads, self.activation = stock.num_k_heads, stock.num_v_heads, stock.activation
+        self.stock_module = type(stock).__module__
+
+    def forward(self, hidden_states: Tensor, *, segments: Segments, **kwargs: Any) -> Tensor:
+        """[1,L,h] → [1,L,h]."""
+        qkv, gate = self.in_proj_qkv(hidden_states), self.in_proj_z(hidden_states)
+        beta = self.in_proj_b(hidden_states).sigmoid()
+        decay = -self.A_log.float().exp() * F.softplus(self.in_proj_a(hidden_states).float() + self.dt_bias)
+        samples = zip(*(x.split(list(segments.lengths), dim=1) for x in (qkv, decay, beta)), strict=True)
+        kernel = self.conv1d.weight
+        values = torch.cat([self.mixed(x, g, b, kernel) for x, g, b in samples], dim=1).flatten(0, 2)
+        return self.out_proj(self.norm(values, gate.view_as(values)).view_as(gate))
+
+    def mixed(self, qkv: Tensor, decay: Tensor, beta: Tensor, kernel: Tensor) -> Tensor:
         """One sample: qkv [1,L,C], decay and beta [1,L,H] → [1,L,H,e]."""
         qkv = F.conv1d(F.pad(qkv.mT, (kernel.shape[-1] - 1, 0)), kernel, groups=len(kernel)).mT
-        q, k, v = ACT2FN[layer.activation](qkv).split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
-        shared = layer.num_v_heads // layer.num_k_heads
-        q, k = (x.unflatten(-1, (layer.num_k_heads, -1)).repeat_interleave(shared, dim=2) for x in (q, k))
-        v = v.unflatten(-1, (layer.num_v_heads, -1))
-        return delta_rule(q, k, v, g=decay, beta=beta, use_qk_l2norm_in_kernel=True)[0]
-
-    def forward(hidden_states: Tensor, *, segments: Segments, **kwargs: Any) -> Tensor:
-        """[1,L,h] → [1,L,h]."""
-        qkv, gate = layer.in_proj_qkv(hidden_states), layer.in_proj_z(hidden_states)
-        beta = layer.in_proj_b(hidden_states).sigmoid()
-        decay = -layer.A_log.float().exp() * F.softplus(layer.in_proj_a(hidden_states).float() + layer.dt_bias)
-        samples = zip(*(x.split(list(segments.lengths), dim=1) for x in (qkv, decay, beta)), strict=True)
-        kernel = layer.conv1d.weight
-        values = torch.cat([mixed(x, g, b, kernel) for x, g, b in samples], dim=1)
-        normed = layer.norm(values.reshape(-1, layer.head_v_dim), gate.reshape(-1, layer.head_v_dim))
-        return layer.out_proj(normed.view_as(gate))
-
-    layer.forward = forward
+        q, k, v = ACT2FN[self.activation](qkv).split(self.widths, dim=-1)
+        q, k = (
+            x.unflatten(-1, (self.key_heads, -1)).repeat_interleave(self.heads // self.key_heads, 2) for x in (q, k)
+        )
+        # transformers hands this to flash-linear-attention where that is installed.
+        delta_rule = sys.modules[self.stock_module].torch_chunk_gated_delta_rule
+        return delta_rule(q, k, v.unflatten(-1, (self.heads, -1)), g=decay, beta=beta, use_qk_l2norm_in_kernel=True)[0]

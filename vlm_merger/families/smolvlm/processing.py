@@ -77,7 +77,7 @@ class MergerSmolProcessor(Idefics3Processor):
         inputs = pixel_inputs(tiles, sizes, elastic=bool(self.image_processor.merge_sizes))
         kwargs |= kwargs.pop("text_kwargs", {})
         return_tensors = kwargs.pop("return_tensors", None)
-        tokens = {} if text is None else super().__call__(text=list(map("".join, prompts)), **kwargs)
+        tokens = {} if text is None else self.tokenizer(list(map("".join, prompts)), **kwargs)
         return BatchFeature({**tokens, **inputs}, tensor_type=return_tensors)
 
     def normalised(self, tiles: Tensor) -> Tensor:
