@@ -44,6 +44,8 @@ def test_max_pixels_limits_the_tiles_and_enlarges_nothing(stock_of, model_of, tm
     stock, capped = stock_of("idefics3"), model_of("idefics3", merger="mlp", size=4, max_pixels=3 * 64**2)
     assert [tiles(stock, "--max-pixels", cap) for cap in (1, 4 * 64**2 - 1, 4 * 64**2, 10**8)] == [1, 1, 5, 5]
     assert (tiles(capped), tiles(capped, "--max-pixels", 10**8)) == (1, 5)
+    assert tiles(model_of("idefics3", merger="mlp", size=4, min_pixels=1024)) == 5  # a low floor shrinks nothing
+    assert tiles(model_of("idefics3", merger="mlp", size=4, min_pixels=9 * 64**2, max_pixels=10**8)) == 10
     processor = transformers.AutoProcessor.from_pretrained(capped)
     assert processor(text="<image>", images=noise(500, 500))["pixel_values"].shape[1] == 1
 

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.families.test_conformance import messages_of
-from tests.helpers import cli
+from tests.helpers import chat, cli, metrics, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow, Sample, Turn
@@ -58,6 +58,22 @@ def test_a_models_own_template_makes_the_prompt_and_goes_into_its_export(copy_of
     assert summary(encoded, encoder.tokenizer)["supervised"] == "A cat<|im_end|>Yes<|im_end|>"
     with pytest.raises(BadRow, match="refused by the chat template: The system must speak first"):
         encoder.layout(Sample([*turns, Turn("system", ["Late"])]))
+
+
+def test_rows_that_the_template_refuses_are_named_for_that(copy_of, settings, tmp_path):
+    ((folder := copy_of("qwen3_5")) / "chat_template.jinja").write_text(
+        THINKING.replace("== 'system' and not loop.first", "== 'user' and loop.index > 2")
+    )
+    prepared(
+        write_rows(tmp_path / "rows.jsonl", [chat("Hi", "Hello"), chat("One", "1", "Two", "2")]), tmp_path / "data"
+    )
+    stage = "train", "stage1", *settings, f"model={folder}", "steps=1", f"out={tmp_path / 'run'}"
+    cli(*stage, f"data={tmp_path / 'data'}")
+    (line,) = metrics(tmp_path / "run")
+    assert line["samples"] == 1 and "row 1 (line 2): refused by the chat template" in line["skipped"][0]
+    prepared(write_rows(tmp_path / "all.jsonl", [chat("One", "1", "Two", "2")]), tmp_path / "all")
+    with pytest.raises(ValueError, match=r"Most rows cannot be used\. .*row 0 .*refused by the chat template"):
+        cli(*stage, f"data={tmp_path / 'all'}", "--dry-run")
 
 
 def test_users_text_stays_text(family, stock_of):
@@ -130,7 +146,7 @@ def test_another_model_is_refused_from_its_config_alone(tmp_path, monkeypatch, c
 def test_what_only_qwen3_vl_can_do_is_refused_for_the_others(stock_of, stock, settings, tmp_path):
     other, out = stock_of("qwen3_5"), tmp_path / "out"
     for command, message in [
-        (["assemble", "--vision", other, "--llm", stock, "--out", out], "With --llm, the tower must be"),
+        (["assemble", "--vision", other, "--llm", stock, "--out", out], "keeps its own: leave out --llm"),
         (["export", other, "--layout", "authors", "--out", out], "holds only Qwen3-VL"),
         (["train", "stage1", *settings, f"teacher={other}", "--dry-run"], "the teacher is Qwen3.5 and the model is"),
     ]:

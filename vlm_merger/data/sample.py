@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 
 Kind = Literal["image", "video"]
 Role = Literal["system", "user", "assistant"]
+TOO_LONG = "too long"  # a reason
 
 
 class Place(TypedDict, total=False):
@@ -29,6 +30,10 @@ class BadRow(ValueError):
 
     def __init__(self, reason: str, detail: object = "") -> None:
         super().__init__(reason, str(detail)[:400])
+
+    @property
+    def reason(self) -> str:
+        return self.args[0]
 
     def __str__(self) -> str:
         return ": ".join(filter(None, self.args))

@@ -32,12 +32,12 @@ class Monitor:
         self.counts["steps were not finite"] += "not_finite" in metrics
 
     def skip_fault(self, skipped: list[str]) -> str | None:
-        limit = getattr(self.job.config, "max_skipped", 0)  # only media can fail to decode
+        limit = getattr(self.job.config, "max_skipped", 0)  # only a stage skips rows
         if len(self.skipped | set(skipped)) <= limit:
             return None
         return (
-            f"More than max_skipped={limit} rows did not decode, the last being {skipped[-1]}. "
-            "Check the media; `data prepare --decode` lists every such row. To go on, raise max_skipped."
+            f"More than max_skipped={limit} rows could not be used, the last being {skipped[-1]}. "
+            "`data prepare --decode` lists every row with bad media. To go on, raise max_skipped."
         )
 
     def finite_fault(self, step: int, what: str, rows: list[str]) -> str | None:
@@ -81,7 +81,7 @@ class Monitor:
         )
 
     def summary(self) -> str:
-        counts = self.counts + Counter({"rows did not decode": len(self.skipped)})
+        counts = self.counts + Counter({"rows could not be used": len(self.skipped)})
         return "".join(f" {count:,} {what}." for what, count in counts.items())
 
 

@@ -23,7 +23,7 @@ class Share:
     """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
 
     packs: list[Packed] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # rows that did not decode, with the reason
+    skipped: list[str] = field(default_factory=list)  # rows that could not be used, with the reason
     rows: list[str] = field(default_factory=list)
     too_long: list[str] = field(default_factory=list)
     shortened: Counter[str] = field(default_factory=Counter)

@@ -15,8 +15,10 @@ from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Kind, Media, Sample, Turn
+from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
 from vlm_merger.families.preprocessing import Preprocessing
+from vlm_merger.terminal import log
 
 BATCH_TOKENS = 32_768  # padding included
 Tag = TypeVar("Tag")
@@ -71,6 +73,8 @@ class Answerer:
         self.source, self.preprocessing = source, source.preprocessing.at(**resolution).sized(size, video_size)
         self.encoder = self.preprocessing.encoder()
         self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        if self.model.dtype == torch.bfloat16 and fast_dtype() != "bfloat16":
+            log.print("Warning: this device has no bf16 instructions. --dtype float32 may be many times faster.")
         self.meter = Meter()
         self.end = self.encoder.end
         # A source's own settings may sample, or penalise repeats.

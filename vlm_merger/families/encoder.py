@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 from vlm_merger.data.encoding import IMAGE, TEXT, VIDEO, Encoded, Layout, Span
 from vlm_merger.data.grids import Grid, View
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import BadRow, Kind, Media, Sample
+from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample
 from vlm_merger.families.template import ChatFormat, Template
 from vlm_merger.model.sizing import Resolution
 
@@ -98,7 +98,7 @@ class Encoder(ABC):
                     "rounds": last != sample.answers[-1],
                 }
                 return replace(layout, shortened=tuple(name for name, lost in losses.items() if lost))
-        raise BadRow("too long", f"its first round alone has over {max_length:,} tokens")
+        raise BadRow(TOO_LONG, f"its first round alone has over {max_length:,} tokens")
 
     def _layout(self, sample: Sample, resolution: Resolution) -> Layout:
         views = [self.view(media, resolution) for media in sample.media]

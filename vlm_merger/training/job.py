@@ -10,6 +10,7 @@ import torch
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.checkpoints.record import Base, StageRecord
 from vlm_merger.data.plan import Plan, blind_cost
+from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.engine.optimizer import trainable
@@ -89,10 +90,15 @@ class Job(BaseJob):
         self.store.require_media()
         if config.validate_every and not len(self.held_out):
             raise ValueError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
-        too_long = [row.name for row, layout in self.scales[0].survey if layout is None]
-        if 2 * len(too_long) > len(self.scales[0].survey):
+        unusable = [row for row, layout in self.scales[0].survey if layout is None]
+        if 2 * len(unusable) > len(self.scales[0].survey):
+            try:
+                self.scales[0].layout(unusable[0].sample)
+            except BadRow as fault:
+                if fault.reason != TOO_LONG:
+                    raise ValueError(f"Most rows cannot be used. {unusable[0].name}: {fault}") from None
             raise ValueError(
-                f"Most rows do not fit max_length={config.max_length}, {too_long[0]} among them. Raise it."
+                f"Most rows do not fit max_length={config.max_length}, {unusable[0].name} among them. Raise it."
             )
         for extra in [*config.report_to, *{config.video.backend} - {"pyav"}]:
             require_extra(extra)

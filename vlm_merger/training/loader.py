@@ -7,7 +7,7 @@ from torch.utils.data import Dataset
 
 from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import spread_step
-from vlm_merger.data.sample import BadRow
+from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.engine.share import Share
 from vlm_merger.training.sized_rows import SizedRows
@@ -33,7 +33,10 @@ class Steps(Dataset[Share]):
             try:
                 usable.append((row, scale.layout(row.sample)))
             except BadRow as fault:
-                share.too_long.append(f"{row.name}: {fault}")
+                if fault.reason == TOO_LONG:
+                    share.too_long.append(f"{row.name}: {fault}")
+                elif self.rank == 0:  # the ranks' lists of these are joined
+                    share.skipped.append(f"{row.name}: {fault}")
         costs = [scale.flops(layout) for _, layout in usable]
         tokens = [layout.tokens for _, layout in usable]
         spread = spread_step(costs, tokens, self.ranks, scale.pack_tokens)

@@ -50,7 +50,8 @@ def model_type(folder: Path) -> str:
 def require_tower(kind: str, source: object) -> None:
     if kind not in (*QWEN_VL, *SIGLIP):
         raise ValueError(
-            f"{source} holds a {kind} model. With --llm, the tower must be Qwen3-VL's, or a SigLIP of fixed resolution."
+            f"{source} holds a {kind} model. The tower must be Qwen3-VL's, or a SigLIP of fixed resolution, "
+            "to take another LM. A model of another family keeps its own: leave out --llm."
         )
 
 

@@ -15,7 +15,7 @@ from vlm_merger.families.preprocessing import Pixels, open_tokenizer
 from vlm_merger.families.smolvlm.connector import build_connector, is_linear, tiles_in_blocks
 from vlm_merger.families.smolvlm.encoder import CONTROL_TOKENS, TURN_END
 from vlm_merger.families.smolvlm.modeling import MergerSmolVLMForConditionalGeneration, stock
-from vlm_merger.families.smolvlm.preprocessing import SmolPreprocessing, read_pixels, read_tiling
+from vlm_merger.families.smolvlm.preprocessing import USUAL_TILES, SmolPreprocessing, read_pixels, read_tiling
 from vlm_merger.families.smolvlm.processing import MergerSmolProcessor
 from vlm_merger.families.smolvlm.tiling import GLOBAL, IMAGE, Tiling
 from vlm_merger.families.smolvlm.views import SmolShapes
@@ -45,7 +45,7 @@ class SmolFamily(Family):
         return read_tiling(folder, config.vision_config.image_size, config.vision_config.patch_size)
 
     def pixels(self, folder: Path, config: MergerConfig) -> Pixels:
-        return read_pixels(folder, self.tiling(folder, config).tile)
+        return read_pixels(folder, self.tiling(folder, config))
 
     def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> SmolPreprocessing:
         tokenizer, tiling = open_tokenizer(folder, CONTROL_TOKENS, TURN_END), self.tiling(folder, config)
@@ -72,8 +72,8 @@ class SmolFamily(Family):
             scale_factor=4,
         )
         write_weights(self.stock_class, config, out, torch.float32)
-        tiling = Tiling(TINY_VISION["image_size"], TINY_VISION["patch_size"])
-        area = (2 * tiling.tile) ** 2
+        tiling = Tiling(TINY_VISION["image_size"], TINY_VISION["patch_size"], usual_edge=2 * TINY_VISION["image_size"])
+        area = tiling.usual_edge**2
         pixels = Pixels(Resolution(min_pixels=area, max_pixels=area, fps=1, min_frames=1, max_frames=8))
         SmolPreprocessing(tokenizer, pixels, tiling.patch, 4, tiling=tiling, stock_video=self.stock_video).save(
             out, False
@@ -117,7 +117,8 @@ class SmolFamily(Family):
             num_position_embeddings=(vision.image_size // vision.patch_size) ** 2,
             deepstack_visual_indexes=(),
         )
-        tiling = self.tiling(folder, config) if folder else Tiling(vision.image_size, vision.patch_size)
+        usual = Tiling(vision.image_size, vision.patch_size, usual_edge=USUAL_TILES * vision.image_size)
+        tiling = self.tiling(folder, config) if folder else usual
         widths = TextShapes(**{key.name: getattr(text, key.name) for key in fields(TextShapes)})
         return SmolShapes(tower, widths, config.spec, stock_size=stock_size(config), tiling=tiling)
 

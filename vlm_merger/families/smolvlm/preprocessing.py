@@ -20,22 +20,29 @@ from vlm_merger.model.sizing import Resolution
 USUAL_TILES = 4  # along the longer side
 
 
-def read_tiling(folder: Path, tile: int, patch: int) -> Tiling:
-    """`tile` is the ViT's own size."""
-    images, _ = processor_parts(folder)
-    tile = images.get("max_image_size", {}).get("longest_edge", tile)
-    return Tiling(tile, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample))
-
-
-def read_pixels(folder: Path, tile: int) -> Pixels:
-    """Every picture is enlarged to the usual edge, so that is `min_pixels`. Under a cap, the videos' size keeps it."""
+def video_sampling(folder: Path) -> dict[str, Any]:
     images, videos = processor_parts(folder)
-    edge = images.get("size", {}).get("longest_edge", USUAL_TILES * tile)
-    sampling = images.get("video_sampling") or videos.get("video_sampling") or {}
+    return images.get("video_sampling") or videos.get("video_sampling") or {}
+
+
+def read_tiling(folder: Path, tile: int, patch: int) -> Tiling:
+    """`tile` is the ViT's own size. In an export whose pictures are capped, the videos' size keeps the usual edge."""
+    images, _ = processor_parts(folder)
+    tile = longest_edge(images, "max_image_size", tile)
+    edge = max(longest_edge(images, "size", USUAL_TILES * tile), longest_edge(video_sampling(folder), "video_size", 0))
+    return Tiling(tile, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample), edge)
+
+
+def longest_edge(settings: dict[str, Any], key: str, default: int) -> int:
+    return settings.get(key, {}).get("longest_edge", default)
+
+
+def read_pixels(folder: Path, tiling: Tiling) -> Pixels:
+    (images, videos), sampling = processor_parts(folder), video_sampling(folder)
     resolution = Resolution(
-        min_pixels=max(edge, sampling.get("video_size", {}).get("longest_edge", 0)) ** 2,
-        max_pixels=edge**2,
-        max_frame_pixels=tile**2,
+        min_pixels=tiling.usual_edge**2,  # every picture is enlarged to it
+        max_pixels=longest_edge(images, "size", tiling.usual_edge) ** 2,
+        max_frame_pixels=tiling.tile**2,
         fps=sampling.get("fps") or videos.get("fps") or 1.0,
         min_frames=sampling.get("min_frames", 1),
         max_frames=sampling.get("max_frames") or videos.get("num_frames") or Resolution.max_frames,
@@ -88,7 +95,7 @@ class SmolPreprocessing(Preprocessing):
 
     def save(self, folder: Path, remote_code: bool) -> None:
         resolution, tiling = self.pixels.resolution, self.tiling
-        usual = {"longest_edge": tiling.edge(resolution.min_pixels, resolution.min_pixels)}
+        usual = {"longest_edge": max(tiling.usual_edge, self.edge)}
         shared: dict[str, Any] = {
             "image_mean": list(self.pixels.mean),
             "image_std": list(self.pixels.std),

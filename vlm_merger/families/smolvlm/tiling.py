@@ -22,10 +22,11 @@ class Tiling:
     patch: int = 16
     split: bool = True  # False makes every picture one tile
     resample: int = 1  # Pillow's number for the filter
+    usual_edge: int = 2048
 
     def edge(self, min_pixels: int, max_pixels: int) -> int:
-        """What every picture's longer side becomes: the usual length, or the most tiles that the cap allows."""
-        usual, most = min(math.isqrt(min_pixels), LONGEST_EDGE), math.isqrt(max_pixels)
+        """What every picture's longer side becomes: the usual length, where the bounds allow it."""
+        usual, most = min(max(self.usual_edge, math.isqrt(min_pixels)), LONGEST_EDGE), math.isqrt(max_pixels)
         return usual if most >= usual or not self.split else min(usual, max(1, most // self.tile) * self.tile)
 
     def rows_and_columns(self, height: int, width: int, edge: int) -> tuple[int, int]:

@@ -1,0 +1,58 @@
+"""Turns ChartQA's test questions (Masry et al. 2022) into a prepared set. docs/real-pictures.md describes it.
+
+python data_prep/chartqa.py ROOT --out data/chartqa
+"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vlm_merger.data.mixture import Mixture, Source
+from vlm_merger.data.prepare import Options, prepare
+from vlm_merger.data.report import render
+from vlm_merger.files import atomic_folder, read_json
+from vlm_merger.terminal import log
+from vlm_merger.terminal import out as terminal
+
+HALVES = ("human", "augmented")
+# After a shorter instruction, SmolVLM-256M answers most of the augmented questions with a paragraph.
+RULES = """For the question below, keep to these rules:
+-Answer in as few words as possible.
+-Copy text from the chart as it is written.
+-Give a number in digits, without its unit.
+-If the question is binary, answer Yes or No.
+Question: """
+
+
+def rows_of(file: Path, most: int | None) -> str:
+    lines = []
+    for number, entry in enumerate(read_json(file)[:most]):
+        if not isinstance(entry, dict) or entry.keys() != {"imgname", "query", "label"}:
+            raise ValueError(f"{file}, row {number}: expected the keys imgname, query and label.")
+        content = [{"type": "image", "image": entry["imgname"]}, {"type": "text", "text": RULES + entry["query"]}]
+        messages = [{"role": "user", "content": content}, {"role": "assistant", "content": str(entry["label"])}]
+        lines.append(json.dumps({"messages": messages}) + "\n")
+    return "".join(lines)
+
+
+def main(
+    root: Annotated[Path, typer.Argument(help="The folder with png/, test_human.json and test_augmented.json.")],
+    out: Annotated[Path, typer.Option(help="The folder to write.")],
+    each: Annotated[int | None, typer.Option(min=1, help="Use only the first this many of each file.")] = None,
+) -> None:
+    """Every question is held out."""
+    try:
+        with atomic_folder(out) as folder:
+            for half in HALVES:
+                (folder / f"{half}.jsonl").write_text(rows_of(root / f"test_{half}.json", each))
+        sources = [Source(path=str(out / f"{half}.jsonl"), name=half, split="held_out") for half in HALVES]
+        terminal.print(render(prepare(Mixture(sources=sources), Path(), out, Options(media_root=root / "png"))))
+    except (ValueError, OSError) as error:
+        log.print(f"Error: {error}")
+        raise typer.Exit(1) from None
+
+
+if __name__ == "__main__":
+    typer.run(main)
