@@ -12,6 +12,7 @@ import typer
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.report import render
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_folder, read_json
 from vlm_merger.terminal import log
 from vlm_merger.terminal import out as terminal
@@ -30,7 +31,7 @@ def rows_of(file: Path, most: int | None) -> str:
     lines = []
     for number, entry in enumerate(read_json(file)[:most]):
         if not isinstance(entry, dict) or entry.keys() != {"imgname", "query", "label"}:
-            raise ValueError(f"{file}, row {number}: expected the keys imgname, query and label.")
+            raise UserError(f"{file}, row {number}: expected the keys imgname, query and label.")
         content = [{"type": "image", "image": entry["imgname"]}, {"type": "text", "text": RULES + entry["query"]}]
         messages = [{"role": "user", "content": content}, {"role": "assistant", "content": str(entry["label"])}]
         lines.append(json.dumps({"messages": messages}) + "\n")
@@ -49,7 +50,7 @@ def main(
                 (folder / f"{half}.jsonl").write_text(rows_of(root / f"test_{half}.json", each))
         sources = [Source(path=str(out / f"{half}.jsonl"), name=half, split="held_out") for half in HALVES]
         terminal.print(render(prepare(Mixture(sources=sources), Path(), out, Options(media_root=root / "png"))))
-    except (ValueError, OSError) as error:
+    except (UserError, OSError) as error:
         log.print(f"Error: {error}")
         raise typer.Exit(1) from None
 

@@ -20,6 +20,7 @@ from rapidfuzz.fuzz import ratio
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import prepare
 from vlm_merger.data.report import render
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_folder, digest, read_json
 from vlm_merger.terminal import log
 from vlm_merger.terminal import out as terminal
@@ -60,24 +61,24 @@ def read_boxes(file: Path) -> Iterator[Box]:
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeError as error:
-        raise ValueError(f"{file} is not UTF-8: {error}") from None
+        raise UserError(f"{file} is not UTF-8: {error}") from None
     for number, line in enumerate(lines, start=1):
         if found := re.fullmatch(r"((?:\s*-?\d+\s*,){8})(.*)", line):
             corners = [int(value) for value in found[1].split(",")[:8]]
             yield Box(min(corners[1::2]), max(corners[1::2]), min(corners[::2]), found[2].strip())
         elif line.strip():
-            raise ValueError(f"{file}, line {number}: expected eight whole numbers and a text, with commas between.")
+            raise UserError(f"{file}, line {number}: expected eight whole numbers and a text, with commas between.")
 
 
 def read_receipts(root: Path) -> Iterator[Receipt]:
     if not (pictures := sorted((root / "img").glob("[!.]*.[jJ][pP][gG]"))):
-        raise ValueError(f"{root} has no img/N.jpg. It needs those, each with box/N.csv and key/N.json.")
+        raise UserError(f"{root} has no img/N.jpg. It needs those, each with box/N.csv and key/N.json.")
     for picture in pictures:
         fields = read_json(key := root / "key" / f"{picture.stem}.json")
         if not isinstance(fields, dict) or not fields.get("company") or fields.keys() - FIELDS.keys():
-            raise ValueError(f"{key} must have a company, and no other keys than {', '.join(FIELDS)}.")
+            raise UserError(f"{key} must have a company, and no other keys than {', '.join(FIELDS)}.")
         if not all(isinstance(value, str) for value in fields.values()):
-            raise ValueError(f"{key}: every field must be text, as it is printed.")
+            raise UserError(f"{key}: every field must be text, as it is printed.")
         yield Receipt(picture, list(read_boxes(root / "box" / f"{picture.stem}.csv")), fields)
 
 
@@ -124,7 +125,7 @@ def split(receipts: list[Receipt], share: float, seed: int, most: int | None) ->
     companies = sorted(by_company(receipts), key=lambda company: digest(seed, company[0].picture.stem))
     held = max(1, round(share * len(companies)))
     if held >= len(companies):
-        raise ValueError(f"Holding out {held} of the {len(companies)} companies leaves none to train on.")
+        raise UserError(f"Holding out {held} of the {len(companies)} companies leaves none to train on.")
     sides = {"train": (companies[held:], 1 - share), "held_out": (companies[:held], share)}
     return {
         side: list(filter(None, chain(*zip_longest(*own))))[: most and max(1, round(most * part))]
@@ -150,7 +151,7 @@ def write_side(side: str, receipts: list[Receipt], folder: Path) -> None:
         with Image.open(receipt.picture) as picture:
             for number, (top, bottom, text) in enumerate(bands(receipt.boxes)):
                 if top >= picture.height:
-                    raise ValueError(f"{receipt.picture} is {picture.height} pixels high, and has a box at {top}.")
+                    raise UserError(f"{receipt.picture} is {picture.height} pixels high, and has a box at {top}.")
                 if any(box.text == ILLEGIBLE and top < box.middle < bottom for box in receipt.boxes):
                     illegible += 1
                     continue
@@ -184,7 +185,7 @@ def main(
             for side in sides
         ]
         terminal.print(render(prepare(Mixture(sources=sources, seed=seed), Path(), out)))
-    except (ValueError, OSError) as error:
+    except (UserError, OSError) as error:
         log.print(f"Error: {error}")
         raise typer.Exit(1) from None
 

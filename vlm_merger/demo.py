@@ -18,6 +18,7 @@ from vlm_merger.costs import Shapes
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.engine.ranks import fast_dtype
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.result import Evaluation
 from vlm_merger.evaluation.scoring import Protocol, evaluate
@@ -75,7 +76,7 @@ def run_demo(folder: Path, tiny: bool) -> Evaluation:
         train(validate(StageConfig, merge(read_yaml(find_config(name)), stage.changes | places), path))
         model = folder / name
         if not (checkpoint := ModelSource(str(model)).checkpoint) or not checkpoint.finished:
-            raise ValueError("The demo was stopped. The same command resumes it.")
+            raise UserError("The demo was stopped. The same command resumes it.")
 
     heading("Exporting")
     if not (folder / "export").exists():

@@ -1,14 +1,19 @@
 """Files and folders that appear whole or not at all, and fingerprints that tell whether they changed."""
 
-import fcntl
 import hashlib
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from vlm_merger.errors import UserError
+from vlm_merger.locks import InUse as InUse
+from vlm_merger.locks import locked as locked
+from vlm_merger.locks import reserved
 
 
 def sync(path: Path) -> None:
@@ -23,7 +28,7 @@ def sync(path: Path) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which replaces `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # each writer has its own
     try:
         yield scratch
         sync(scratch)
@@ -34,45 +39,31 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 def require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{folder} already exists and is not an empty folder. Choose another, or delete it.")
+        raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or delete it.")
 
 
 def require_writable(file: Path) -> None:
     """Finds out before the long work, not after it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     if file.is_dir() or not os.access(file.parent, os.W_OK):
-        raise ValueError(f"Cannot write the file {file}: it is a folder, or its folder is read-only.")
+        raise UserError(f"Cannot write the file {file}: it is a folder, or its folder is read-only.")
 
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder, which becomes `folder` if the block ends well. Nothing is ever overwritten."""
     require_empty(folder)
-    folder = folder.resolve()
-    scratch = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        scratch.replace(folder)
-    finally:
+    with reserved(folder):
+        require_empty(folder)  # another writer may have finished meanwhile
+        folder = folder.resolve()
+        scratch = folder.with_name(f".{folder.name}.partial")
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-class InUse(ValueError):
-    pass
-
-
-@contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Refuses a second writer. Forked workers do not inherit this kind of lock, so it ends with its process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as file:
+        scratch.mkdir()
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise InUse(f"{folder} is in use by another run. Stop that one, or choose another folder.") from None
-        yield
+            yield scratch
+            scratch.replace(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -80,21 +71,25 @@ def write_json(path: Path, value: Any) -> None:
         scratch.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
 
 
-class InvalidJson(ValueError):
+class InvalidJson(UserError):
     pass
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InvalidJson(f"{path} is not valid JSON: {error}") from None
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+def read_versioned(path: Path, newest: int, *keys: str) -> dict[str, Any]:
+    """A record of ours, which has the `keys`."""
     stored = read_json(path)
-    if stored["format_version"] > newest:
-        raise ValueError(f"{path} has format {stored['format_version']}. Upgrade vlm-merger to open it.")
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > newest:
+        raise UserError(f"{path} has format {version}. Upgrade vlm-merger to open it.")
+    if not isinstance(version, int) or not stored.keys() >= set(keys):
+        raise UserError(f"{path} is not the {path.name} that vlm-merger writes.")
     return stored
 
 
@@ -118,6 +113,17 @@ def remember(path: Path, home: Path) -> dict[str, str]:
     }
 
 
+def is_own(saved: dict[str, str], levels: int = 0) -> bool:
+    """Whether a remembered path lay inside its home, or inside the folder that many `levels` above it."""
+    return Path(saved["relative"]).parts.count("..") <= levels
+
+
+def candidates(saved: dict[str, str], home: Path, levels: int = 0) -> list[Path]:
+    """Where a remembered path may be now, the likelier first. What lay inside a folder is sought there first."""
+    places = [Path(saved["absolute"]), Path(os.path.normpath(home.resolve() / saved["relative"]))]
+    found = [place for place in (places[::-1] if is_own(saved, levels) else places) if os.path.exists(place)]
+    return found[:1] if len(found) == 2 and found[0].samefile(found[1]) else found or places[:1]
+
+
 def recall(saved: dict[str, str], home: Path) -> Path:
-    beside = Path(os.path.normpath(home.resolve() / saved["relative"]))
-    return Path(saved["absolute"]) if os.path.exists(saved["absolute"]) or not beside.exists() else beside
+    return candidates(saved, home)[0]

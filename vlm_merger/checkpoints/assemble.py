@@ -15,6 +15,7 @@ from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.hub import model_folder, stored_type
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import require_layers
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.families.qwen3_vl import towers
@@ -26,6 +27,7 @@ from vlm_merger.model.merger import MergerSpec, ProjectorInit
 from vlm_merger.settings import Settings, Words
 
 ANY_WIDTH = 9216  # a multiple of the usual towers' widths
+SWITCHES = dict.fromkeys(("true", "yes", "on"), "true") | dict.fromkeys(("false", "no", "off"), "false")
 
 
 class Assembly(Settings):
@@ -49,8 +51,8 @@ class Assembly(Settings):
     def typed(cls, options: dict[str, Any]) -> dict[str, Any]:
         """The command line gives text, and so does YAML for 1e-3."""
         for key, value in options.items():
-            with suppress(ValueError, TypeError):
-                options[key] = json.loads(value)
+            with suppress(ValueError, TypeError, RecursionError):
+                options[key] = json.loads(SWITCHES.get(str(value).lower(), value))
         return options
 
     def spec(self) -> MergerSpec:
@@ -62,12 +64,12 @@ class Assembly(Settings):
         """Refuses a bad merger before any download."""
         spec = self.spec()
         if spec.sizes and self.size not in spec.sizes:
-            raise ValueError(f"size is the elastic model's default, so it must be among sizes. It is {self.size}.")
+            raise UserError(f"size is the elastic model's default, so it must be among sizes. It is {self.size}.")
         for size in spec.sizes or [self.size]:
             with torch.device("meta"):
                 compressor = build_compressor(spec.kind, ANY_WIDTH, size, **spec.options)
             if spec.sizes and not getattr(compressor, "elastic", False):
-                raise ValueError(f"The merger {self.merger} cannot take sizes: its weights serve one block size.")
+                raise UserError(f"The merger {self.merger} cannot take sizes: its weights serve one block size.")
 
 
 def assemble(assembly: Assembly, out: Path) -> None:
@@ -94,7 +96,7 @@ def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
 def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     source = ModelSource(assembly.vision)
     if not source.checkpoint and stored_type(assembly.vision) in towers.SIGLIP:
-        raise ValueError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
+        raise UserError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
     family, config = source.family, deepcopy(source.config)
     config.merger = asdict(assembly.spec())
     config.set_block_size(assembly.size)

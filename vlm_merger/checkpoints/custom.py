@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlm_merger.errors import UserError
 from vlm_merger.model.compressors import COMPRESSORS
 
 FILE_NAME = "custom_compressor.py"  # inside a model folder
@@ -20,28 +21,28 @@ def is_custom(kind: str) -> bool:
 def register(reference: str) -> str:
     """Loads `FILE.py:CLASS` or `package.module:CLASS`. Returns its kind, which follows its code and not its place."""
     where, _, name = reference.rpartition(":")
-    path = Path(where) if where.endswith(".py") else module_file(where)
+    path = Path(where).expanduser() if where.endswith(".py") else module_file(where)
     if not path.is_file():
-        raise ValueError(f"The compressor's file {path} does not exist.")
+        raise UserError(f"The compressor's file {path} does not exist.")
     code = path.read_bytes()
     try:
         tree = ast.parse(code, str(path))
     except SyntaxError as error:
-        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from None
+        raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
     for node in ast.walk(tree):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom):
             names = ["." * node.level + (node.module or "")]
         for imported in names:
             if imported.partition(".")[0] in ("", "vlm_merger") or (path.parent / f"{imported}.py").exists():
-                raise ValueError(f"{path} imports {imported}. It is copied into the export, so it must stand alone.")
+                raise UserError(f"{path} imports {imported}. It is copied into the export, so it must stand alone.")
 
     module_name = f"custom_{hashlib.sha256(code).hexdigest()[:12]}"
     if module_name not in sys.modules:
         module = sys.modules[module_name] = type(sys)(module_name)
         exec(compile(tree, str(path), "exec"), vars(module))
     if not hasattr(sys.modules[module_name], name):
-        raise ValueError(f"{path} defines no {name}.")
+        raise UserError(f"{path} defines no {name}.")
     kind = f"{module_name}:{name}"
     COMPRESSORS[kind], sources[kind] = getattr(sys.modules[module_name], name), code
     return kind
@@ -53,7 +54,7 @@ def module_file(module: str) -> Path:
     except (ImportError, ValueError):
         spec = None
     if spec is None or spec.origin is None:
-        raise ValueError(f"There is no module {module!r}. Install it, or give the compressor as FILE.py:CLASS.")
+        raise UserError(f"There is no module {module!r}. Install it, or give the compressor as FILE.py:CLASS.")
     return Path(spec.origin)
 
 
@@ -62,7 +63,7 @@ def register_carried(kind: str, folder: Path, trusted: bool) -> None:
     if kind in COMPRESSORS:
         return
     if not trusted:
-        raise ValueError(
+        raise UserError(
             f"{folder} carries its own compressor, {FILE_NAME}. To run that code, pass --trust-remote-code "
             "(for train: trust_remote_code=true)."
         )

@@ -6,6 +6,7 @@ import torch
 
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import Layout, save_model
+from vlm_merger.errors import UserError
 from vlm_merger.files import require_empty
 
 
@@ -25,5 +26,5 @@ def upload(folder: Path, repository: str, private: bool = True) -> str:
         url = hub.create_repo(repository, private=private, exist_ok=True)
         hub.upload_folder(repo_id=url.repo_id, folder_path=folder)
     except Exception as error:  # the hub client raises its HTTP library's errors too
-        raise ValueError(f"{folder} is written, but its upload failed: {error}. Retry with `hf upload`.") from None
+        raise UserError(f"{folder} is written, but its upload failed: {error}. Retry with `hf upload`.") from None
     return str(url)

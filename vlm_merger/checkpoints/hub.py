@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from vlm_merger import moved
+from vlm_merger.errors import UserError
 from vlm_merger.files import read_json
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
@@ -18,15 +19,15 @@ def fetch(source: str | Path, patterns: list[str]) -> Path:
     folder = Path(source).expanduser()
     if not folder.exists():
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
-            raise ValueError(f"{source} does not exist. Give a model's folder, or its hub id.")
+            raise UserError(f"{source} does not exist. Give a model's folder, or its hub id.")
         from huggingface_hub import snapshot_download
 
         try:
             folder = Path(snapshot_download(str(source), allow_patterns=patterns))
         except Exception as error:  # the hub client raises its HTTP library's errors too
-            raise ValueError(f"{source} is not a folder, and the hub does not serve it: {error}") from None
+            raise UserError(f"{source} is not a folder, and the hub does not serve it: {error}") from None
     if not (folder / "config.json").is_file():
-        raise ValueError(f"{source} is not a model: it has no config.json.")
+        raise UserError(f"{source} is not a model: it has no config.json.")
     return folder
 
 
@@ -39,11 +40,11 @@ def stored_type(source: str | Path) -> str:
 def model_folder(source: str | Path, weights: bool = True) -> Path:
     folder = fetch(source, SMALL_FILES + ["*.safetensors"] * weights)
     if weights and not any(folder.glob("*.safetensors")):
-        raise ValueError(f"{source} has no safetensors weights. Pickled weights (.bin, .pt) are never loaded.")
+        raise UserError(f"{source} has no safetensors weights. Pickled weights (.bin, .pt) are never loaded.")
     if weights and (index := folder / "model.safetensors.index.json").exists():
         for name in set(read_json(index)["weight_map"].values()):
             if not name.endswith(".safetensors") or not (folder / name).is_file():
-                raise ValueError(f"{index} names {name}, which is missing or is not a safetensors file.")
+                raise UserError(f"{index} names {name}, which is missing or is not a safetensors file.")
     return folder
 
 
@@ -65,7 +66,7 @@ def weights_fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
                     first = tensor[:1] if len(tensor.get_shape()) > 1 else tensors.get_tensor(name)
                     marks[name] = tensor.get_shape(), first.flatten()[:64].float().tolist()
         except SafetensorError as error:
-            raise ValueError(f"{file} is damaged or cut short: {error}") from None
+            raise UserError(f"{file} is damaged or cut short: {error}") from None
     return hashlib.sha256(repr(sorted(marks.items())).encode()).hexdigest()[:24]
 
 

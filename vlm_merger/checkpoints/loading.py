@@ -16,6 +16,7 @@ from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history
 from vlm_merger.costs import Shapes
+from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES, family_of, stock_type, supported
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Pixels, Preprocessing
@@ -36,7 +37,7 @@ def merger_name(config: MergerConfig) -> str:
 def require_family(source: str | Path) -> Family:
     """From config.json alone, so before any download."""
     if stock_type(kind := stored_type(source)) not in FAMILIES:
-        raise ValueError(
+        raise UserError(
             f"{source} holds a {kind} model. Those that work are {supported()}. "
             "`vlm-merger assemble` also joins a SigLIP tower with a Qwen3 or Llama-style LM."
         )
@@ -58,7 +59,7 @@ class ModelSource:
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
         if holds_language_model(self.name):
-            raise ValueError(f"{self.name} is a language model, which sees no pictures. See `vlm-merger lm --help`.")
+            raise UserError(f"{self.name} is a language model, which sees no pictures. See `vlm-merger lm --help`.")
         return find_checkpoint(self.name)
 
     @property
@@ -70,11 +71,11 @@ class ModelSource:
         trained = self.checkpoint
         try:
             yield
-        except ValueError as error:
+        except UserError as error:
             if not trained:
                 raise
             message = f"{self.name} holds only what trained, and needs the model it began from. {error}"
-            raise ValueError(message) from None
+            raise UserError(message) from None
 
     @cached_property
     def family(self) -> Family:
@@ -91,7 +92,7 @@ class ModelSource:
         folder = self.folder(weights=False)
         config = self.family.read_config(folder)
         if self.checkpoint and (trained := self.checkpoint.stage.merger) != merger_name(config):
-            raise ValueError(f"{self.name} was trained with {trained}, but {self.base} now has {merger_name(config)}.")
+            raise UserError(f"{self.name} was trained with {trained}, but {self.base} now has {merger_name(config)}.")
         if custom.is_custom(config.spec.kind):
             custom.register_carried(config.spec.kind, folder, self.trust_remote_code)
         if self.size is not None:
@@ -124,7 +125,7 @@ class ModelSource:
         """Of the base model."""
         found = weights_fingerprint(self.folder(weights=True))
         if self.checkpoint and found != self.checkpoint.stage.base.fingerprint:
-            raise ValueError(f"{self.base} is no longer the model that {self.name} began from: its weights differ.")
+            raise UserError(f"{self.base} is no longer the model that {self.name} began from: its weights differ.")
         return found
 
     @property

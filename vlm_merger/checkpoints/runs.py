@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vlm_merger.checkpoints.hub import weights_fingerprint
 from vlm_merger.checkpoints.record import FORMAT_VERSION, LanguageRecord, Record, Stage, StageRecord, record_of
+from vlm_merger.errors import UserError
 from vlm_merger.files import InvalidJson, read_json, read_versioned, recall, sync, write_json
 from vlm_merger.terminal import log
 
@@ -34,18 +35,18 @@ class Checkpoint:
         except ValidationError as error:
             fault = error.errors()[0]
             key = ".".join(map(str, fault["loc"]))
-            raise ValueError(f"{self.folder / INFO} is not a checkpoint's record. {key}: {fault['msg']}.") from None
+            raise UserError(f"{self.folder / INFO} is not a checkpoint's record. {key}: {fault['msg']}.") from None
 
     @property
     def stage(self) -> StageRecord:
         if not isinstance(self.record, StageRecord):
-            raise ValueError(f"{self.folder} is a language model, which sees no pictures. See `vlm-merger lm --help`.")
+            raise UserError(f"{self.folder} is a language model, which sees no pictures. See `vlm-merger lm --help`.")
         return self.record
 
     @property
     def language(self) -> LanguageRecord:
         if not isinstance(self.record, LanguageRecord):
-            raise ValueError(f"{self.folder} is not a model of `vlm-merger lm train`.")
+            raise UserError(f"{self.folder} is not a model of `vlm-merger lm train`.")
         return self.record
 
     @classmethod
@@ -84,7 +85,7 @@ class Checkpoint:
                 with safe_open(self.folder / file, "pt") as stored:
                     yield from ((name, stored.get_tensor(name)) for name in stored.keys())  # noqa: SIM118
             except SafetensorError as error:
-                raise ValueError(f"{self.folder / file} is damaged: {error}") from None
+                raise UserError(f"{self.folder / file} is damaged: {error}") from None
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
@@ -147,7 +148,7 @@ def find_checkpoint(source: str | Path) -> Checkpoint | None:
     if not (path / "run.json").is_file():
         return None
     if (newest := next(complete_checkpoints(path), None)) is None:
-        raise ValueError(f"The run {path} has no complete checkpoint yet.")
+        raise UserError(f"The run {path} has no complete checkpoint yet.")
     return newest
 
 

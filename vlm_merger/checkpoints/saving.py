@@ -14,6 +14,7 @@ from vlm_merger.checkpoints.carried import carry
 from vlm_merger.checkpoints.hub import add_card
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import write_history
+from vlm_merger.errors import UserError
 from vlm_merger.families import family_of
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.families.qwen3_vl.authors import their_tokenizer_config
@@ -49,7 +50,7 @@ def save_model(
     with atomic_folder(out) as folder:
         if layout == "authors":
             if shrinks:
-                raise ValueError("The authors' layout holds only models that do not shrink their pictures.")
+                raise UserError("The authors' layout holds only models that do not shrink their pictures.")
             content, weights = family.in_authors_layout(config, weights)
         elif remote_code:
             content = config.to_diff_dict() | write_code(folder, config.spec.kind, family.name)

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
 from vlm_merger.comparison.summary import Comparison
+from vlm_merger.errors import UserError
 from vlm_merger.terminal import out as terminal
 
 
@@ -40,7 +41,7 @@ def budget(
     """Compare the mergers at equal pixels and at equal tokens, with no weights."""
     inputs = shared.given(image=image, video=video, data=data)
     if len(inputs) > 1 or not (inputs or max_tokens):
-        raise ValueError("Give one of --image WxH, --video WxHxFRAMES and --data DIR, or --max-tokens N alone.")
+        raise UserError("Give one of --image WxH, --video WxHxFRAMES and --data DIR, or --max-tokens N alone.")
     from vlm_merger.comparison import budget as budgeting
     from vlm_merger.comparison import budget_views
     from vlm_merger.comparison.workload import Workload, parse_size
@@ -126,14 +127,14 @@ def inspect(
 ) -> None:
     """Draw and measure the weight that TTR gives each patch."""
     if bool(image) == bool(data):
-        raise ValueError("Give either --image FILE or --data DIR.")
+        raise UserError("Give either --image FILE or --data DIR.")
     from vlm_merger.comparison import inspection, inspection_views
     from vlm_merger.comparison.drawing import require_picture_file
 
     if out:
         require_picture_file(out)
         if any(Path(file).resolve() == out.resolve() for file in image or []):
-            raise ValueError(f"--out would overwrite the picture {out}.")
+            raise UserError(f"--out would overwrite the picture {out}.")
     samples = inspection.samples_of(image or [], data, limit)
     inspector = inspection.Inspector(shared.open_model(model, size=size), **shared.given(max_pixels=max_pixels))
     pictures = inspector.inspect(samples)

@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, MediaRoot, OutFolder, SplitName, Trust
+from vlm_merger.errors import UserError
 from vlm_merger.terminal import out as terminal
 
 app = Typer(help="Prepare, look at and make data sets.", no_args_is_help=True, rich_markup_mode=None)
@@ -85,7 +86,7 @@ def show(
 
     store = Store(data, split.value, media_root)  # type: ignore[arg-type]
     if row >= len(store):
-        raise ValueError(f"There is no row {row}: {data} has {len(store):,} {split} rows, counted from 0.")
+        raise UserError(f"There is no row {row}: {data} has {len(store):,} {split} rows, counted from 0.")
 
     from vlm_merger.data.media import Reader
     from vlm_merger.data.sample import BadRow
@@ -97,7 +98,7 @@ def show(
         layout = encoder.layout(found.sample, max_length)
         encoded = encoder.encode(layout, Reader(found.roots))
     except BadRow as fault:
-        raise ValueError(f"{found.name}: {fault}") from None
+        raise UserError(f"{found.name}: {fault}") from None
     facts = {"row": found.name, **summary(encoded, encoder.tokenizer), "shortened": layout.shortened}
     if as_json:
         shared.print_json(facts)

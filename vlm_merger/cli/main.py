@@ -1,4 +1,4 @@
-"""The command line. A user's mistake is a ValueError or an OSError, and ends in one message."""
+"""The command line. A user's mistake ends in one message, and a bug of ours in a traceback."""
 
 import logging
 import os
@@ -8,6 +8,8 @@ import warnings
 from typer import Typer
 
 from vlm_merger.cli import comparing, data, language, models, usage
+from vlm_merger.cli.options import with_home_expanded
+from vlm_merger.errors import is_users
 from vlm_merger.terminal import log
 
 app = Typer(
@@ -24,6 +26,9 @@ for command in (models.demo, models.assemble, models.train, models.export, usage
 app.command("eval")(usage.evaluate)
 for command in (comparing.budget, comparing.study, comparing.compare, comparing.inspect):  # type: ignore[assignment]
     app.command()(command)
+for group in (app, data.app, language.app):
+    for registered in group.registered_commands:
+        registered.callback = with_home_expanded(registered.callback)  # type: ignore[arg-type]
 
 
 def quiet_libraries() -> None:
@@ -45,8 +50,10 @@ def main() -> None:
     try:
         # The deepspeed launcher adds --local_rank; the environment says the same.
         app([argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")], prog_name="vlm-merger")
-    except (ValueError, OSError) as error:
-        if debug:
+    except Exception as error:
+        if not is_users(error):
+            error.add_note("This is a bug in vlm-merger, and not your mistake. Please report it with this traceback.")
+        if debug or not is_users(error):
             raise
         log.print(f"Error: {error}")
         sys.exit(1)

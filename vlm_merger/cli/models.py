@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, Model, OutFolder, Trust
+from vlm_merger.errors import UserError
 from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
 
@@ -99,7 +100,7 @@ def export(
         from vlm_merger.language import source as language
 
         if size or layout != Layout.auto:
-            raise ValueError(f"{source} is a language model, which has no --size and no other --layout.")
+            raise UserError(f"{source} is a language model, which has no --size and no other --layout.")
         language.export(language.LanguageSource(source), out, shared.torch_dtype(dtype))
     else:
         model = shared.open_model(source, trust_remote_code, size)

@@ -1,7 +1,9 @@
 """Options that several commands share. Nothing heavy is imported until a command runs."""
 
 import json
+from collections.abc import Callable
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -54,3 +56,13 @@ def torch_dtype(precision: Precision | None) -> "torch.dtype | None":
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def with_home_expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """A shell leaves the ~ of --out=~/x as it is."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        command(**{key: value.expanduser() if isinstance(value, Path) else value for key, value in options.items()})
+
+    return run

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, Size, SplitName, Trust, VideoSize
+from vlm_merger.errors import UserError
 from vlm_merger.terminal import log
 from vlm_merger.terminal import out as terminal
 
@@ -29,7 +30,7 @@ def ask(
 ) -> None:
     """Answer a question about pictures or a video."""
     if size is not None and max_visual_tokens:
-        raise ValueError("Give either --size or --max-visual-tokens.")
+        raise UserError("Give either --size or --max-visual-tokens.")
     from vlm_merger.evaluation.answering import Answerer, finest_size, question_about
 
     sample = question_about(question, image or [], video or [])
@@ -65,9 +66,9 @@ def evaluate(
 ) -> None:
     """Score a model on a prepared set, or on benchmarks through lmms-eval."""
     if (data is None) == (tasks is None):
-        raise ValueError("Give either --data DIR or --tasks NAMES.")
+        raise UserError("Give either --data DIR or --tasks NAMES.")
     if tasks and (blind or split or media_root):
-        raise ValueError("--blind, --split and --media-root go with --data.")
+        raise UserError("--blind, --split and --media-root go with --data.")
     from vlm_merger.checkpoints.features import FeatureCache, cache_features
     from vlm_merger.evaluation import benchmarks, scoring
     from vlm_merger.evaluation.answering import Answerer

@@ -8,6 +8,7 @@ from statistics import mean
 from typing import Any
 
 from vlm_merger.comparison.results import Result
+from vlm_merger.errors import UserError
 
 SAME_PIXELS = 0.15  # rounding to whole blocks moves a small picture's area by about this much
 
@@ -94,7 +95,7 @@ def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
     for arm in arms:
         if arm.name.replace("×", "x") == name.replace("×", "x"):
             return arm
-    raise ValueError(f"The baseline {name!r} is not among the arms: {', '.join(arm.name for arm in arms)}.")
+    raise UserError(f"The baseline {name!r} is not among the arms: {', '.join(arm.name for arm in arms)}.")
 
 
 def caps(resolution: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from vlm_merger.comparison.equal_tokens import Allowance, allowance
 from vlm_merger.comparison.workload import Cost, Workload
 from vlm_merger.costs import Shapes
+from vlm_merger.errors import UserError
 from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.sizing import Resolution
 
@@ -49,7 +50,7 @@ def budget(
     for shapes, shrink in arms(model, resolution.shrink, kinds, sizes):
         cost, samples = workload.measure(shapes, replace(resolution, shrink=shrink)), workload.samples.total()
         if not cost["visual_tokens"]:
-            raise ValueError("There are no pictures or videos to count.")
+            raise UserError("There are no pictures or videos to count.")
         stock = rows[0] if rows else cost
         limit = max_tokens or (stock["visual_tokens"] if workload.single else None)
         row: BudgetRow = {

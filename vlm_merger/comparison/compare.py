@@ -10,6 +10,7 @@ from vlm_merger.comparison.results import Result, read_result
 from vlm_merger.comparison.sources import result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
 from vlm_merger.comparison.summary import ArmSummary, Comparison
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 
 FORMAT_VERSION = 1
@@ -18,7 +19,7 @@ FORMAT_VERSION = 1
 def read_arms(sources: Sequence[str], out: Path, data: str | None = None, metric: str = "exact_match") -> list[Arm]:
     files = {file.resolve(): (name, file) for source in sources for name, file in result_files(source, data, out)}
     if not files:
-        raise ValueError("There are no finished results to compare.")
+        raise UserError("There are no finished results to compare.")
     results: dict[tuple[str | None, str], Result] = {}
     for name, file in files.values():
         result = read_result(file, metric)
@@ -33,7 +34,7 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     tasks = [task for task in every if all(task in result.tasks for result in results)]
     if not tasks:
         have = "; ".join(f"{arm.name} has {', '.join(arm.results[0].tasks) or 'none'}" for arm in arms)
-        raise ValueError(f"The results share no task: {have}. Evaluate them on the same set.")
+        raise UserError(f"The results share no task: {have}. Evaluate them on the same set.")
     baseline = choose_baseline(arms, baseline_name)
     lengths = sorted(set.intersection(*(set(result.lengths) for result in results)))
     usual = ATTENTION.baseline if lengths else "MLP {0}×{0}".format(arms[0].stock_size)

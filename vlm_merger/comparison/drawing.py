@@ -10,6 +10,7 @@ import matplotlib
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, require_writable
 
 STYLE: Any = {
@@ -41,7 +42,7 @@ def encoded(drawn: Figure, suffix: str) -> bytes:
 
 def require_picture_file(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"{path} must end in {', '.join(FORMATS)}.")
+        raise UserError(f"{path} must end in {', '.join(FORMATS)}.")
     require_writable(path)
 
 

@@ -13,6 +13,7 @@ from vlm_merger.data.encoding import normalise
 from vlm_merger.data.grids import Grid
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Sample
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.evaluation.scoring import evaluation_split
 from vlm_merger.model.merger import Merger
@@ -79,7 +80,7 @@ def samples_of(images: Sequence[str], data: str | None, limit: int) -> list[tupl
     store = evaluation_split(data)
     rows = [store[position] for position in spread(len(store), min(len(store), limit))]
     if not any(row.sample.media for row in rows):
-        raise ValueError(f"These rows of {data} have no pictures or videos.")
+        raise UserError(f"These rows of {data} have no pictures or videos.")
     return [(row.sample, Reader(row.roots)) for row in rows]
 
 
@@ -87,7 +88,7 @@ class Inspector:
     def __init__(self, source: ModelSource, **resolution: Any) -> None:
         self.name, self.preprocessing = merger_name(source.config), source.preprocessing.at(**resolution)
         if source.config.spec.kind not in ("ttr", "ttr_conv"):
-            raise ValueError(
+            raise UserError(
                 f"{source.name} has the merger {self.name}. Only ttr and ttr_conv give a patch one weight α."
             )
         self.encoder, self.family, self.model = self.preprocessing.encoder(), source.family, source.load().eval()

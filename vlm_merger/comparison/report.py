@@ -19,6 +19,7 @@ from vlm_merger.comparison.report_wording import subject_of
 from vlm_merger.comparison.summary import Comparison
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, read_json, write_json
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
@@ -34,7 +35,7 @@ def compare(
     paper: bool = False,
 ) -> Comparison:
     if (out / "results.json").exists() and "arms" not in read_json(out / "results.json"):
-        raise ValueError(f"{out / 'results.json'} is not a comparison, and would be lost. Choose another folder.")
+        raise UserError(f"{out / 'results.json'} is not a comparison, and would be lost. Choose another folder.")
     arms = read_arms(sources, out, data, metric)
     summary = summarise(arms, metric, baseline, paper)
     write_json(out / "results.json", summary)

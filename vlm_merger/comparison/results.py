@@ -9,6 +9,7 @@ from typing import Any
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.data.json_rows import read_json_rows
 from vlm_merger.data.sample import BadRow
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import METRICS
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
 from vlm_merger.files import read_json
@@ -68,13 +69,13 @@ def read_result(path: Path, metric: str) -> Result:
     facts = read_json(path)
     try:
         if facts.get("format_version", 0) > NEWEST_FORMAT:
-            raise ValueError(f"{path} has format {facts['format_version']}. Upgrade vlm-merger to open it.")
+            raise UserError(f"{path} has format {facts['format_version']}. Upgrade vlm-merger to open it.")
         if "rows" in facts:
             return Result(path, facts, data_tasks(facts["rows"], "found" if "attention" in facts else metric))
         scored = facts["tasks"] if "format_version" in facts else lmms_tasks(path, facts)
         found = {name: benchmark_task(name, task) for name, task in scored.items()}
     except (KeyError, TypeError, AttributeError):
-        raise ValueError(f"{path} is neither a result of `vlm-merger eval` nor lmms-eval's results.json.") from None
+        raise UserError(f"{path} is neither a result of `vlm-merger eval` nor lmms-eval's results.json.") from None
     notes = [f"{name} is left out, since its scale is unknown." for name in found if not found[name]]
     return Result(path, facts, {name: task for name, task in found.items() if task}, notes)
 
@@ -110,7 +111,7 @@ def lmms_tasks(path: Path, facts: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def read_samples(file: Path) -> Iterator[dict[str, Any]]:
     for line, row in read_json_rows(file):
         if isinstance(row, BadRow):
-            raise ValueError(f"{file}, line {line}: {row}")
+            raise UserError(f"{file}, line {line}: {row}")
         yield row
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from vlm_merger.errors import UserError
 from vlm_merger.files import read_json, read_versioned, write_json
 from vlm_merger.terminal import log
 
@@ -43,7 +44,7 @@ def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str
     elif files := sorted(path.rglob("*_results.json")):
         yield from ((name, file) for file in files)
     else:
-        raise ValueError(f"{place} is not a study, a run, a model's folder or a result file.")
+        raise UserError(f"{place} is not a study, a run, a model's folder or a result file.")
 
 
 def evaluated(model: Path, data: str | None, out: Path) -> Path:
@@ -55,11 +56,11 @@ def evaluated(model: Path, data: str | None, out: Path) -> Path:
     from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_split
 
     if holds_language_model(model):
-        raise ValueError(f"A language model needs its result: vlm-merger lm eval {model} --out {model / RESULT}")
+        raise UserError(f"A language model needs its result: vlm-merger lm eval {model} --out {model / RESULT}")
     own = read_json(model / "run.json")["config"]["data"] if (model / "run.json").is_file() else None
     store = evaluation_split(data) if data else Store(own, "held_out") if own and Path(own).is_dir() else None
     if store is None or not len(store):
-        raise ValueError(
+        raise UserError(
             f"{model} has no {RESULT} and no held-out rows. Give --data DIR, or a result file of `vlm-merger eval`."
         )
     source = ModelSource(str(model))

@@ -9,6 +9,7 @@ from typing import NotRequired, TypedDict
 from vlm_merger.costs import Shapes
 from vlm_merger.data import limits
 from vlm_merger.data.sample import Kind, Media
+from vlm_merger.errors import UserError
 from vlm_merger.model.sizing import Resolution
 
 Shape = tuple[Kind, int, int, int, float]  # kind, height, width, frames and rate: what a token count depends on
@@ -69,8 +70,8 @@ def parse_size(text: str, kind: Kind, fps: float) -> Media:
         int(piece) if re.fullmatch(r"[0-9]{1,9}", piece) else 0 for piece in re.split(r"\s*[xX×]\s*", text.strip())
     ]
     if len(numbers) != (2 if kind == "image" else 3) or 0 in numbers:
-        raise ValueError(f"--{kind} takes {form}, not {text!r}.")
+        raise UserError(f"--{kind} takes {form}, not {text!r}.")
     width, height, frames = [*numbers, 1][:3]
     if width * height > limits.MAX_PIXELS:
-        raise ValueError(f"{width}×{height} is over the limit of {limits.MAX_PIXELS:,} pixels.")
+        raise UserError(f"{width}×{height} is over the limit of {limits.MAX_PIXELS:,} pixels.")
     return Media(kind, [], height=height, width=width, frames=frames, fps=fps)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from vlm_merger.data import limits
 from vlm_merger.data.sample import BadRow, Place
+from vlm_merger.errors import UserError
 
 COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
 Member = tuple[str, int, int, int | None]  # archive, offset, size, and the zip method if it is a zip
@@ -42,20 +43,20 @@ def archives_in(root: Path) -> list[Path]:
 def members_of(path: Path) -> Iterator[tuple[str, Member]]:
     archive = path.name
     if path.name.endswith(COMPRESSED_TARS) or path.with_suffix(".z01").exists():
-        raise ValueError(unpack_advice(path))
+        raise UserError(unpack_advice(path))
     try:
         if path.suffix.lower() == ".zip":
             with zipfile.ZipFile(path) as zipped:
                 for info in zipped.infolist():
                     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
-                        raise ValueError(unpack_advice(path))
+                        raise UserError(unpack_advice(path))
                     if not info.is_dir():
                         yield member_name(info), (archive, info.header_offset, info.compress_size, info.compress_type)
         else:
             with tarfile.open(path, "r:") as tarred:
                 yield from ((m.name, (archive, m.offset_data, m.size, None)) for m in tarred if m.isreg())
     except (zipfile.BadZipFile, tarfile.TarError) as error:
-        raise ValueError(f"{path.name} is damaged or cut short ({error}). Download it again.") from None
+        raise UserError(f"{path.name} is damaged or cut short ({error}). Download it again.") from None
 
 
 def member_name(info: zipfile.ZipInfo) -> str:
@@ -72,7 +73,7 @@ class Archives:
         for path in archives_in(root):
             try:
                 self.members[path.stem] = {posixpath.normpath(name): member for name, member in members_of(path)}
-            except ValueError as error:
+            except UserError as error:
                 self.advice.append(str(error))
 
     def spellings(self, path: str) -> Iterator[tuple[str, str]]:
@@ -111,17 +112,17 @@ def place_of(path: str, member: Member) -> Place:
 
 def read_member(archive: Path, place: Place) -> bytes:
     if place["size"] > limits.MAX_BYTES:
-        raise ValueError(f"it is over {limits.MAX_BYTES:,} bytes. Unpack {archive.name}")
+        raise UserError(f"it is over {limits.MAX_BYTES:,} bytes. Unpack {archive.name}")
     with archive.open("rb") as file:
         file.seek(place["offset"])
         if place.get("zip") is not None:
             signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
             if signature != b"PK\x03\x04":
-                raise ValueError(f"{archive.name} has changed since it was prepared")
+                raise UserError(f"{archive.name} has changed since it was prepared")
             file.seek(name_length + extra_length, os.SEEK_CUR)
         data = file.read(place["size"])
     if place.get("zip") == zipfile.ZIP_DEFLATED:
         data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, limits.MAX_BYTES + 1)
         if len(data) > limits.MAX_BYTES:
-            raise ValueError(f"it unpacks to over {limits.MAX_BYTES:,} bytes")
+            raise UserError(f"it unpacks to over {limits.MAX_BYTES:,} bytes")
     return data

@@ -11,6 +11,7 @@ from vlm_merger.data.archives import unpack_advice
 from vlm_merger.data.json_rows import read_json_rows
 from vlm_merger.data.tables import is_table, read_table_rows
 from vlm_merger.data.webdataset import natural_order, read_shard_rows
+from vlm_merger.errors import UserError
 from vlm_merger.terminal import log
 
 # A folder often holds the same rows twice, so only the first of these kinds that it has is read.
@@ -36,7 +37,7 @@ def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE) -> list[tupl
     if hub and (source.startswith("hf://") or not looks_local):
         folder = download(hub[1], hub[2])
         return [(file, folder) for file, _ in find_files(f"./{hub[2] or ''}", folder, kinds)]
-    raise ValueError(f"{path} does not exist.")
+    raise UserError(f"{path} does not exist.")
 
 
 def download(repository: str, pattern: str | None) -> Path:
@@ -46,7 +47,7 @@ def download(repository: str, pattern: str | None) -> Path:
         patterns = [pattern, f"{pattern}/*"] if pattern else None
         return Path(snapshot_download(repository, repo_type="dataset", allow_patterns=patterns))
     except Exception as error:  # the hub client raises its HTTP library's errors too
-        raise ValueError(f"{repository} is not a local path, and the hub does not serve it: {error}") from None
+        raise UserError(f"{repository} is not a local path, and the hub does not serve it: {error}") from None
 
 
 def files_in(folder: Path, kinds: Kinds = PREFERENCE) -> list[Path]:
@@ -56,7 +57,7 @@ def files_in(folder: Path, kinds: Kinds = PREFERENCE) -> list[Path]:
     names = sorted((name for name in names if not NOT_ROWS.search(Path(name).name)), key=natural_order)
     chosen = next((found for kind in kinds if (found := [name for name in names if name.lower().endswith(kind)])), [])
     if not chosen:
-        raise ValueError(f"{folder} holds no files that end in {', '.join(sum(kinds, ()))}.")
+        raise UserError(f"{folder} holds no files that end in {', '.join(sum(kinds, ()))}.")
     chosen = [name for name in chosen if not OTHER_SPLITS.search(name)] or chosen
     if others := sorted(set(names) - set(chosen)):
         log.print(f"{folder}: reading {len(chosen)} files and not {len(others)} others, such as {others[0]}.")
@@ -72,7 +73,7 @@ def read_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
     elif head[257:262] == b"ustar":
         yield from ((None, row) for row in read_shard_rows(path))
     elif head.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh")):
-        raise ValueError(unpack_advice(path))
+        raise UserError(unpack_advice(path))
     else:
         for line, row in read_json_rows(path):
             # qwen-vl-finetune's packed files hold lists of rows.

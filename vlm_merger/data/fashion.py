@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vlm_merger.data.scenes import HEIGHT, WIDTH, Scene
+from vlm_merger.errors import UserError
 
 DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 NAMES = ["top", "trousers", "sweater", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]  # by label
@@ -19,7 +20,7 @@ ITEMS, SIDE = 3, 56
 @cache
 def read_idx(path: Path, header: int) -> np.ndarray:
     if not path.is_file():
-        raise ValueError(
+        raise UserError(
             f"{path} does not exist. Run `apt-get install dataset-fashion-mnist`, or set FASHION_MNIST to a folder "
             "with the four files from github.com/zalandoresearch/fashion-mnist."
         )

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from vlm_merger.data import limits
 from vlm_merger.data.sample import BadRow
+from vlm_merger.errors import UserError
 
 PIECE = 2**20
 SPACE = re.compile(r"[\s\ufeff]*")
@@ -23,7 +24,7 @@ def read_json_rows(path: Path) -> Iterator[LineAndRow]:
         head = file.read(PIECE).lstrip()
         file.seek(0)
         if "\0" in head[:64] or not (head.startswith("[") or "{" in head or not head):
-            raise ValueError(f"{path} is not UTF-8 JSON, JSON Lines, parquet, Arrow or an uncompressed tar.")
+            raise UserError(f"{path} is not UTF-8 JSON, JSON Lines, parquet, Arrow or an uncompressed tar.")
         packed_lines = re.match(r"\[.*\][ \t]*\n\s*\[", head)
         if head.startswith("[") and not packed_lines:
             yield from stream_values(path, file, in_array=True)
@@ -70,8 +71,8 @@ def stream_values(path: Path, file: TextIO, in_array: bool) -> Iterator[LineAndR
             if position < len(text) or not read_more():
                 return text[position : position + 1]
 
-    def fault(cause: object) -> ValueError:
-        return ValueError(f"{path}, row {row} (line {line}): {cause}")
+    def fault(cause: object) -> UserError:
+        return UserError(f"{path}, row {row} (line {line}): {cause}")
 
     if in_array:
         next_character(SPACE)

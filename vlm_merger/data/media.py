@@ -18,6 +18,7 @@ from vlm_merger.data import limits
 from vlm_merger.data.decord_video import DecordVideo
 from vlm_merger.data.media_files import Roots, describe
 from vlm_merger.data.sample import BadRow, Media, Place
+from vlm_merger.errors import UserError
 from vlm_merger.model.pictures import upright_size, viewable
 from vlm_merger.model.sizing import Resolution, spread
 from vlm_merger.model.video import MAX_FRAMES, Video, frame_rate, open_video
@@ -80,7 +81,7 @@ def video_header(file: str | IO[bytes]) -> tuple[int, int, int, float]:
             raise Image.DecompressionBombError
         frame = next(islice(container.decode(stream), 1), None)
         if frame is None:
-            raise ValueError("it has no frames")
+            raise UserError("it has no frames")
         size = (frame.width, frame.height) if round(frame.rotation / 90) % 2 else (frame.height, frame.width)
         frames, fps = stream.frames, frame_rate(stream)
         # Only MP4's count can be trusted, and only while an edit list has not trimmed the clip.

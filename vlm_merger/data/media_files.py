@@ -13,6 +13,7 @@ from vlm_merger.data import limits
 from vlm_merger.data.archives import read_member
 from vlm_merger.data.sample import Place
 from vlm_merger.data.tables import read_cell
+from vlm_merger.errors import UserError
 
 
 def describe(place: Place) -> str:
@@ -52,7 +53,7 @@ class Roots:
         else:
             data = b""
         if not data:
-            raise ValueError("it is empty")
+            raise UserError("it is empty")
         return io.BytesIO(data)
 
     def fetch(self, place: Place) -> None:
@@ -61,9 +62,9 @@ class Roots:
             with urlopen(place["url"], timeout=30) as response:
                 data = response.read(limits.MAX_BYTES + 1)
                 if len(data) > limits.MAX_BYTES:
-                    raise ValueError(f"it is over {limits.MAX_BYTES:,} bytes")
+                    raise UserError(f"it is over {limits.MAX_BYTES:,} bytes")
                 if response.length:
-                    raise ValueError("the download was cut short")
+                    raise UserError("the download was cut short")
             target.parent.mkdir(parents=True, exist_ok=True)
             scratch = target.with_suffix(f".{os.getpid()}")  # two workers may meet the same URL
             scratch.write_bytes(data)

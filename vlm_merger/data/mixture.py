@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
+from vlm_merger.errors import UserError
 from vlm_merger.settings import Settings, read_yaml, validate
 
 
@@ -30,7 +31,7 @@ class Source(Settings):
     @model_validator(mode="after")
     def one_amount(self) -> Self:
         if self.count is not None and self.share is not None:
-            raise ValueError("give count or share, not both")
+            raise UserError("give count or share, not both")
         return self
 
     @property
@@ -43,11 +44,11 @@ class Source(Settings):
         held_out = held_out if self.held_out is None else self.held_out
         aside = 0 if self.split == "held_out" else math.ceil(round(held_out * usable, 6) if held_out < 1 else held_out)
         if aside and aside >= usable:
-            raise ValueError(f"{self.label} has {usable:,} usable rows, too few to hold out {aside:,}.")
+            raise UserError(f"{self.label} has {usable:,} usable rows, too few to hold out {aside:,}.")
         held, rest = order[:aside], order[aside:]
         wanted = math.ceil(round((self.share or 1) * len(rest), 6)) if self.count is None else self.count
         if wanted > len(rest) and self.exact:
-            raise ValueError(f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}.")
+            raise UserError(f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}.")
         ranked = {"random": rest, "first": np.sort(rest), "end": np.sort(rest)[::-1]}[self.pick]
         chosen = np.sort(ranked[:wanted])
         return (held, chosen) if self.split == "held_out" else (chosen, np.sort(held))
@@ -75,5 +76,5 @@ def from_llava_next(path: Path, entry: Any) -> Any:
     if match := re.fullmatch(r"(first|end|random):([\d.]+)(%?)", strategy):
         return source | {"pick": match[1], "exact": False, "share" if match[3] else "count": match[2] + match[3]}
     if strategy != "all":
-        raise ValueError(f"{path}: sampling_strategy {strategy!r} is not all, or first, end or random with :N or :N%.")
+        raise UserError(f"{path}: sampling_strategy {strategy!r} is not all, or first, end or random with :N or :N%.")
     return source

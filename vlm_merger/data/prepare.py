@@ -18,6 +18,7 @@ from vlm_merger.data.mixture import Mixture, Source, read_mixture
 from vlm_merger.data.report import Counts, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
 from vlm_merger.data.store import FORMAT_VERSION, read_part
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, digest, locked, read_json, remember, stamp, write_json
 from vlm_merger.processes import available_cores, die_with_parent
 from vlm_merger.settings import CONFIGS, find_config
@@ -48,7 +49,7 @@ class Scanned:
     fresh_rows: int = 0
 
 
-class TooLittleLeft(ValueError):
+class TooLittleLeft(UserError):
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
         self.report = report
@@ -65,7 +66,7 @@ def mixture_of(inputs: Sequence[str], root: Path | None = None) -> tuple[Mixture
     if not files:
         return Mixture(sources=[Source(path=name) for name in dict.fromkeys(inputs)], shuffle=False), root or Path()
     if len(inputs) > 1:
-        raise ValueError(f"{files[0]} is a mixture, so it must be the only input. List the others in it.")
+        raise UserError(f"{files[0]} is a mixture, so it must be the only input. List the others in it.")
     path = find_config(files[0], "data")
     return read_mixture(path), root or (Path() if files[0] in shipped else path.parent)
 
@@ -75,7 +76,7 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
     options = options or Options()
     located = [locate(source, start, options) for source in mixture.sources]
     if not (out / "parts").is_dir() and any((out / name).exists() for name in ("manifest.json", "report.json")):
-        raise ValueError(f"{out} holds a manifest.json or report.json that is not ours. Choose another folder.")
+        raise UserError(f"{out} holds a manifest.json or report.json that is not ours. Choose another folder.")
     with locked(out):
         scanned = scan_all(mixture, located, out, options)
         rejected = [entry for entries in scanned.rejected for entry in entries]
@@ -121,7 +122,7 @@ def locate(source: Source, start: Path, options: Options) -> list[tuple[Path, Pa
     root = start / Path(source.media_root).expanduser() if source.media_root else options.media_root
     files = find_files(source.path, start)
     if root and not root.exists():
-        raise ValueError(f"The media root {root} of {source.label} does not exist.")
+        raise UserError(f"The media root {root} of {source.label} does not exist.")
     return [(file, Path(os.path.abspath(root or folder))) for file, folder in files]
 
 
@@ -135,7 +136,7 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
     def finished(number: int, file: Path, file_number: int, part: Path) -> None:
         found = reporting.rejections_in(part, str(file), mixture.sources[number].label)
         if found and options.strict:
-            raise ValueError(" ".join([reporting.describe_rejection(found[0]), *scanner.advice]))
+            raise UserError(" ".join([reporting.describe_rejection(found[0]), *scanner.advice]))
         scanned.rejected[number] += found
         scanned.parts.append(part)
         scanned.file_of_part.append(file_number)
@@ -180,7 +181,7 @@ def draw_all(
         else:
             try:
                 train, held_out = source.draw(kept, mixture.held_out, np.random.RandomState([mixture.seed, number]))
-            except ValueError as error:
+            except UserError as error:
                 faults.append(str(error))
         drawn["train"].append(usable[train])
         drawn["held_out"].append(usable[held_out])

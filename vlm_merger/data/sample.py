@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from vlm_merger.errors import UserError
+
 Kind = Literal["image", "video"]
 Role = Literal["system", "user", "assistant"]
 TOO_LONG = "too long"  # a reason
@@ -25,7 +27,7 @@ class Place(TypedDict, total=False):
     data: bytes  # at hand already; never stored
 
 
-class BadRow(ValueError):
+class BadRow(UserError):
     """A row that cannot be used. The reason is a fixed phrase, by which the report groups rows."""
 
     def __init__(self, reason: str, detail: object = "") -> None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from vlm_merger import moved
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import Sample
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, read_versioned, recall
 
 FORMAT_VERSION = 1
@@ -56,7 +57,7 @@ class Store:
     def __init__(self, folder: str | Path, split: Split = "train", media_root: str | Path | None = None) -> None:
         self.folder, self.split = Path(folder), split
         if not (self.folder / "manifest.json").is_file():
-            raise ValueError(f"{folder} is not a prepared data set. Make one with `vlm-merger data prepare`.")
+            raise UserError(f"{folder} is not a prepared data set. Make one with `vlm-merger data prepare`.")
         manifest = read_versioned(self.folder / "manifest.json", FORMAT_VERSION)
         self.files, self.parts = manifest["files"], manifest["parts"]
         self.unanswered: int = manifest.get("unanswered", 0)  # rows, in either split
@@ -91,7 +92,7 @@ class Store:
 
     def require_answers(self) -> None:
         if self.unanswered:
-            raise ValueError(
+            raise UserError(
                 f"{self.unanswered:,} rows of {self.folder} have no answer yet. Have a model write them: "
                 f"vlm-merger data answer {self.folder} --model MODEL --out DIR"
             )
@@ -105,7 +106,7 @@ class Store:
             places = [(row.roots.file_of(m.places[0]), m.places[0]) for row in rows for m in row.sample.media]
             found = [(Path(file), place) for file, place in places if file and os.path.exists(file)]
             if not found and (gone := next((file for file, _ in places if file), None)):
-                raise ValueError(
+                raise UserError(
                     f"{gone} is gone. If the media of {self.folder} have moved, give the new media root "
                     "(media_root=DIR, or --media-root DIR), or prepare the data again."
                 )
@@ -114,7 +115,7 @@ class Store:
                     place.keys() & {"cell", "offset"}
                     and file.stat().st_size != self.files[owners[positions[0]]]["sizes"][file.name]
                 ):
-                    raise ValueError(f"{file} has changed since {self.folder} was prepared. Prepare it again.")
+                    raise UserError(f"{file} has changed since {self.folder} was prepared. Prepare it again.")
 
 
 if not TYPE_CHECKING:

@@ -15,6 +15,7 @@ from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import prepare
 from vlm_merger.data.report import Report
 from vlm_merger.data.scenes import FPS, Rounds, Scene
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_folder, read_json, write_json
 from vlm_merger.terminal import log
 
@@ -68,7 +69,7 @@ def synthesise(
     only for a description, as the first stage's data does.
     """
     if kind not in KINDS:
-        raise ValueError(f"Unknown kind {kind!r}. Choose from {', '.join(KINDS)}.")
+        raise UserError(f"Unknown kind {kind!r}. Choose from {', '.join(KINDS)}.")
     with atomic_folder(out) as folder:
         (folder / "media").mkdir()
         for split, count in [("train", rows), ("held_out", held_out or max(1, rows // 10))]:
@@ -93,7 +94,7 @@ def synthesise_mixture(
             write_json(folder.with_suffix(".json"), wanted)
             synthesise(kind, count, folder, held_out[kind], seed, captions)
         elif read_json(folder.with_suffix(".json")) != wanted:
-            raise ValueError(f"{folder} has other counts or another seed. Restore them, or choose another out.")
+            raise UserError(f"{folder} has other counts or another seed. Restore them, or choose another out.")
         sources += sources_of(folder, kind)
     report = prepare(Mixture(sources=sources), Path(), out)
     log.print(f"{report['train']:,} rows: " + ", ".join(f"{count:,} {kind}" for kind, count in rows.items()))

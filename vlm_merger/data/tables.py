@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlm_merger.data.conversations import Located
+from vlm_merger.errors import UserError
 
 BATCH = 32  # rows held at a time
 
@@ -53,7 +54,7 @@ def read_table_rows(path: Path) -> Iterator[Any]:
             for offset, row in enumerate(rows):
                 yield with_places(row, path.name, [group, offset])
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{path} cannot be read: {error}. Was its download cut short?") from None
+        raise UserError(f"{path} cannot be read: {error}. Was its download cut short?") from None
 
 
 def with_places(value: Any, table: str, cell: list[Any]) -> Any:
@@ -77,4 +78,4 @@ def read_column(path: Path, modified: int, group: int, offset: int, column: str)
         cells = (cell for batch in batches for cell in batch.column(column))
         for cell in islice(cells, offset, None):
             return cell.as_py()
-    raise ValueError(f"{path} has changed since it was prepared")
+    raise UserError(f"{path} has changed since it was prepared")

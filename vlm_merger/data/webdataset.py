@@ -11,6 +11,7 @@ from typing import Any
 from vlm_merger.data import limits
 from vlm_merger.data.conversations import Located
 from vlm_merger.data.sample import BadRow
+from vlm_merger.errors import UserError
 
 PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?)$", re.I)
 VIDEO = re.compile(r"\.(mp4|mkv|webm|avi|mov)$", re.I)
@@ -35,7 +36,7 @@ def read_shard_rows(path: Path) -> Iterator[Any]:
                 except BadRow as fault:
                     yield fault
     except tarfile.TarError as error:
-        raise ValueError(f"{path} cannot be read: {error}. Was its download cut short?") from None
+        raise UserError(f"{path} cannot be read: {error}. Was its download cut short?") from None
 
 
 def rows_of(shard: tarfile.TarFile, name: str, members: list[tarfile.TarInfo]) -> list[Any]:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from vlm_merger.settings import Settings, Words
+from vlm_merger.errors import UserError
+from vlm_merger.settings import Location, Settings, Words
 
 
 class Schedule(Settings):
@@ -29,7 +30,7 @@ class Schedule(Settings):
     @model_validator(mode="after")
     def descending(self) -> Self:
         if self.min_lr > self.lr:
-            raise ValueError(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})")
+            raise UserError(f"min_lr ({self.min_lr:g}) is above lr ({self.lr:g})")
         return self
 
     def step_count(self, steps_per_epoch: int) -> int:
@@ -39,9 +40,9 @@ class Schedule(Settings):
 class RunConfig(Schedule):
     """The keys that this adds may change between starts."""
 
-    out: str
+    out: Location
     zero: int = Field(1, ge=1, le=3)
-    deepspeed: str | None = None
+    deepspeed: Location | None = None
     pack_tokens: PositiveInt = 16_384
     workers: NonNegativeInt | None = None
     save_every: PositiveInt = 1000

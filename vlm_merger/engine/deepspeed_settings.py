@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_merger.engine.config import RunConfig
+from vlm_merger.errors import UserError
 from vlm_merger.files import read_json
 from vlm_merger.settings import CONFIGS, merge
 
@@ -22,9 +23,9 @@ def deepspeed_settings(config: RunConfig) -> dict[str, Any]:
     path = Path(config.deepspeed or CONFIGS / "deepspeed" / f"zero{config.zero}.json")
     settings = read_json(path)
     if (stage := settings.get("zero_optimization", {}).get("stage")) != config.zero:
-        raise ValueError(f"{path} is for ZeRO stage {stage}, and zero is {config.zero}.")
+        raise UserError(f"{path} is for ZeRO stage {stage}, and zero is {config.zero}.")
     # The first two would replace the recipe's; the third picks an optimizer that applies non-finite gradients.
     for key in ("optimizer", "scheduler", "data_types"):
         if key in settings:
-            raise ValueError(f"{path} sets {key}, which the stage's config decides. Remove it.")
+            raise UserError(f"{path} sets {key}, which the stage's config decides. Remove it.")
     return merge(settings, OURS)

@@ -11,6 +11,7 @@ from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.engine.config import RunConfig
 from vlm_merger.engine.devices import GIB
 from vlm_merger.engine.run_folder import loss_curve
+from vlm_merger.errors import UserError
 
 CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
 
@@ -52,7 +53,7 @@ class BaseJob(ABC):
         """`needed` counts the checkpoints that are there already."""
         needed -= sum(size for found in complete_checkpoints(self.out) for size in found.record.files.values())
         if needed > (free := shutil.disk_usage(self.out).free):
-            raise ValueError(
+            raise UserError(
                 f"The checkpoints need {needed / GIB:.2f} GiB more in {self.out}, and {free / GIB:.2f} GiB is free. "
                 "Free some space, lower keep, or choose another out."
             )
@@ -60,4 +61,4 @@ class BaseJob(ABC):
 
 def require_extra(extra: str) -> None:
     if not find_spec(extra):
-        raise ValueError(f"{extra} is not installed. In the checkout, run: pip install '.[{extra}]'")
+        raise UserError(f"{extra} is not installed. In the checkout, run: pip install '.[{extra}]'")

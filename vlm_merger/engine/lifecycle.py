@@ -16,6 +16,7 @@ from vlm_merger.engine.config import RunConfig
 from vlm_merger.engine.deepspeed_settings import deepspeed_settings
 from vlm_merger.engine.job import BaseJob
 from vlm_merger.engine.ranks import Ranks, fast_dtype
+from vlm_merger.errors import UserError
 from vlm_merger.files import digest, locked
 from vlm_merger.processes import STOP_SIGNALS, handling
 from vlm_merger.terminal import log
@@ -65,14 +66,14 @@ def conduct(
             run(job, ranks, resumed, stop)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                raise ValueError(f"Rank {ranks.rank} ran out of memory. {memory_advice}") from error
+                raise UserError(f"Rank {ranks.rank} ran out of memory. {memory_advice}") from error
             raise
 
 
 def agreed_checkpoint(out: Path, ranks: Ranks) -> Checkpoint | None:
     newest = next(complete_checkpoints(out), None)
     if len(set(ranks.gather(((out / "run.json").exists(), newest and newest.step)))) > 1:
-        raise ValueError(f"The ranks see different things in {out}. It must be on a file system that all nodes share.")
+        raise UserError(f"The ranks see different things in {out}. It must be on a file system that all nodes share.")
     return newest
 
 

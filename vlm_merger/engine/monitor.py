@@ -8,6 +8,7 @@ from typing import Any
 
 from vlm_merger.engine.job import BaseJob
 from vlm_merger.engine.run_folder import append_metrics, read_metrics
+from vlm_merger.errors import UserError
 from vlm_merger.terminal import log
 
 SECONDS_BETWEEN_LINES = 5
@@ -55,7 +56,7 @@ class Monitor:
         try:
             append_metrics(self.job.out, metrics)
         except OSError as error:
-            raise ValueError(f"Could not write to {self.job.out}: {error}. The checkpoints are intact.") from None
+            raise UserError(f"Could not write to {self.job.out}: {error}. The checkpoints are intact.") from None
         step = metrics["step"]
         for fault in [*metrics.get("skipped", []), *metrics.get("too_long", [])]:
             log.print(f"step {step}: left out {fault}")

@@ -14,6 +14,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from vlm_merger.errors import UserError, is_users
 from vlm_merger.processes import STOP_SIGNALS, available_cores, die_with_parent
 
 
@@ -78,10 +79,12 @@ class Ranks:
         message = None
         try:
             yield
-        except (ValueError, OSError) as error:
+        except Exception as error:
+            if not is_users(error):
+                raise
             message = str(error)
         if failure := next(filter(None, self.gather(message)), None):
-            raise ValueError(failure)
+            raise UserError(failure)
 
     @property
     def capacity(self) -> int:

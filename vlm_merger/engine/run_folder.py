@@ -8,6 +8,7 @@ from typing import Any
 
 from vlm_merger.checkpoints.runs import checkpoint_folders, clear_unfinished
 from vlm_merger.engine.config import RunConfig
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, read_versioned, write_json
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ def differences(before: Any, now: Any, key: str = "") -> list[str]:
 def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
     """Until its first checkpoint a run has nothing to lose, and may start over."""
     if (changed := differences(before, now)) and checkpoint_folders(out):
-        raise ValueError(f"{out} cannot be resumed: {'; '.join(changed)}. Restore that, or choose another out.")
+        raise UserError(f"{out} cannot be resumed: {'; '.join(changed)}. Restore that, or choose another out.")
 
 
 def identity_of(out: Path) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def claim(out: Path, identity: dict[str, Any], config: RunConfig) -> None:
         require_same(out, before := identity_of(out), identity)
         identity = {key: identity[key] for key in [*before, *identity] if key in identity}  # its order names a W&B run
     elif checkpoint_folders(out) or any((out / name).exists() for name in ("config.json", "metrics.jsonl")):
-        raise ValueError(f"{out} holds a model or another tool's run. Choose another out.")
+        raise UserError(f"{out} holds a model or another tool's run. Choose another out.")
     write_json(
         out / "run.json", {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()}
     )

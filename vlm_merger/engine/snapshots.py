@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from vlm_merger.checkpoints.record import Record, record_of
 from vlm_merger.checkpoints.runs import Checkpoint, commit, scratch_of
 from vlm_merger.engine.ranks import Ranks
+from vlm_merger.errors import UserError
 from vlm_merger.files import sync
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -93,14 +94,14 @@ def save(
             failures.append(write_share(scratch, "optimizer", whole_moments(parameters), ranks))
         with ranks.together():
             if any(failures):
-                raise ValueError(next(filter(None, failures)))
+                raise UserError(next(filter(None, failures)))
         with ranks.together():
             if ranks.first:
                 sync(folder.parent / "metrics.jsonl")
                 commit(folder, record.model_copy(update={"updates": updates, "tensors": list(parameters)}))
-    except ValueError as error:
+    except UserError as error:
         shutil.rmtree(scratch, ignore_errors=True)
-        raise ValueError(
+        raise UserError(
             f"Could not save {folder}: {error}. If the disk is full, free some space and run the same command again. "
             "The earlier checkpoints are intact."
         ) from None
@@ -110,7 +111,7 @@ def save(
 def load_weights(parameters: Parameters, checkpoint: Checkpoint) -> None:
     """Before the engine takes the model."""
     if set(checkpoint.record.tensors) != parameters.keys():
-        raise ValueError(f"{checkpoint.folder} holds other tensors than this run trains.")
+        raise UserError(f"{checkpoint.folder} holds other tensors than this run trains.")
     for name, tensor in checkpoint.tensors("weights"):
         parameters[name].copy_(tensor)
 

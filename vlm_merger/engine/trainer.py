@@ -23,6 +23,7 @@ from vlm_merger.engine.monitor import Monitor
 from vlm_merger.engine.optimizer import lr_factor
 from vlm_merger.engine.ranks import Ranks, start_worker
 from vlm_merger.engine.share import Packed, Share
+from vlm_merger.errors import UserError
 
 
 def arguments(job: BaseJob, ranks: Ranks) -> TrainingArguments:
@@ -220,7 +221,7 @@ class StepTrainer(Trainer, ABC):
     def give_up(self, fault: str) -> None:
         if self.state.global_step > self.saved_step:
             self.save(self.state.global_step)
-        raise ValueError(fault + (f" Step {self.saved_step} is saved." if self.saved_step else ""))
+        raise UserError(fault + (f" Step {self.saved_step} is saved." if self.saved_step else ""))
 
     def restore(self) -> None:
         self.state.global_step = self.first_step

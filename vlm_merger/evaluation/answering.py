@@ -16,6 +16,7 @@ from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Kind, Media, Sample, Turn
 from vlm_merger.engine.ranks import fast_dtype
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.terminal import log
@@ -41,7 +42,7 @@ def finest_size(sample: Sample, preprocessing: Preprocessing, limit: int, video_
     for size in preprocessing.sizes:
         if (tokens := preprocessing.sized(size, video_size).encoder().layout(sample).visual) <= limit:
             return size
-    raise ValueError(
+    raise UserError(
         f"Even at {size}×{size} this takes {tokens:,} visual tokens, which is over {limit:,}. "
         "Lower --max-pixels or --max-frames."
     )

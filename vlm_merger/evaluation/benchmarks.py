@@ -12,6 +12,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.lmms_plugin import NAME
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
@@ -23,14 +24,14 @@ from vlm_merger.settings import nearest
 def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
     """`names` has commas between tasks. Returns them with the manager that knows them."""
     if not find_spec("lmms_eval"):
-        raise ValueError("Benchmarks need lmms-eval. In the checkout, run: pip install '.[eval]'")
+        raise UserError("Benchmarks need lmms-eval. In the checkout, run: pip install '.[eval]'")
     from lmms_eval.tasks import TaskManager
 
     tasks = [task for name in names.split(",") for task in (PAPER_TASKS if name.strip() == "paper" else [name.strip()])]
     manager = TaskManager("ERROR", include_path=include_path and str(include_path), model_name=NAME)
     for task in tasks:
         if task not in manager.all_tasks:
-            raise ValueError(f"lmms-eval has no task {task!r}. Did you mean {nearest(task, manager.all_tasks)!r}?")
+            raise UserError(f"lmms-eval has no task {task!r}. Did you mean {nearest(task, manager.all_tasks)!r}?")
     return tasks, manager
 
 
@@ -55,11 +56,11 @@ def run_tasks(
             cli_args=Namespace(output_path=str(out.with_name(f"{out.stem}-files")), process_with_media=False),
         )
     except (Exception, SystemExit) as error:
-        raise ValueError(f"lmms-eval failed: {type(error).__name__}: {error}") from error
+        raise UserError(f"lmms-eval failed: {type(error).__name__}: {error}") from error
 
     scores = {task: score(task, metrics, found["samples"].get(task, [])) for task, metrics in found["results"].items()}
     if empty := [task for task in found["samples"] if not scores[task]["metrics"] and not scores[task]["rows"]]:
-        raise ValueError(f"lmms-eval gave neither scores nor answers for {', '.join(empty)}.")
+        raise UserError(f"lmms-eval gave neither scores nor answers for {', '.join(empty)}.")
     result = describe_model(answerer) | {
         "settings": {
             "tasks": tasks,

@@ -14,6 +14,7 @@ from vlm_merger.data.media_files import Roots
 from vlm_merger.data.prepare import describe_splits
 from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.data.store import Store, read_part, row_name, write_table
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
 from vlm_merger.files import digest, locked, read_json, remember, write_json
 from vlm_merger.terminal import log, progress_bar
@@ -46,7 +47,7 @@ class Labeller:
 
             kept = {s.split: s.index[[tuple(row) not in failed for row in s.index.tolist()]] for s in splits}
             if not len(kept["train"]):
-                raise ValueError(f"No training row of {store.folder} could be answered.")
+                raise UserError(f"No training row of {store.folder} could be answered.")
             if (store.folder / "downloads").is_dir():
                 shutil.copytree(store.folder / "downloads", out / "downloads", dirs_exist_ok=True)
             files = [
@@ -96,8 +97,8 @@ def open_splits(data: str, out: Path, media_root: str | None) -> list[Store]:
     """Refuses what would fail later, before a model is loaded."""
     splits = [Store(data, "train", media_root), Store(data, "held_out", media_root)]
     if not splits[0].unanswered:
-        raise ValueError(f"{data} lacks no answer. To keep rows without one, prepare it with --unanswered.")
+        raise UserError(f"{data} lacks no answer. To keep rows without one, prepare it with --unanswered.")
     if (out / "manifest.json").exists() and "answered_by" not in read_json(out / "manifest.json"):
-        raise ValueError(f"{out} holds another data set. Choose another folder.")
+        raise UserError(f"{out} holds another data set. Choose another folder.")
     splits[0].require_media()
     return splits

@@ -17,6 +17,7 @@ from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
 from vlm_merger.model.pictures import viewable
 from vlm_merger.terminal import progress_bar
@@ -60,7 +61,7 @@ class Adapter(lmms):
         """`resolution` takes an elastic model's size and video_size, and the fields of `Resolution`."""
         super().__init__()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise ValueError("The adapter runs in one process. To use several GPUs, give each its own tasks.")
+            raise UserError("The adapter runs in one process. To use several GPUs, give each its own tasks.")
         if not isinstance(pretrained, Answerer):
             source = ModelSource(str(pretrained), trust_remote_code)
             pretrained = Answerer(source, getattr(torch, dtype) if dtype else None, device, **resolution)
@@ -72,7 +73,7 @@ class Adapter(lmms):
             bar = progress.add_task("Answering", total=len(requests))
             for settings, alike in groupby(requests, lambda request: request.args[2]):
                 if settings.get("do_sample") and settings.get("temperature") != 0:
-                    raise ValueError("This task samples its answers, and the adapter is greedy. Pass do_sample=False.")
+                    raise UserError("This task samples its answers, and the adapter is greedy. Pass do_sample=False.")
                 # lmms-eval adds the blank line as a stop by itself; it would cut off a chat model's reasoning.
                 stops = settings.get("until") or []
                 stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop and stop != "\n\n"]
@@ -90,10 +91,10 @@ class Adapter(lmms):
             try:
                 yield None, self.answerer.encode(sample_of(to_messages(self.task_dict[task][split][doc_id])))
             except BadRow as fault:
-                raise ValueError(f"{task}, row {doc_id}: {fault}") from None
+                raise UserError(f"{task}, row {doc_id}: {fault}") from None
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        raise ValueError("The adapter writes answers; it does not run tasks that rank them by likelihood.")
+        raise UserError("The adapter writes answers; it does not run tasks that rank them by likelihood.")
 
     def generate_until_multi_round(self, requests: list[Any]) -> list[str]:
-        raise ValueError("The adapter does not run multi-round tasks.")
+        raise UserError("The adapter does not run multi-round tasks.")

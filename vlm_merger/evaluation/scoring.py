@@ -16,6 +16,7 @@ from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Row, Split, Store
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
 from vlm_merger.evaluation.bootstrap import interval, resampled_means
 from vlm_merger.evaluation.metrics import METRICS
@@ -65,7 +66,7 @@ def describe_model(answerer: Answerer) -> ModelFacts:
 def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation:
     """Every supervised answer is a question, asked after the true earlier turns. `accuracy` is the exact match."""
     if not len(store):
-        raise ValueError(f"{store.folder} has no {store.split} rows.")
+        raise UserError(f"{store.folder} has no {store.split} rows.")
     store.require_answers()
     store.require_media()
     positions = spread(len(store), min(len(store), protocol.limit or len(store)))

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.paper import PAPER_TASKS, Benchmark
 
 KNOWN_TASKS = PAPER_TASKS | {
@@ -24,7 +25,7 @@ def score(
     scaled = None
     if benchmark := KNOWN_TASKS.get(task):
         if benchmark.key not in numbers:
-            raise ValueError(f"lmms-eval gave no {benchmark.key} for {task}.")
+            raise UserError(f"lmms-eval gave no {benchmark.key} for {task}.")
         scaled = numbers[benchmark.key] * 100 / benchmark.top
         if task == "ocrbench":  # lmms-eval divides by 1,000, however many rows it ran
             scaled *= 1000 / (count or len(samples) or 1000)

@@ -4,6 +4,8 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from vlm_merger.errors import UserError
+
 if TYPE_CHECKING:
     from vlm_merger.families.family import Family
 
@@ -37,4 +39,4 @@ def family_of(model_type: str) -> "Family":
     except ModuleNotFoundError as error:
         if not str(error.name).startswith("transformers."):
             raise
-        raise ValueError(f"{FAMILIES[name]} needs a newer transformers: pip install --upgrade transformers") from None
+        raise UserError(f"{FAMILIES[name]} needs a newer transformers: pip install --upgrade transformers") from None

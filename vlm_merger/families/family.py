@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 
 from vlm_merger.costs import Shapes
 from vlm_merger.data.grids import Grid
+from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES
 from vlm_merger.families.preprocessing import Pixels, Preprocessing
 from vlm_merger.families.segments import Segments
@@ -31,7 +32,7 @@ OUR_KEYS = ("format_version", "merger", "vision_rope", "qk_norm", "model_type", 
 def require_layers(layers: int, deepstack: int, depth: int) -> None:
     if not deepstack <= layers <= depth:
         least = f"{deepstack}, one for each DeepStack merger," if deepstack else "1"
-        raise ValueError(f"llm_layers must be from {least} to {depth}.")
+        raise UserError(f"llm_layers must be from {least} to {depth}.")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Family(ABC):
         try:
             return self.model_class.from_pretrained(folder, config=config, dtype=dtype, use_safetensors=True, **options)
         except SafetensorError as error:
-            raise ValueError(f"The weights in {folder} are damaged: {error}") from None
+            raise UserError(f"The weights in {folder} are damaged: {error}") from None
 
     @abstractmethod
     def pixels(self, folder: Path, config: MergerConfig) -> Pixels: ...
@@ -96,7 +97,7 @@ class Family(ABC):
         return weights
 
     def in_authors_layout(self, config: MergerConfig, weights: Weights) -> tuple[dict[str, Any], Weights]:
-        raise ValueError(f"The authors' layout holds only Qwen3-VL, and this is {self.title}.")
+        raise UserError(f"The authors' layout holds only Qwen3-VL, and this is {self.title}.")
 
     @abstractmethod
     def write_random(self, out: Path, texts: Sequence[str] = ()) -> None:

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.sample import Kind
+from vlm_merger.errors import UserError
 from vlm_merger.families.encoder import Encoder
 from vlm_merger.files import read_json, write_json
 from vlm_merger.model.compressors import require_size
@@ -47,7 +48,7 @@ def processor_parts(folder: Path) -> list[dict[str, Any]]:
 def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -> PreTrainedTokenizerFast:
     """With the control tokens added, where it lacks them, and with the processor's chat template, if there is one."""
     if not (folder / "tokenizer.json").exists():
-        raise ValueError(f"{folder} has no tokenizer.json.")
+        raise UserError(f"{folder} has no tokenizer.json.")
     # The file as it stands. AutoTokenizer would rebuild it from its class's rules, which SmolLM2's does not follow.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.init_kwargs.pop("auto_map", None)  # it would be saved again, without the code that it names
@@ -55,7 +56,7 @@ def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -
     pieces = [control_tokens[0], "user\nOne, two", turn_end]
     apart = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
     if apart != tokenizer.encode("".join(pieces), add_special_tokens=False):
-        raise ValueError(f"The tokenizer of {folder} puts a space before text. Only byte-level ones are supported.")
+        raise UserError(f"The tokenizer of {folder} puts a space before text. Only byte-level ones are supported.")
     tokenizer.eos_token = turn_end
     tokenizer.pad_token = tokenizer.pad_token or turn_end
     tokenizer.padding_side = "left"  # batched generation needs it

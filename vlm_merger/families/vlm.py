@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from vlm_merger.errors import UserError
 from vlm_merger.model.exact_loading import ExactLoading
 from vlm_merger.model.merger import MergerSpec
 
@@ -26,7 +27,7 @@ class MergerConfig(PreTrainedConfig):
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
+            raise UserError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
         if isinstance(self.vision_config, dict) and isinstance(self.vision_config.get(self.guarded), str):
             self.vision_config: Any = self.vision_config | {self.guarded: self.unguarded()}
         self.merger = self.merger or {"kind": "mlp"}

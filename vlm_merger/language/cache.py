@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from vlm_merger.errors import UserError
 from vlm_merger.language.memory import Memory
 
 
@@ -24,7 +25,7 @@ class MemoryLayer(DynamicLayer):
         cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), number + 1))
         layer = cache.layers[number]
         if not isinstance(layer, cls) and (type(layer) is not DynamicLayer or layer.get_seq_length()):
-            raise ValueError("This model keeps block summaries, so it needs the default cache, empty at first.")
+            raise UserError("This model keeps block summaries, so it needs the default cache, empty at first.")
         if not layer.get_seq_length():
             layer = cache.layers[number] = cls(batch, groups)
         return layer
@@ -55,4 +56,4 @@ class MemoryLayer(DynamicLayer):
         self.memories, self.length = [Memory()], 0
 
     def crop(self, tokens: int) -> None:
-        raise ValueError("A summarised block cannot be taken back, so this cache cannot be cropped.")
+        raise UserError("A summarised block cannot be taken back, so this cache cannot be cropped.")

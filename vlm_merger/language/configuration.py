@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import Qwen3Config
 
+from vlm_merger.errors import UserError
 from vlm_merger.language.spec import AttentionSpec
 
 FORMAT_VERSION = 1
@@ -17,7 +18,7 @@ class SparseLMConfig(Qwen3Config):
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.format_version > FORMAT_VERSION:
-            raise ValueError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
+            raise UserError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
         super().__post_init__(**kwargs)
 
     def attention_spec(self) -> AttentionSpec:

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
+from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, atomic_folder, digest, locked, read_json, read_versioned, stamp, write_json
 from vlm_merger.language.recipe import LMConfig
 from vlm_merger.language.texts import new_tokenizer, open_tokenizer, read_texts, text_files, vocabulary_fingerprint
@@ -35,7 +36,7 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
         parts = [(file, folder / f"{digest(file and file.resolve(), file and stamp(file))}.json") for file in files]
         missing = [(file, note) for file, note in parts if not is_whole(note)]
         if most_bytes is not None and sum(file.stat().st_size for file, _ in missing if file) > most_bytes:
-            raise ValueError("The other ranks cannot wait while so much text is tokenised. Run `lm prepare` first.")
+            raise UserError("The other ranks cannot wait while so much text is tokenised. Run `lm prepare` first.")
         if not (folder / "tokenizer").exists():
             texts = chain.from_iterable(read_texts(file, config.column) for file in files)
             with atomic_folder(folder / "tokenizer") as scratch:
@@ -108,6 +109,6 @@ class Corpus:
             path, offset = self.folder / self.parts[part]["file"], (at - self.starts[part]) * TOKEN.itemsize
             found = np.fromfile(path, TOKEN, wanted, offset=offset)
             if len(found) != min(wanted, self.starts[part + 1] - at):
-                raise ValueError(f"{path} has changed during the run. The same command mends it, and resumes.")
+                raise UserError(f"{path} has changed during the run. The same command mends it, and resumes.")
             tokens += found.tolist()
         return tokens

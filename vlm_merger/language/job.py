@@ -9,6 +9,7 @@ import torch
 from vlm_merger.checkpoints.record import LanguageRecord
 from vlm_merger.data.plan import Plan
 from vlm_merger.engine.job import BaseJob, require_extra
+from vlm_merger.errors import UserError
 from vlm_merger.language.corpus import Corpus, corpus_folder
 from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.needles import Needles
@@ -26,7 +27,7 @@ class LMJob(BaseJob):
         self.config, self.out, self.corpus = config, Path(config.out), Corpus(corpus_folder(config))
         rows, tokenizer = (len(self.corpus) - 1) // config.length, self.corpus.tokenizer
         if rows <= config.held_out:
-            raise ValueError(
+            raise UserError(
                 f"{', '.join(config.data)} has {len(self.corpus):,} tokens: too few for one row of {config.length:,} "
                 f"to train on and {config.held_out} to hold out."
             )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen3ForCausalLM, Qwen3Model, Qwen3PreTrainedModel
 
+from vlm_merger.errors import UserError
 from vlm_merger.language.cache import MemoryLayer
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.layer import SparseAttention
@@ -48,7 +49,7 @@ class SparseLMModel(Qwen3Model):
 
     def forward(self, input_ids: Tensor | None = None, attention_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
         if attention_mask is not None and getattr(attention_mask, "ndim", None) != 2:
-            raise ValueError("This model takes only a padding mask [batch, tokens], and only the default cache.")
+            raise UserError("This model takes only a padding mask [batch, tokens], and only the default cache.")
         padding = None if attention_mask is None or attention_mask.all() else attention_mask
         # Given a dict, Qwen3 builds no L×L mask.
         return super().forward(input_ids, {"full_attention": padding}, *args, **kwargs)

@@ -9,6 +9,7 @@ from uuid import UUID
 
 from transformers import PreTrainedTokenizerFast
 
+from vlm_merger.errors import UserError
 from vlm_merger.language.prose import ADJECTIVES, NOUNS
 
 
@@ -24,7 +25,7 @@ FILLER = " The tide comes in. The tide goes out."
 NEEDLE, QUESTION, ANSWER = " The code of {} is", "\nRecall: The code of {} is", " {}."
 
 
-class TooShort(ValueError):
+class TooShort(UserError):
     pass
 
 

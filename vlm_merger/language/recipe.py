@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
 from vlm_merger.engine.config import RunConfig, Schedule
+from vlm_merger.errors import UserError
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.spec import AttentionSpec as Paper
 from vlm_merger.model.ridge import initial_rho
@@ -66,7 +67,7 @@ class LMRecipe(Schedule):
         self.architecture(VOCABULARY_MULTIPLE).attention_spec()
         initial_rho(self.attention.ridge_floor, self.attention.ridge_init)
         if (self.ramp.start or 0) > self.length:
-            raise ValueError(f"ramp.start ({self.ramp.start}) is above length ({self.length})")
+            raise UserError(f"ramp.start ({self.ramp.start}) is above length ({self.length})")
         return self
 
     def architecture(self, vocabulary: int, eos: int | None = None) -> SparseLMConfig:
@@ -103,7 +104,7 @@ class LMConfig(LMRecipe, RunConfig):
     @model_validator(mode="after")
     def validatable(self) -> Self:
         if self.validate_every and not self.held_out:
-            raise ValueError("validate_every needs held_out rows")
+            raise UserError("validate_every needs held_out rows")
         return self
 
 

@@ -13,6 +13,7 @@ import torch
 from rich.table import Table
 from transformers import PreTrainedTokenizerFast
 
+from vlm_merger.errors import UserError
 from vlm_merger.files import digest
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.modeling import SparseLMForCausalLM
@@ -43,7 +44,7 @@ def haystack_text(needles: Needles, source: str | None) -> list[int]:
         return needles.encode(" ".join(essays(HAYSTACK_ESSAYS, "haystack")))
     texts = chain.from_iterable(read_texts(file, "text") for file in text_files([source]))
     if not (text := "\n".join(leading(texts, HAYSTACK_CHARACTERS))).strip():
-        raise ValueError(f"{source} holds no text.")
+        raise UserError(f"{source} holds no text.")
     return needles.tokenizer.encode(text, split_special_tokens=True)
 
 
@@ -78,7 +79,7 @@ def evaluate(source: LanguageSource, protocol: Protocol, dtype: torch.dtype | No
     lengths = protocol.lengths or [times * spec.train_length for times in (1, 2, 4)]
     protocol = replace(protocol, lengths=tuple(sorted(set(lengths))))
     if protocol.lengths[-1] > LONGEST:
-        raise ValueError(f"A length may be at most {LONGEST:,}.")
+        raise UserError(f"A length may be at most {LONGEST:,}.")
     text = haystack_text(needles, protocol.essays)
     for task in TASKS:  # a length that is too short fails before the long work
         list(problems(needles, text, task, protocol.lengths[0], protocol))

@@ -14,6 +14,7 @@ from vlm_merger.checkpoints.carried import carry
 from vlm_merger.checkpoints.hub import add_card, model_folder
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, read_history, write_history
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import UNSAFE_KEYS
 from vlm_merger.files import atomic_folder, read_json, require_empty
 from vlm_merger.language.configuration import SparseLMConfig
@@ -46,7 +47,7 @@ class LanguageSource:
         checkpoint = self.checkpoint
         content = checkpoint.language.language_model if checkpoint else read_json(self.folder / "config.json")
         if content.get("model_type") != SparseLMConfig.model_type:
-            raise ValueError(f"{self.name} is not a model of `vlm-merger lm train`.")
+            raise UserError(f"{self.name} is not a model of `vlm-merger lm train`.")
         return SparseLMConfig(**{key: value for key, value in content.items() if key not in UNSAFE_KEYS})
 
     @cached_property
@@ -56,7 +57,7 @@ class LanguageSource:
         folder = self.checkpoint.folder.resolve().with_name("tokenizer")
         found = open_tokenizer(folder) if folder.is_dir() else None
         if found is None or vocabulary_fingerprint(found) != self.checkpoint.language.vocabulary:
-            raise ValueError(f"{self.name} needs its own run's tokenizer in {folder}.")
+            raise UserError(f"{self.name} needs its own run's tokenizer in {folder}.")
         return found
 
     @property
@@ -74,7 +75,7 @@ class LanguageSource:
                 options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
                 model = SparseLMForCausalLM.from_pretrained(self.folder, config=config, **options)
         except SafetensorError as error:
-            raise ValueError(f"The weights in {self.name} are damaged: {error}") from None
+            raise UserError(f"The weights in {self.name} are damaged: {error}") from None
         model.generation_config = GenerationConfig(eos_token_id=config.eos_token_id, pad_token_id=config.eos_token_id)
         return model
 

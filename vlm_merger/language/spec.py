@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from vlm_merger.errors import UserError
+
 KINDS = ("full", "window", "mean", "concat", "attention", "ttr", "ttr_conv")
 
 
@@ -27,11 +29,11 @@ class AttentionSpec:
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
-            raise ValueError(f"Unknown attention {self.kind!r}. Choose from {', '.join(KINDS)}.")
+            raise UserError(f"Unknown attention {self.kind!r}. Choose from {', '.join(KINDS)}.")
         if self.kv_heads < 1 or self.heads % self.kv_heads or self.head_width % 2:
-            raise ValueError("kv_heads must divide heads, and head_width must be even.")
+            raise UserError("kv_heads must divide heads, and head_width must be even.")
         if self.block < 2 or self.window < 1 or self.top_k < 0:
-            raise ValueError("Expected block ≥ 2, window ≥ 1 and top_k ≥ 0.")
+            raise UserError("Expected block ≥ 2, window ≥ 1 and top_k ≥ 0.")
 
     @property
     def retrieves(self) -> bool:

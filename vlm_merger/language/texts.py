@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from vlm_merger.data.containers import PREFERENCE, find_files, read_rows
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import row_name
+from vlm_merger.errors import UserError
 from vlm_merger.files import digest
 from vlm_merger.language import needles
 from vlm_merger.language.prose import essays
@@ -39,7 +40,7 @@ def read_texts(file: Path | None, column: str) -> Iterator[tuple[str, bool]]:
             try:
                 text = text_of(row, column)
             except BadRow as fault:
-                raise ValueError(f"{row_name(file, number, line)}: {fault}") from None
+                raise UserError(f"{row_name(file, number, line)}: {fault}") from None
             if text.strip():
                 yield text, True
 
@@ -50,7 +51,7 @@ def read_plain(file: Path) -> Iterator[tuple[str, bool]]:
         while text:
             if (at := first_fault(text)) is not None:
                 line = lines + text.count("\n", 0, at) + 1
-                raise ValueError(f"{file}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+                raise UserError(f"{file}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
             following = opened.read(PIECE) + opened.readline(PIECE)
             yield text, not following
             lines, text = lines + text.count("\n"), following
@@ -103,9 +104,9 @@ def open_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
         given = PreTrainedTokenizerFast.from_pretrained(name)
         end = given.eos_token or AutoTokenizer.from_pretrained(name, trust_remote_code=False).eos_token
     except (OSError, ValueError) as error:
-        raise ValueError(f"{source} is not a folder or a hub id with a tokenizer.json that can be read.") from error
+        raise UserError(f"{source} is not a folder or a hub id with a tokenizer.json that can be read.") from error
     if end is None:
-        raise ValueError(f"The tokenizer of {source} names no eos_token, which must stand between the documents.")
+        raise UserError(f"The tokenizer of {source} names no eos_token, which must stand between the documents.")
     return plain_tokenizer(given.backend_tokenizer, end)
 
 

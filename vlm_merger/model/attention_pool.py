@@ -4,6 +4,8 @@ import math
 
 from torch import Tensor, nn
 
+from vlm_merger.errors import UserError
+
 
 class AttentionPool(nn.Module):
     elastic = True
@@ -12,7 +14,7 @@ class AttentionPool(nn.Module):
         super().__init__()
         self.size, self.heads = size, math.gcd(dim, 16) if heads is None else heads
         if not isinstance(self.heads, int) or self.heads < 1 or dim % self.heads:
-            raise ValueError(f"heads must divide the ViT's width of {dim}, and {heads} does not.")
+            raise UserError(f"heads must divide the ViT's width of {dim}, and {heads} does not.")
         self.query, self.value, self.out = (nn.Linear(dim, dim) for _ in range(3))
         self.key = nn.Linear(dim, dim, bias=False)  # the softmax would cancel a bias
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from vlm_merger.errors import UserError
+
 from .attention_pool import AttentionPool
 from .concat import Concatenate
 from .conv_pool import ConvPool
@@ -29,16 +31,16 @@ SIZES = range(2, 9)
 def build_compressor(kind: str, dim: int, size: int, **options: Any) -> nn.Module:
     """A module (x [N,d], grid_thw) → [N/size², d]. `mlp` only concatenates, so its output is size²·d wide."""
     if kind not in COMPRESSORS:
-        raise ValueError(f"Unknown merger {kind!r}. Choose from {', '.join(COMPRESSORS)}, or give FILE.py:CLASS.")
+        raise UserError(f"Unknown merger {kind!r}. Choose from {', '.join(COMPRESSORS)}, or give FILE.py:CLASS.")
     if size not in SIZES:
-        raise ValueError(f"The block size must be from {SIZES[0]} to {SIZES[-1]}, not {size}.")
+        raise UserError(f"The block size must be from {SIZES[0]} to {SIZES[-1]}, not {size}.")
     try:
         signature(COMPRESSORS[kind]).bind(dim, size, **options)
     except TypeError as error:
-        raise ValueError(f"Merger {kind!r} {error}.") from error
+        raise UserError(f"Merger {kind!r} {error}.") from error
     return COMPRESSORS[kind](dim, size, **options)
 
 
 def require_size(size: int, sizes: Sequence[int]) -> None:
     if size not in sizes:
-        raise ValueError(f"This model takes blocks of size {' or '.join(map(str, sizes))}, not {size}.")
+        raise UserError(f"This model takes blocks of size {' or '.join(map(str, sizes))}, not {size}.")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vlm_merger.errors import UserError
+
 
 def require_exact_weights(source: object, info: dict[str, Any]) -> None:
     """transformers only warns when it leaves a weight random or unused. `info` is its loading info."""
@@ -12,7 +14,7 @@ def require_exact_weights(source: object, info: dict[str, Any]) -> None:
     ]:
         if names := sorted(map(str, info[key])):
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-            raise ValueError(f"{source} {fault} weights: {', '.join(names[:4])}{more}. They do not fit its config.")
+            raise UserError(f"{source} {fault} weights: {', '.join(names[:4])}{more}. They do not fit its config.")
 
 
 class ExactLoading:

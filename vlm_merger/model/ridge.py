@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm_merger.errors import UserError
+
 MIN_NORM = 1e-6  # keeps an all-zero token harmless
 
 
@@ -19,7 +21,7 @@ def solve_dtype(x: Tensor) -> torch.dtype:
 def initial_rho(floor: float, ridge: float) -> float:
     """The ρ at which floor + softplus ρ is `ridge`."""
     if not 0 < floor < ridge:
-        raise ValueError(f"Expected 0 < ridge_floor < ridge_init, got {floor} and {ridge}.")
+        raise UserError(f"Expected 0 < ridge_floor < ridge_init, got {floor} and {ridge}.")
     return math.log(math.expm1(ridge - floor))
 
 

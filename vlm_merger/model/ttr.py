@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlm_merger.errors import UserError
+
 from .neighbours import depthwise_conv, neighbour_table, own_table
 from .ridge import full_precision, initial_rho, ridge_compress, solve_dtype
 from .ttr_fused import FusedTTR
@@ -36,11 +38,11 @@ class TTR(nn.Module):
         super().__init__()
         for name, choice in {"targets": targets, "keys": keys, "ridge": ridge}.items():
             if choice not in CHOICES[name]:
-                raise ValueError(f"{name} must be one of {', '.join(CHOICES[name])}, not {choice!r}.")
+                raise UserError(f"{name} must be one of {', '.join(CHOICES[name])}, not {choice!r}.")
         if not ridge_init > 0:
-            raise ValueError(f"ridge_init must be above 0, not {ridge_init}.")
+            raise UserError(f"ridge_init must be above 0, not {ridge_init}.")
         if conv and targets == "constant":
-            raise ValueError("Constant targets leave the convolution nothing to do. Use the merger ttr.")
+            raise UserError("Constant targets leave the convolution nothing to do. Use the merger ttr.")
         self.size, self.ridge_floor, self.ridge_init, self.unit_keys = size, ridge_floor, ridge_init, keys == "unit"
         self.value_weight = None if targets == "constant" else nn.Parameter(torch.empty(dim))
         self.ridge_rho = None if ridge == "fixed" else nn.Parameter(torch.empty(dim if ridge == "diagonal" else 1))
@@ -103,5 +105,5 @@ def triton_ttr() -> type[torch.autograd.Function]:
     try:
         from .ttr_triton import TritonTTR
     except ImportError as error:
-        raise ValueError("ttr_kernel=triton needs Triton, which CUDA builds of torch bring.") from error
+        raise UserError("ttr_kernel=triton needs Triton, which CUDA builds of torch bring.") from error
     return TritonTTR

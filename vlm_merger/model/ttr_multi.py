@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from vlm_merger.errors import UserError
+
 from .neighbours import sum_taps
 from .ridge import full_precision, patch_weights
 from .ttr import TTR
@@ -30,7 +32,7 @@ class MultiTTR(TTR):
         self, dim: int, size: int, summaries: int = 4, ridge_floor: float = 0.01, ridge_init: float = 0.1
     ) -> None:
         if not isinstance(summaries, int) or summaries < 1:
-            raise ValueError(f"summaries must be a whole number from 1, not {summaries!r}.")
+            raise UserError(f"summaries must be a whole number from 1, not {summaries!r}.")
         super().__init__(dim, size, conv=True, ridge_floor=ridge_floor, ridge_init=ridge_init)
         self.value_weight, self.out_dim = nn.Parameter(torch.empty(summaries, dim)), summaries * dim
         self.reset_parameters()

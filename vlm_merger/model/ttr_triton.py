@@ -8,6 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from vlm_merger.errors import UserError
+
 from .ridge import MIN_NORM
 
 TILE = tl.constexpr(16)
@@ -146,7 +148,7 @@ class TritonTTR(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, U: Tensor, ridge: Tensor, table: Tensor) -> Tensor:
         (B, T, d), (N, K) = x.shape, table.shape
         if TILE.value < T:
-            raise ValueError(f"The Triton kernels take blocks of up to 4×4 patches, not {T}. Use ttr_kernel=fused.")
+            raise UserError(f"The Triton kernels take blocks of up to 4×4 patches, not {T}. Use ttr_kernel=fused.")
         taps, inverse, saved, h = U.new_empty(N, K), U.new_empty(N, T), U.new_empty(N, 3), x.new_empty(B, d)
         taps_kernel[(triton.cdiv(N, ROWS.value),)](x, U, taps, N, d, K)
         forward_kernel[(B,)](x, taps, table, ridge, h, inverse, saved, N, d, T, K)

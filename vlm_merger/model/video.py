@@ -9,6 +9,8 @@ from typing import IO, Any
 import av
 import numpy as np
 
+from vlm_merger.errors import UserError
+
 MAX_FRAMES = 2_000_000
 # Playlists (hls, concat) are left out: they would open other files and hosts.
 CONTAINERS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,ivf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe"
@@ -19,7 +21,7 @@ def open_video(file: str | IO[bytes]) -> Any:
     container = av.open(file, mode="r", container_options=options, metadata_errors="ignore")
     if not container.streams.video:
         container.close()
-        raise ValueError("it has no video stream")
+        raise UserError("it has no video stream")
     return container
 
 
@@ -48,7 +50,7 @@ class Video:
             self.fps, unit = frame_rate(stream), stream.time_base
         stamps = [pts if self.seekable else dts for pts, dts, _, discard in listed if not discard]
         if not 0 < len(stamps) <= MAX_FRAMES:
-            raise ValueError(f"it has over {MAX_FRAMES:,} frames" if stamps else "it has no frames")
+            raise UserError(f"it has over {MAX_FRAMES:,} frames" if stamps else "it has no frames")
         if None in stamps:
             self.times = [index / self.fps for index in range(len(stamps))]
         else:
@@ -71,7 +73,7 @@ class Video:
                 while position < index:
                     position, frame = next(decoded, (len(self.times), None))
                 if position != index or frame is None:
-                    raise ValueError(f"frame {index} of {len(self.times)} does not decode")
+                    raise UserError(f"frame {index} of {len(self.times)} does not decode")
                 yield upright(frame)
 
     def _seeking(self, container: Any, indices: list[int]) -> Iterator[tuple[int, Any]]:

@@ -12,7 +12,8 @@ from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS
 from vlm_merger.data.synth import KINDS
-from vlm_merger.settings import Settings, Words, find_config, merge, override, read_yaml, validate
+from vlm_merger.errors import UserError
+from vlm_merger.settings import Location, Settings, Words, find_config, merge, override, read_yaml, validate
 from vlm_merger.training.config import StageConfig
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._+×-]{0,63}"  # arms and stages become folders
@@ -26,18 +27,18 @@ class Search(Settings):
 
 
 class Evaluation(Settings):
-    data: str | None = None
+    data: Location | None = None
     tasks: str | None = None
-    include_path: str | None = None
-    media_root: str | None = None
+    include_path: Location | None = None
+    media_root: Location | None = None
     limit: PositiveInt | None = None
     batch_size: PositiveInt = 16
-    max_new_tokens: PositiveInt = 128
+    max_new_tokens: PositiveInt | None = None
 
     @model_validator(mode="after")
     def one_source(self) -> Self:
         if self.data and self.tasks:
-            raise ValueError("give data or tasks, not both")
+            raise UserError("give data or tasks, not both")
         return self
 
 
@@ -58,7 +59,7 @@ class Synthetic(Settings):
     @classmethod
     def known(cls, rows: dict[str, int]) -> dict[str, int]:
         if unknown := rows.keys() - KINDS.keys():
-            raise ValueError(f"unknown kind {unknown.pop()!r}. Choose from {', '.join(KINDS)}")
+            raise UserError(f"unknown kind {unknown.pop()!r}. Choose from {', '.join(KINDS)}")
         return rows
 
 
@@ -75,7 +76,7 @@ class Study(Settings):
     @model_validator(mode="after")
     def baseline_is_an_arm(self) -> Self:
         if self.baseline and self.baseline not in self.arms:
-            raise ValueError(f"the baseline {self.baseline!r} is not among the arms")
+            raise UserError(f"the baseline {self.baseline!r} is not among the arms")
         return self
 
 
@@ -102,16 +103,16 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
     arm = validate(ArmSettings, merge(study.base, study.arms[name]), where)
     for folder in (name, *arm.stages):
         if not re.fullmatch(NAME, folder) or folder in ("model", "export"):
-            raise ValueError(f"{where}: {folder!r} cannot name a folder here. Use letters, digits and . _ + -")
+            raise UserError(f"{where}: {folder!r} cannot name a folder here. Use letters, digits and . _ + -")
     if "seed" in arm.model.model_fields_set:
-        raise ValueError(f"{where}: the study sets model.seed. Use seeds.")
+        raise UserError(f"{where}: the study sets model.seed. Use seeds.")
     for tower in ("vision", "llm"):
         if (source := getattr(arm.model, tower)) in RANDOM_MODELS:
             setattr(arm.model, tower, str(out / source))
     try:
         arm.model.check()
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
     defaults = {"data": str(out / "data" / "all")} if study.synthetic else {}
     cache = FeatureCache(folder=str(out / "features"), max_gb=study.cache_gb) if study.cache_gb else None
@@ -121,7 +122,7 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
             config = stage_config(stage, defaults | changes, f"{where}, {stage}")
             stages[stage] = config.model_copy(update={"feature_cache": cache if config.can_cache else None})
     if not stages:
-        raise ValueError(f"{where} has no stage.")
+        raise UserError(f"{where} has no stage.")
     if not arm.eval.tasks:
         arm.eval.data = arm.eval.data or list(stages.values())[-1].data
     return Arm(name, arm.model, stages, arm.eval, arm.search, list(dict.fromkeys(arm.seeds)))
@@ -130,6 +131,6 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
 def stage_config(stage: str, changes: dict[str, Any], where: str) -> StageConfig:
     """The changes are to the config that `config` names, or else to the one with the stage's name."""
     if own := changes.keys() & OWN_KEYS:
-        raise ValueError(f"{where}: the study sets {own.pop()} itself.")
+        raise UserError(f"{where}: the study sets {own.pop()} itself.")
     start = read_yaml(find_config(changes.pop("config", stage)))
     return validate(StageConfig, merge(start, changes) | {"model": "", "out": ""}, where)

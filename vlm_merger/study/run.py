@@ -20,6 +20,7 @@ from vlm_merger.comparison.sources import STUDY_VERSION, result_name, seed_folde
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.engine.run_folder import differences
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.prefill import TIMED_PROMPTS
@@ -79,7 +80,7 @@ class SeedRun:
         before = read_versioned(note, STUDY_VERSION)["identity"] if note.exists() else self.identity
         if changed := differences(before, self.identity):
             if any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export")):
-                raise ValueError(
+                raise UserError(
                     f"{self.arm.name} was run with other settings: {'; '.join(changed)}. "
                     f"Restore them, give the arm another name, or delete {home}."
                 )

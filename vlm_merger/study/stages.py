@@ -12,6 +12,7 @@ import torch
 from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.comparison.summary import Trial
 from vlm_merger.engine.run_folder import read_metrics
+from vlm_merger.errors import UserError
 from vlm_merger.processes import STOP_SIGNALS, die_with_parent, handling
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.train import train
@@ -45,7 +46,7 @@ def launch(config: StageConfig, ranks: int) -> None:
     with handling(STOP_SIGNALS, lambda number, _: process.send_signal(number)):
         status = process.wait()
     if status and abs(status) % 128 not in STOP_SIGNALS:
-        raise ValueError(f"{config.out} failed; its message stands above.")
+        raise UserError(f"{config.out} failed; its message stands above.")
 
 
 def at_rate(config: StageConfig, lr: float) -> StageConfig:
@@ -63,6 +64,6 @@ def final_loss(run: Path) -> float | None:
 
 def choose_rate(losses: dict[float, float | None]) -> list[Trial]:
     if not (finite := {lr: loss for lr, loss in losses.items() if loss is not None}):
-        raise ValueError("Every rate of the search diverged. Search lower ones.")
+        raise UserError("Every rate of the search diverged. Search lower ones.")
     best = min(finite, key=finite.__getitem__)
     return [{"lr": lr, "loss": loss, "chosen": lr == best} for lr, loss in losses.items()]

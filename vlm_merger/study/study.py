@@ -11,6 +11,7 @@ from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
 from vlm_merger.comparison.summary import Comparison
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
+from vlm_merger.errors import UserError
 from vlm_merger.evaluation.benchmarks import find_tasks
 from vlm_merger.files import InUse, locked, read_versioned, write_json
 from vlm_merger.study.config import Arm, Study
@@ -25,7 +26,7 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
     places = range(max(len(arm.seeds) for arm in arms))
     runs = [SeedRun(out, arm, arm.seeds[place]) for place in places for arm in arms if place < len(arm.seeds)]
     if not (out / STUDY).exists() and out.exists() and any(path.name[0] != "." for path in out.iterdir()):
-        raise ValueError(f"{out} already exists and is not a study. Choose another, or delete it.")
+        raise UserError(f"{out} already exists and is not a study. Choose another, or delete it.")
     with locked(out, wait=True):
         set_up(study, arms, out)
         for run in runs[: len(arms)]:
@@ -35,7 +36,7 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
     failures = work(runs, ranks or torch.cuda.device_count() or 1, study.keep == "all")
     with locked(out, wait=True):
         if failures:
-            raise ValueError(" ".join([*failures, f"`vlm-merger compare {out}` compares what has finished."]))
+            raise UserError(" ".join([*failures, f"`vlm-merger compare {out}` compares what has finished."]))
         if not all(run.done for run in runs):
             log.print("Other processes have the remaining runs. The last to finish writes the report.")
             return None
@@ -72,7 +73,7 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
             log.print(f"Warning: {arm.name} will not train on the same steps as {arms[0].name}.")
         trained_on = {Store(stage.data).fingerprint for stage in arm.stages.values()}
         if arm.eval.data and SeedRun(out, arm, 0).questions().fingerprint in trained_on:
-            raise ValueError(
+            raise UserError(
                 f"{arm.name} would be scored on its training rows. Prepare {arm.eval.data} with --held-out, "
                 "or set eval.data or eval.tasks."
             )
@@ -93,8 +94,8 @@ def work(runs: list[SeedRun], ranks: int, keep_all: bool) -> list[str]:
         except InUse:
             continue
         except Stopped:
-            raise ValueError("The study was stopped. The same command resumes it.") from None
-        except ValueError as error:
+            raise UserError("The study was stopped. The same command resumes it.") from None
+        except UserError as error:
             failures.append(f"{run} failed: {error}")
             log.print(failures[-1])
     return failures

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.segments import Segments
 
 NAME = "vlm_merger_segments"  # transformers would treat a name with "flash" in it specially
@@ -86,7 +87,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """transformers' interface: [1,heads,L,e] → [1,L,heads,e]."""
     if kwargs.get("dropout"):
-        raise ValueError("Attention dropout is not supported. Set attention_dropout to 0 in the model's config.")
+        raise UserError("Attention dropout is not supported. Set attention_dropout to 0 in the model's config.")
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
     return BACKENDS[segments.backend](q, k, v, segments, bool(module.is_causal), scaling).unsqueeze(0), None
 
@@ -100,9 +101,9 @@ def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str
         wanted = "sdpa" if not fused else "flash" if find_spec("flash_attn") else "varlen"
     if wanted in ("varlen", "flash"):
         if not fused:
-            raise ValueError(f"attention={wanted} needs bfloat16 on an Ampere or later GPU. Use attention=sdpa.")
+            raise UserError(f"attention={wanted} needs bfloat16 on an Ampere or later GPU. Use attention=sdpa.")
         if wanted == "flash" and not find_spec("flash_attn"):
-            raise ValueError("attention=flash needs the flash-attn package. attention=varlen needs nothing more.")
+            raise UserError("attention=flash needs the flash-attn package. attention=varlen needs nothing more.")
         require_agreement(wanted, device, dtype)
     return wanted
 
@@ -116,4 +117,4 @@ def require_agreement(backend: str, device: torch.device, dtype: torch.dtype) ->
         outputs = [BACKENDS[name](*inputs, segments, causal, 0.125) for name in (backend, "eager")]
         found, expected = ([output, *torch.autograd.grad(output, inputs, grad)] for output in outputs)
         if not all((a - b).norm() < 0.05 * b.norm() for a, b in zip(found, expected, strict=True)):
-            raise ValueError(f"attention={backend} disagrees with plain attention on this machine. Use attention=sdpa.")
+            raise UserError(f"attention={backend} disagrees with plain attention on this machine. Use attention=sdpa.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.engine.run_folder import require_same
+from vlm_merger.errors import UserError
 from vlm_merger.files import read_json, write_json
 
 
@@ -16,7 +17,7 @@ def model_in(out: Path, assembly: Assembly) -> None:
         require_same(out, {"model": before}, {"model": wanted})
         shutil.rmtree(base, ignore_errors=True)
     elif base.exists() and not note.exists():
-        raise ValueError(f"{base} was not made by this run. Choose another out.")
+        raise UserError(f"{base} was not made by this run. Choose another out.")
     write_json(note, wanted)
     if not base.exists():
         assemble(assembly, base)

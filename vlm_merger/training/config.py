@@ -19,9 +19,10 @@ from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
 from vlm_merger.engine.config import RunConfig, Schedule
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import Part
 from vlm_merger.model.ttr import Kernel
-from vlm_merger.settings import Settings, Words, find_config, override, read_yaml, validate
+from vlm_merger.settings import Location, Settings, Words, find_config, override, read_yaml, validate
 
 Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
 PathOrAssembly = Annotated[
@@ -76,17 +77,18 @@ class Recipe(Schedule):
     @model_validator(mode="after")
     def consistent(self) -> Self:
         if self.lora and "llm" not in self.train:
-            raise ValueError("lora adapts the LM, so train must include llm")
+            raise UserError("lora adapts the LM, so train must include llm")
         if frozen := self.part_lr.model_dump(exclude_none=True).keys() - set(self.train):
-            raise ValueError(f"part_lr sets a rate for {frozen.pop()}, which is not in train")
+            raise UserError(f"part_lr sets a rate for {frozen.pop()}, which is not in train")
         return self
 
 
 class StageConfig(Recipe, RunConfig):
     model: PathOrAssembly
-    data: str
+    data: Location
     teacher: str | None = None
-    media_root: str | None = None
+    media_root: Location | None = None
+    base: Location | None = None  # where the model that an earlier stage began from is now
     trust_remote_code: bool = False
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
@@ -108,13 +110,13 @@ class StageConfig(Recipe, RunConfig):
     @model_validator(mode="after")
     def cacheable(self) -> Self:
         if self.feature_cache and not self.can_cache:
-            raise ValueError("feature_cache needs a frozen ViT, and zero=1 or 2")
+            raise UserError("feature_cache needs a frozen ViT, and zero=1 or 2")
         return self
 
     @model_validator(mode="after")
     def teachable(self) -> Self:
         if self.teacher and ("vision" in self.train or ("llm" in self.train and not self.lora)):
-            raise ValueError("a teacher shares the ViT and the LM, so only the mergers and lora may train")
+            raise UserError("a teacher shares the ViT and the LM, so only the mergers and lora may train")
         return self
 
     @property

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from vlm_merger.checkpoints.loading import merger_name
 from vlm_merger.engine.devices import GIB, GPUS, find_gpu
+from vlm_merger.errors import UserError
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 
@@ -36,7 +37,7 @@ class Forecast(TypedDict):
 
 def forecast(job: Job, gpu_name: str) -> Forecast:
     if (gpu := find_gpu(gpu_name)) is None:
-        raise ValueError(f"Unknown GPU {gpu_name!r}. Choose from {', '.join(GPUS)}.")
+        raise UserError(f"Unknown GPU {gpu_name!r}. Choose from {', '.join(GPUS)}.")
     epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
     samples = epochs * len(job.store) + steps * job.config.batch_size
     surveyed = sum(len(scale.survey) for scale in job.scales)
@@ -94,7 +95,7 @@ def require_room(job: Job, capacity: int) -> None:
     job.require_disk(disk_needed(job))
     needed, _ = max(scale.needs(capacity) for scale in job.scales)
     if job.config.check_memory and needed > capacity:
-        raise ValueError(
+        raise UserError(
             f"A rank would need about {needed / GIB:.0f} GiB of memory and has {capacity / GIB:.0f}. {MEMORY_ADVICE} "
             "To try all the same, set check_memory=false."
         )

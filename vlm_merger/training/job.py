@@ -14,6 +14,7 @@ from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.engine.optimizer import trainable
+from vlm_merger.errors import UserError
 from vlm_merger.files import remember
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory
@@ -77,27 +78,27 @@ class Job(BaseJob):
     def check(self) -> None:
         config, earlier = self.config, self.source.checkpoint
         if earlier and not earlier.finished and earlier.folder != Path(self.source.name).expanduser():
-            raise ValueError(
+            raise UserError(
                 f"{self.source.name} has reached step {earlier.step:,} of {earlier.record.steps:,}. "
                 f"Finish that run, or set model={earlier.folder} to start from there."
             )
         if self.teacher and self.teacher.family != self.source.family:
             kinds = f"the teacher is {self.teacher.family.title} and the model is {self.source.family.title}"
-            raise ValueError(f"The teacher must have the model's own ViT and LM, but {kinds}.")
+            raise UserError(f"The teacher must have the model's own ViT and LM, but {kinds}.")
         if not len(self.store):
-            raise ValueError(f"{config.data} has no training rows.")
+            raise UserError(f"{config.data} has no training rows.")
         self.store.require_answers()
         self.store.require_media()
         if config.validate_every and not len(self.held_out):
-            raise ValueError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
+            raise UserError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
         unusable = [row for row, layout in self.scales[0].survey if layout is None]
         if 2 * len(unusable) > len(self.scales[0].survey):
             try:
                 self.scales[0].layout(unusable[0].sample)
             except BadRow as fault:
                 if fault.reason != TOO_LONG:
-                    raise ValueError(f"Most rows cannot be used. {unusable[0].name}: {fault}") from None
-            raise ValueError(
+                    raise UserError(f"Most rows cannot be used. {unusable[0].name}: {fault}") from None
+            raise UserError(
                 f"Most rows do not fit max_length={config.max_length}, {unusable[0].name} among them. Raise it."
             )
         for extra in [*config.report_to, *{config.video.backend} - {"pyav"}]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.errors import UserError
 from vlm_merger.families import family_of
 from vlm_merger.families.vlm import VLM
 
@@ -24,7 +25,7 @@ def teacher_mergers(teacher: ModelSource, student: VLM) -> nn.ModuleList:
     ours, theirs = (towers_of(vlm) for vlm in (student, model))
     for name in ours | theirs:
         if not same(ours.get(name), theirs.get(name)):
-            raise ValueError(
+            raise UserError(
                 f"The teacher must have the model's own ViT and LM, but their {name} differs. "
                 f"Assemble the model with --vision {teacher.name} and no --llm."
             )

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AutoModel, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.qwen.elastic import from_elastic, in_patches
 from vlm_merger.families.qwen.tower import QwenTower
 from vlm_merger.families.vlm import VLM, MergerConfig
@@ -68,7 +69,7 @@ class QwenBody(ExactLoading, PreTrainedModel):
     def get_image_features(self, pixel_values: Tensor, image_grid_thw: Any = None, **kwargs: Any) -> ModelOutput:
         """Videos come through here too."""
         if bool(self.elastic_sizes) != (pixel_values.ndim == 3):
-            raise ValueError(
+            raise UserError(
                 "These pixels were not made by this model's processor, as only one of the two is elastic. "
                 "Load it from the model's folder, with trust_remote_code=True."
             )

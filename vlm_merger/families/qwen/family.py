@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vlm_merger.costs import Shapes
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels
 from vlm_merger.families.qwen import chat, tiny
@@ -71,7 +72,7 @@ class QwenFamily(Family):
         tokenizer = load_tokenizer(folder, self.own_template)
         for key, token in chat.TOKEN_KEYS.items():
             if (found := tokenizer.convert_tokens_to_ids(token)) != getattr(config, key):
-                raise ValueError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
+                raise UserError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
         sizes = config.vision_config.patch_size, config.block_size, config.spec.elastic_sizes
         return QwenPreprocessing(tokenizer, pixels, *sizes, template=tokenizer.chat_template)
 
@@ -98,7 +99,7 @@ class QwenFamily(Family):
         text = config.text_config
         if kinds := getattr(text, "layer_types", None):
             if set(kinds[:layers]) == {"linear_attention"}:  # transformers cannot generate without a KV cache
-                raise ValueError(f"The LM's first {layers} layers have only linear attention. Raise llm_layers.")
+                raise UserError(f"The LM's first {layers} layers have only linear attention. Raise llm_layers.")
             text.layer_types = kinds[:layers]
         if getattr(text, "ple_layer_ids", None):
             text.ple_layer_ids = [number for number in text.ple_layer_ids if number <= layers]

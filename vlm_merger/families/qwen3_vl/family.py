@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import Qwen3VLForConditionalGeneration
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import Weights
 from vlm_merger.families.qwen.family import QwenFamily, has_qwen_shapes
 from vlm_merger.families.qwen3_vl import authors
@@ -29,7 +30,7 @@ class Qwen3VL(QwenFamily):
         spec = config.spec
         plain_ttr = spec.kind in ("mlp", "ttr", "ttr_conv") and spec.options.keys() <= {"ridge_floor", "ridge_init"}
         if not (plain_ttr and has_qwen_shapes(config)):
-            raise ValueError("The authors' layout holds only Qwen's towers with the paper's mergers and projector.")
+            raise UserError("The authors' layout holds only Qwen's towers with the paper's mergers and projector.")
         renamed = {authors.their_name(name): tensor for name, tensor in weights.items()}
         return authors.their_config(self.stock_config(config), spec.kind, spec.options), renamed
 

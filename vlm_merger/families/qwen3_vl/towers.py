@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import Weights
 from vlm_merger.families.qwen3_vl.family import FAMILY
 from vlm_merger.files import read_json
@@ -49,7 +50,7 @@ def model_type(folder: Path) -> str:
 
 def require_tower(kind: str, source: object) -> None:
     if kind not in (*QWEN_VL, *SIGLIP):
-        raise ValueError(
+        raise UserError(
             f"{source} holds a {kind} model. The tower must be Qwen3-VL's, or a SigLIP of fixed resolution, "
             "to take another LM. A model of another family keeps its own: leave out --llm."
         )
@@ -57,7 +58,7 @@ def require_tower(kind: str, source: object) -> None:
 
 def require_language(kind: str, source: object) -> None:
     if kind not in (*QWEN_VL, *LANGUAGE_MODELS):
-        raise ValueError(f"{source} holds a {kind} model. The LM must be Qwen3's, Qwen3-VL's or a Llama-style one.")
+        raise UserError(f"{source} holds a {kind} model. The LM must be Qwen3's, Qwen3-VL's or a Llama-style one.")
 
 
 def load_exactly(class_name: str, folder: Path, unused: tuple[str, ...] = ()) -> transformers.PreTrainedModel:
@@ -84,7 +85,7 @@ def from_siglip(model: transformers.PreTrainedModel) -> Vision:
     """SigLIP's ViT is Qwen3-VL's without 2D RoPE. Its pooling head has no part here."""
     source, config = {k.removeprefix("vision_model."): v for k, v in model.state_dict().items()}, model.config
     if config.layer_norm_eps != 1e-6:
-        raise ValueError(f"This SigLIP has layer_norm_eps {config.layer_norm_eps}; Qwen3-VL's ViT uses 1e-6.")
+        raise UserError(f"This SigLIP has layer_norm_eps {config.layer_norm_eps}; Qwen3-VL's ViT uses 1e-6.")
     # A picture enters as two equal frames, so each gets half of the kernel.
     kernel = source["embeddings.patch_embedding.weight"].unsqueeze(2).repeat(1, 1, FRAMES_PER_PATCH, 1, 1)
     weights = {
@@ -127,7 +128,7 @@ def read_language(folder: Path) -> Language:
 def text_config(config: transformers.PreTrainedConfig) -> dict[str, Any]:
     """Text has the same position on all three axes, so M-RoPE leaves its logits as they were."""
     if "sliding_attention" in (getattr(config, "layer_types", None) or []):
-        raise ValueError("This LM uses sliding-window attention, which Qwen3-VL's does not have.")
+        raise UserError("This LM uses sliding-window attention, which Qwen3-VL's does not have.")
     frequencies = config.head_dim // 2
     spatial = frequencies * 20 // 64  # Qwen3-VL's share: [24, 20, 20] of 64
     mrope = {"mrope_section": [frequencies - 2 * spatial, spatial, spatial], "mrope_interleaved": True}

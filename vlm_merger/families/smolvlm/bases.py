@@ -11,6 +11,7 @@ from transformers import AutoModel, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.smolvlm.connector import build_connector, tiles_in_blocks
 from vlm_merger.families.vlm import VLM, MergerConfig, Tower, keep_initial_values
 from vlm_merger.model.compressors import require_size
@@ -93,7 +94,7 @@ class SmolBody(ExactLoading, PreTrainedModel):
         An elastic model's mask is [prompts,tiles], and holds each tile's block size. So its inputs carry their size.
         """
         if bool(self.elastic_sizes) != (pixel_attention_mask is not None and pixel_attention_mask.ndim == 2):
-            raise ValueError(
+            raise UserError(
                 "These pixels were not made by this model's processor, as only one of the two is elastic. "
                 "Load it from the model's folder, with trust_remote_code=True."
             )

@@ -5,6 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
+from vlm_merger.errors import UserError
 from vlm_merger.model.merger import Merger, MergerSpec
 
 
@@ -46,7 +47,7 @@ def tiles_in_blocks(x: Tensor, size: int) -> tuple[Tensor, int]:
     """
     tiles, side, _, width = x.shape
     if not (blocks := side // size):
-        raise ValueError(f"A block of {size}×{size} is larger than a tile of {side}×{side} patches.")
+        raise UserError(f"A block of {size}×{size} is larger than a tile of {side}×{side} patches.")
     if side % size:
         weights = area_weights(side, blocks * size, x.device).to(x.dtype)
         x = weights @ (weights @ x.flatten(2)).unflatten(2, (side, width))

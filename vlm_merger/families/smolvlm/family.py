@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vlm_merger.costs import TextShapes, VisionShapes
 from vlm_merger.data.grids import Grid
+from vlm_merger.errors import UserError
 from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels, open_tokenizer
 from vlm_merger.families.smolvlm.connector import build_connector, is_linear, tiles_in_blocks
@@ -38,7 +39,7 @@ class SmolFamily(Family):
 
     def tidy_config(self, content: dict[str, Any]) -> dict[str, Any]:
         if (kind := content["text_config"].get("model_type", "llama")) != "llama":
-            raise ValueError(f"This {self.title} has a {kind} language model, and only those with a Llama work.")
+            raise UserError(f"This {self.title} has a {kind} language model, and only those with a Llama work.")
         return content
 
     def tiling(self, folder: Path, config: MergerConfig) -> Tiling:
@@ -50,7 +51,7 @@ class SmolFamily(Family):
     def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> SmolPreprocessing:
         tokenizer, tiling = open_tokenizer(folder, CONTROL_TOKENS, TURN_END), self.tiling(folder, config)
         if (found := tokenizer.convert_tokens_to_ids(IMAGE)) != config.image_token_id:
-            raise ValueError(f"{folder}: the tokenizer's {IMAGE} is {found}, which is not the config's image_token_id.")
+            raise UserError(f"{folder}: the tokenizer's {IMAGE} is {found}, which is not the config's image_token_id.")
         sizes = tiling.patch, config.block_size, config.spec.elastic_sizes
         return SmolPreprocessing(tokenizer, pixels, *sizes, tiling=tiling, stock_video=self.stock_video)
 

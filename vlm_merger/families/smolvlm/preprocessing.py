@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.errors import UserError
 from vlm_merger.families.preprocessing import Pixels, Preprocessing, processor_parts, save_processor
 from vlm_merger.families.smolvlm.bases import to_tiles
 from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
@@ -58,11 +59,11 @@ class SmolPreprocessing(Preprocessing):
 
     def __post_init__(self) -> None:
         if (largest := max(self.sizes)) > (side := self.tiling.tile // self.patch):
-            raise ValueError(
+            raise UserError(
                 f"A block of {largest}×{largest} is larger than this model's tile of {side}×{side} patches."
             )
         if self.elastic_sizes and self.pixels.resolution.shrink != 1:
-            raise ValueError("An elastic SmolVLM cannot shrink its tiles, as each block size would need another side.")
+            raise UserError("An elastic SmolVLM cannot shrink its tiles, as each block size would need another side.")
 
     @property
     def template(self) -> str:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, Idefics3Processor
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.smolvlm.tiling import IMAGE, VIDEO, Tiling, frames_to_read, picture_text, video_text
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.sizing import spread
@@ -56,7 +57,7 @@ class MergerSmolProcessor(Idefics3Processor):
         for_images, for_videos = (shared | kwargs.pop(key, {}) for key in ("images_kwargs", "videos_kwargs"))
         about_pictures = kwargs.keys() & self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
         if unknown := {*for_images, *for_videos, *about_pictures} - MEDIA_OPTIONS:
-            raise ValueError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
+            raise UserError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
         waiting = {
             IMAGE: [self.picture(image, for_images) for image in flat(fetch_images(images))],
             VIDEO: [self.video(video, for_videos) for video in flat(videos)],
@@ -66,7 +67,7 @@ class MergerSmolProcessor(Idefics3Processor):
         ]
         for mark, found in waiting.items():
             if len(found) != (marks := sum(pieces.count(mark) for pieces in prompts)):
-                raise ValueError(f"The text has {marks} of {mark}, and {len(found)} were given.")
+                raise UserError(f"The text has {marks} of {mark}, and {len(found)} were given.")
 
         tiles, sizes = [], []
         for pieces in prompts:
@@ -104,7 +105,7 @@ class MergerSmolProcessor(Idefics3Processor):
 
     def video(self, file: Any, options: dict[str, Any]) -> Item:
         if not isinstance(file, str):
-            raise ValueError("This processor reads a video from its file. Give its path or URL.")
+            raise UserError("This processor reads a video from its file. Give its path or URL.")
         tiling, size, side, tokens = self.settings(options)
         video, sampling = fetch_video(file), self.image_processor.video_sampling
         fps, most = options.get("fps") or sampling["fps"], options.get("num_frames") or sampling["max_frames"]

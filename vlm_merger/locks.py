@@ -1,0 +1,68 @@
+"""One writer for each place. Forked workers do not inherit this kind of lock, so it ends with its process."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import get_ident
+
+from vlm_merger.errors import UserError
+
+# The system's locks tell only processes apart. By lock file, the thread that holds it.
+holders: dict[tuple[int, Path], int] = {}
+
+
+class InUse(UserError):
+    pass
+
+
+def in_use(place: Path) -> InUse:
+    return InUse(f"{place} is in use by another run. Stop that one, or choose another place.")
+
+
+@contextmanager
+def holding(lock: Path, place: Path, wait: bool) -> Iterator[None]:
+    key = os.getpid(), lock
+    while holders.setdefault(key, get_ident()) != get_ident():
+        if not wait:
+            raise in_use(place)
+        time.sleep(0.05)
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        with lock.open("a") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last holder has just removed it
+                    raise in_use(place)
+            except (BlockingIOError, PermissionError, FileNotFoundError):
+                raise in_use(place) from None
+            yield
+    finally:
+        del holders[key]
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """For a folder that is written into. Its holder may lock it again."""
+    lock = folder.resolve() / ".lock"
+    if holders.get((os.getpid(), lock)) == get_ident():
+        yield
+    else:
+        with holding(lock, folder, wait):
+            yield
+
+
+@contextmanager
+def reserved(place: Path) -> Iterator[None]:
+    """For a file or folder that appears whole. The lock lies beside it, and goes at the end."""
+    lock = place.resolve().with_name(f".{place.resolve().name}.lock")
+    if (os.getpid(), lock) in holders:
+        raise in_use(place)
+    with holding(lock, place, wait=False):
+        try:
+            yield
+        finally:
+            with suppress(FileNotFoundError):
+                lock.unlink()
