@@ -36,6 +36,7 @@ HOMES = {
     "checkpoints.lora": [],
     "checkpoints.preprocessing": ["families.qwen.preprocessing", "families.preprocessing"],
     "checkpoints.saving": ["families.family", "families.qwen.family"],
+    "data.conversations": ["data.media_entries", "data.layouts", "data.answers"],
     "data.encoding": ["families.qwen.encoder"],
     "data.store": ["files"],
     "evaluation.answering": ["families.qwen.preprocessing"],
@@ -53,6 +54,7 @@ RENAMED = {
     "checkpoints.features:SETTINGS": "families.qwen.tower:QwenTower.decisive_settings",
     "checkpoints.lora:TARGETS": "families.qwen.family:LORA_TARGETS",
     "checkpoints.preprocessing:Preprocessing": "families.qwen.preprocessing:QwenPreprocessing",
+    "data.conversations:Located": "data.keys:Located",
     "data.encoding:Encoder": "families.qwen.encoder:QwenEncoder",
     "training.scale:Scale": "training.sized_rows:SizedRows",
 }

@@ -1,5 +1,6 @@
 """vlm-merger data ..."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +14,15 @@ from vlm_merger.terminal import out as terminal
 app = Typer(help="Prepare, look at and make data sets.", no_args_is_help=True, rich_markup_mode=None)
 
 
+class Overlap(StrEnum):
+    refuse = "refuse"
+    drop = "drop"
+    allow = "allow"
+
+
 @app.command()
 def prepare(
-    files: Annotated[list[str], Argument(help="Annotation files, folders, globs or hub ids; or one mixture.")],
+    files: Annotated[list[str], Argument(help="Annotation files, folders, globs or hub ids; a folder of pictures; or one mixture.")],
     out: OutFolder,
     media_root: Annotated[Path | None, Option(help="A folder, zip or tar. The default is each file's folder.")] = None,
     root: Annotated[Path | None, Option(help="Where a mixture's paths start. The default is its own folder.")] = None,
@@ -29,16 +36,22 @@ def prepare(
     fetch_urls: Annotated[bool, Option("--fetch-urls", help="Download media that are given as URLs.")] = False,
     unanswered: Annotated[bool, Option("--unanswered", help="Keep rows without an answer, for `data answer`.")] = False,
     workers: Annotated[int | None, Option(min=1, help="The default is one for each core.")] = None,
+    prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
+    column: Annotated[list[str] | None, Option(help="ROLE=KEY, such as answer=Label. May be repeated.")] = None,
+    ignore: Annotated[list[str] | None, Option(help="A key to leave out. May be repeated.")] = None,
+    overlap: Annotated[Overlap | None, Option(help="For training rows about a held-out picture.")] = None,
 ) -> None:
     """Check every row, and write a data set that training can use."""
     from vlm_merger.data import prepare as preparing
     from vlm_merger.data.report import render
 
     mixture, start = preparing.mixture_of(files, root)
-    mixture = mixture.model_copy(update=shared.given(held_out=held_out, seed=seed))
-    options = preparing.Options(
-        media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers, unanswered
-    )
+    mixture = mixture.model_copy(update=shared.given(held_out=held_out, seed=seed, overlap=overlap and overlap.value))
+    columns = dict(choice.partition("=")[::2] for choice in column or [])
+    if not all(columns.values()) or len(columns) < len(column or []):
+        raise UserError("--column takes ROLE=KEY, once for each role. For several pictures, write image=KEY,KEY.")
+    reading = unanswered, ignore or (), columns, prompt
+    options = preparing.Options(media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers, *reading)
     try:
         terminal.print(render(preparing.prepare(mixture, start, out, options)))
     except preparing.TooLittleLeft as error:

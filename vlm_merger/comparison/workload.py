@@ -12,7 +12,7 @@ from vlm_merger.data.sample import Kind, Media
 from vlm_merger.errors import UserError
 from vlm_merger.model.sizing import Resolution
 
-Shape = tuple[Kind, int, int, int, float]  # kind, height, width, frames and rate: what a token count depends on
+Shape = tuple[Kind, int, int, int, float, float | None]  # the fields of Media that a token count depends on
 
 
 class Cost(TypedDict):
@@ -38,7 +38,7 @@ class Workload:
 
     @classmethod
     def of(cls, samples: Iterable[Sequence[Media]]) -> "Workload":
-        return cls(Counter(tuple((m.kind, m.height, m.width, m.frames, m.fps) for m in media) for media in samples))
+        return cls(Counter(tuple((m.kind, m.height, m.width, m.frames, m.fps, m.rate) for m in media) for media in samples))
 
     @property
     def single(self) -> Media | None:

@@ -1,5 +1,6 @@
 """Media inside zip and uncompressed tar files, read where they lie. Nothing is ever extracted."""
 
+from unicodedata import normalize
 import os
 import posixpath
 import shlex
@@ -51,7 +52,9 @@ def members_of(path: Path) -> Iterator[tuple[str, Member]]:
                     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
                         raise UserError(unpack_advice(path))
                     if not info.is_dir():
-                        yield member_name(info), (archive, info.header_offset, info.compress_size, info.compress_type)
+                        # So that `read_member` refuses one that is over the limit without unpacking it.
+                        size = info.file_size if info.file_size > limits.MAX_BYTES else info.compress_size
+                        yield member_name(info), (archive, info.header_offset, size, info.compress_type)
         else:
             with tarfile.open(path, "r:") as tarred:
                 yield from ((m.name, (archive, m.offset_data, m.size, None)) for m in tarred if m.isreg())
@@ -72,13 +75,13 @@ class Archives:
         self.advice: list[str] = []  # for those that cannot be read in place
         for path in archives_in(root):
             try:
-                self.members[path.stem] = {posixpath.normpath(name): member for name, member in members_of(path)}
+                self.members[path.stem] = {normalize("NFC", posixpath.normpath(name)): member for name, member in members_of(path)}
             except UserError as error:
                 self.advice.append(str(error))
 
     def spellings(self, path: str) -> Iterator[tuple[str, str]]:
         """(archive, name): an archive is unpacked into a folder of its own name or beside itself, or is that folder."""
-        first, _, rest = path.partition("/")
+        first, _, rest = (path := normalize("NFC", path)).partition("/")
         if first in self.members:
             yield first, rest
         for stem in self.members:

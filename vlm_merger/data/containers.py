@@ -1,5 +1,7 @@
 """Finds a source's annotation files, and reads the rows of each by its content."""
 
+from vlm_merger.data import csv_rows
+from vlm_merger.data.folders import is_media, names_in, read_folder_rows
 import glob
 import os
 import re
@@ -16,7 +18,7 @@ from vlm_merger.terminal import log
 
 # A folder often holds the same rows twice, so only the first of these kinds that it has is read.
 Kinds = Sequence[tuple[str, ...]]
-PREFERENCE: Kinds = [(".parquet",), (".arrow",), (".json", ".jsonl"), (".tar",)]
+PREFERENCE: Kinds = [(".parquet",), (".arrow",), (".json", ".jsonl"), (".tar",), csv_rows.SUFFIXES]
 NOT_ROWS = re.compile(r"(_meta|dataset_infos?|dataset_dict|^state|^index|^manifest|^report)\.json$|^cache-.*\.arrow$")
 OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)")
 HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:/(.+))?")
@@ -30,7 +32,9 @@ def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE) -> list[tupl
     if matches:
         found = [(match, files_in(match, kinds)) if match.is_dir() else (match.parent, [match]) for match in matches]
         return sorted(
-            ((file, root) for root, files in found for file in files), key=lambda pair: natural_order(str(pair[0]))
+            # An imagefolder has a metadata file in each split's folder.
+            ((file, file.parent if file.stem == "metadata" else root) for root, files in found for file in files),
+            key=lambda pair: natural_order(str(pair[0])),
         )
     hub = HUB_ID.fullmatch(source)
     looks_local = (start / source.partition("/")[0]).exists() or any(source.endswith(kind) for kind in kinds)
@@ -51,11 +55,13 @@ def download(repository: str, pattern: str | None) -> Path:
 
 
 def files_in(folder: Path, kinds: Kinds = PREFERENCE) -> list[Path]:
-    names = [
-        name for name in glob.iglob("**/*.*", root_dir=folder, recursive=True) if name.lower().endswith(sum(kinds, ()))
-    ]
-    names = sorted((name for name in names if not NOT_ROWS.search(Path(name).name)), key=natural_order)
+    """A folder of media with no annotations stands for itself."""
+    every = names_in(folder)
+    names = [name for name in every if name.lower().endswith(sum(kinds, ())) and not NOT_ROWS.search(Path(name).name)]
+    names.sort(key=natural_order)
     chosen = next((found for kind in kinds if (found := [name for name in names if name.lower().endswith(kind)])), [])
+    if not chosen and kinds is PREFERENCE and any(map(is_media, every)):
+        return [folder]
     if not chosen:
         raise UserError(f"{folder} holds no files that end in {', '.join(sum(kinds, ()))}.")
     chosen = [name for name in chosen if not OTHER_SPLITS.search(name)] or chosen
@@ -66,6 +72,9 @@ def files_in(folder: Path, kinds: Kinds = PREFERENCE) -> list[Path]:
 
 def read_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
     """(line, row), where only text files have lines. A row that cannot be read is a `BadRow`."""
+    if path.is_dir():
+        yield from ((None, row) for row in read_folder_rows(path))
+        return
     with path.open("rb") as file:
         head = file.read(512)
     if is_table(head):
@@ -73,7 +82,12 @@ def read_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
     elif head[257:262] == b"ustar":
         yield from ((None, row) for row in read_shard_rows(path))
     elif head.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh")):
-        raise UserError(unpack_advice(path))
+        is_workbook = path.suffix.lower() in (".xlsx", ".ods", ".numbers")
+        raise UserError(f"{path} is a workbook. Save it as CSV UTF-8." if is_workbook else unpack_advice(path))
+    elif is_media(path.name):
+        raise UserError(f"{path} holds no rows. To ask about pictures or videos, give their folder and --prompt TEXT.")
+    elif path.suffix.lower() in csv_rows.SUFFIXES and not head.startswith((b"{", b"[")):
+        yield from csv_rows.read_csv_rows(path)
     else:
         for line, row in read_json_rows(path):
             # qwen-vl-finetune's packed files hold lists of rows.

@@ -1,11 +1,18 @@
-"""A row of any supported layout, recognised by its keys, as a `Sample` whose media are not yet measured."""
+"""A row of any supported layout as a `Sample` whose media are not yet measured."""
 
 import re
 from collections.abc import Iterator
-from typing import Any, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from vlm_merger import moved
 from vlm_merger.data import limits
-from vlm_merger.data.sample import BadRow, Kind, Media, Place, Role, Sample, Turn
+from vlm_merger.data.answers import Right, answer_of, text_of
+from vlm_merger.data.grounding import take_objects
+from vlm_merger.data.keys import MEDIA_FILE, Fields, Reading
+from vlm_merger.data.layouts import messages_of
+from vlm_merger.data.media_entries import listed_media, media_of, time_videos
+from vlm_merger.data.sample import BadRow, Kind, Media, Role, Sample, Turn
 
 ROLES: dict[str, Role] = {
     "system": "system",
@@ -16,101 +23,94 @@ ROLES: dict[str, Role] = {
 }
 PART_KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 # The line break beside a tag only sets it off; a chat template puts none there.
-TAG = re.compile(r"(?:\r?\n)?<(image|video)>(?:\r?\n)?")
-STILLS_FPS = 2.0  # the rate of LLaVA-Video's frame folders, and qwen-vl-utils' default
-
-Message = tuple[Any, Any, bool]  # role, content, and whether it may be supervised
+TAG = re.compile(r"(?:\r?\n)?<(image|video|audio|image \d{1,3}|img>[^<>]+</img)>(?:\r?\n)?")
+NUMBERED = re.compile(r"image_(\d{1,3})")  # MMMU's columns
 
 
 class Slot:
-    """Where a media item goes. A typed part may bring its own."""
+    """Where a media item goes. A typed part may bring its own, or the `index` of one in the row's list."""
 
-    def __init__(self, kind: Kind, media: Media | None = None) -> None:
-        self.kind, self.media = kind, media
+    def __init__(self, kind: Kind, media: Media | None = None, index: Any = None) -> None:
+        self.kind, self.media, self.index = kind, media, index
 
 
 def to_sample(row: Any, unanswered: bool = False) -> tuple[Sample, bool]:
     """The sample, and whether its media had no tags and were put first. `unanswered` admits open answers."""
-    if not isinstance(row, dict):
-        raise BadRow("not an object", f"found {type(row).__name__}")
-    if row.get("audios") or row.get("audio"):
+    return read_row(row, Reading(unanswered))[:2]
+
+
+def read_row(content: Any, reading: Reading) -> tuple[Sample, bool, dict[str, Any]]:
+    """As `to_sample`, and what there is to report of the row."""
+    if not isinstance(content, dict):
+        raise BadRow("not an object", f"found {type(content).__name__}")
+    row = Fields(content, reading)
+    if row.take("audios", "audio"):
         raise BadRow("audio is not supported")
-    messages = [(role_of(role), content, loss) for role, content, loss in messages_of(row, unanswered)]
-    if messages and messages[-1][:2] == ("assistant", None):
+    messages = messages_of(row, reading.unanswered)
+    if messages and messages[-1][1] is None and role_of(messages[-1][0]) == "assistant":
         messages[-1] = "assistant", "", messages[-1][2]
-    drafts = [(role, list(parts_of(role, content)), loss) for role, content, loss in messages]
-    speakers = [role for role, _, _ in drafts if role != "system"]
+    turns = [turn_of(role_of(role), content, loss, row) for role, content, loss in messages]
+    speakers = [turn.role for turn in turns if turn.role != "system"]
     if speakers[:1] == ["assistant"]:
         raise BadRow("begins with the assistant")
-    if unanswered and speakers[-1:] == ["user"]:
-        drafts.append(("assistant", [], True))
+    if reading.unanswered and speakers[-1:] == ["user"]:
+        turns.append(Turn("assistant", [], True))
     elif "assistant" not in speakers:
         raise BadRow("nothing to supervise", "there is no answer; see --unanswered")
 
-    first_question = next(parts for role, parts, _ in drafts if role == "user")
-    slots = [part for _, parts, _ in drafts for part in parts if isinstance(part, Slot)]
-    untagged = fill(slots, listed_media(row))
-    first_question[:0] = untagged
+    media, untagged = place_media(turns, row)
+    if videos := [item for item in media if item.kind == "video"]:
+        time_videos(row, videos)
+    boxes = take_objects(row, turns) if any("<" in (part or "") for turn in turns for part in turn.parts) else []
+    row.settle(media)
+    return checked(Sample(turns, media, boxes or ()), reading.unanswered), untagged, row.notes
 
-    turns = [
-        Turn(role, [part if isinstance(part, str) else None for part in parts], role == "assistant" and loss)
-        for role, parts, loss in drafts
-    ]
-    media = [part.media for _, parts, _ in drafts for part in parts if isinstance(part, Slot) and part.media]
-    return checked(Sample(turns, media), unanswered), bool(untagged)
+
+def turn_of(role: Role, content: Any, loss: bool, row: Fields) -> Turn:
+    """Until `place_media`, its parts hold slots."""
+    supervised = role == "assistant" and loss
+    if type(content) is str and (role == "assistant" or "<" not in content):
+        return Turn(role, [content] if content else [], supervised)
+    if role == "assistant" and isinstance(content, list) and not any(isinstance(part, dict) for part in content):
+        content = answer_of(content)
+    if isinstance(content, Right):
+        return Turn(role, [content.text], supervised, content.references)
+    return Turn(role, list(parts_of(role, content, row)), supervised)  # type: ignore[arg-type]
+
+
+def place_media(turns: list[Turn], row: Fields) -> tuple[list[Media], bool]:
+    """Turns the slots into None. Returns their media, and whether some had no tag."""
+    slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot)]
+    untagged = fill(slots, listed_media(row)) + place_numbered(slots, row) if row or slots else []
+    if not slots and not untagged:
+        return [], False
+    next(turn for turn in turns if turn.role == "user").parts[:0] = untagged  # type: ignore[assignment]
+    media = [part.media for turn in turns for part in turn.parts if isinstance(part, Slot) and part.media]
+    for turn in turns:
+        turn.parts = [part if isinstance(part, str) else None for part in turn.parts]
+    return media, bool(untagged)
+
+
+def place_numbered(slots: list[Slot], row: Fields) -> list[Slot]:
+    """Slots for the columns image_1, image_2, ... that no <image 1> has taken."""
+    for slot in slots:
+        if isinstance(slot.index, str):
+            row.pop(slot.index, None)
+    keys = sorted((key for key in row if NUMBERED.fullmatch(key)), key=lambda key: int(key[6:]))
+    return [Slot("image", media_of("image", value)) for key in keys if (value := row.take(key)) is not None]
 
 
 def checked(sample: Sample, unanswered: bool) -> Sample:
-    if not sample.answers:
+    if not (answers := sample.answers):
         raise BadRow("nothing to supervise", "every answer has its loss turned off")
-    if sample.open_answers and not unanswered:
+    if not unanswered and sample.open_answers:
         raise BadRow("nothing to supervise", f"the answer in turn {sample.open_answers[0]} is empty")
     if len(sample.media) > limits.MAX_MEDIA:
         raise BadRow("too many media", f"{len(sample.media):,}; the limit is {limits.MAX_MEDIA:,}")
     if sample.characters > limits.MAX_TEXT_CHARACTERS:
         raise BadRow("too much text", f"the limit is {limits.MAX_TEXT_CHARACTERS:,} characters")
-    return sample.first(sample.answers[-1] + 1)
-
-
-def messages_of(row: dict[str, Any], unanswered: bool) -> list[Message]:
-    system: list[Message] = [("system", row["system"], False)] if row.get("system") else []
-    for key in ("messages", "conversations", "conversation"):
-        if row.get(key) is not None:
-            messages = turns_of(row[key], key)
-            return messages if messages and messages[0][0] == "system" else system + messages
-    if row.get("texts") is not None:
-        return system + turns_of(row["texts"], "texts")
-    if row.get("completion") is not None or (unanswered and row.get("prompt")):
-        prompt, completion = row.get("prompt"), row.get("completion")
-        asked = turns_of(prompt, "prompt") if isinstance(prompt, list) else [("user", prompt, False)]
-        answered = turns_of(completion, "completion") if isinstance(completion, list) else [("gpt", completion, True)]
-        return system + [(role, content, False) for role, content, _ in asked] + answered
-
-    if "query" in row:
-        last = [row["query"], row.get("response")]
-    elif "instruction" in row:
-        last = ["\n".join(text_of(row[key]) for key in ("instruction", "input") if row.get(key)), row.get("output")]
-    else:
-        raise BadRow("unknown layout", f"no conversation among the keys {', '.join(map(str, row))}")
-    rounds = [*as_list(row.get("history")), last]
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in rounds):
-        raise BadRow("malformed turn", "history must list [question, answer] pairs")
-    return system + [message for asked, said in rounds for message in (("user", asked, False), ("gpt", said, True))]
-
-
-def turns_of(turns: Any, key: str) -> list[Message]:
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise BadRow("malformed turn", f"{key} must be a list of objects")
-    messages: list[Message] = []
-    for turn in turns:
-        if turn.get("tool_calls"):
-            raise BadRow("tool calls are not supported")
-        if "assistant" in turn:  # a whole round
-            messages += [("user", turn.get("user", turn.get("human")), False), ("gpt", turn["assistant"], True)]
-        else:
-            muted = turn.get("loss") in (False, "false") or turn.get("loss_weight") == 0
-            messages.append((turn.get("role") or turn.get("from"), first_set(turn, "content", "value"), not muted))
-    return messages
+    whole = answers[-1] + 1 == len(sample.turns)
+    return sample if whole else replace(sample.first(answers[-1] + 1), boxes=sample.boxes)
 
 
 def role_of(name: Any) -> Role:
@@ -119,45 +119,61 @@ def role_of(name: Any) -> Role:
     return role
 
 
-def parts_of(role: Role, content: Any) -> Iterator[str | Slot]:
-    for part in content if isinstance(content, list) else [content]:
+def parts_of(role: Role, content: Any, row: Fields | None = None) -> Iterator[str | Slot]:
+    row, parts = Fields.of(row), content if isinstance(content, list) else [content]
+    if sum(not isinstance(part, dict) and not TAG.fullmatch(str(part)) for part in parts) > 1:
+        raise BadRow("malformed turn", f"expected one text, found {content!r:.60}")
+    for part in parts:
         if not isinstance(part, dict):
-            yield from split_tags(role, text_of(part))
-        elif (label := str(part.get("type") or next(iter(part), None)).strip().lower()) == "text":
-            yield from split_tags(role, text_of(first_set(part, "text", "value")))
+            yield from split_tags(role, text_of(part), row)
+            continue
+        fields = row.within(part)
+        label = str(fields.take("type") or next(iter(fields), None)).strip().lower()
+        if label == "text":
+            yield from split_tags(role, text_of(fields.pop("text" if "text" in fields else "value", None)), row)
         elif label not in PART_KINDS:
             raise BadRow("unsupported content", f"a part of type {label!r}")
         elif role == "assistant":
             raise BadRow("unsupported content", "media in an answer")
-        elif part.get("video_start") or part.get("video_end"):
-            raise BadRow("unsupported content", "video_start and video_end; cut the clip first")
+        elif not any(key in fields for key in payload_keys(kind := PART_KINDS[label])):
+            yield Slot(kind, index=fields.pop("index") if type(fields.get("index")) is int else None)
         else:
-            kind = PART_KINDS[label]
-            payload = first_set(part, kind, f"{kind}_url", "url", "path", "value")
-            yield Slot(kind, None if payload is None else media_of(kind, payload, part.get("sample_fps")))
+            media = media_of(kind, fields.take(*payload_keys(kind)))
+            if kind == "video":
+                time_videos(fields, [media])
+            yield Slot(kind, media)
 
 
-def split_tags(role: Role, text: str) -> Iterator[str | Slot]:
-    pieces = [text] if role == "assistant" else TAG.split(text)
-    for position, piece in enumerate(pieces):
-        if position % 2:
-            yield Slot(PART_KINDS[piece])
-        elif piece:
-            yield piece
+def payload_keys(kind: Kind) -> tuple[str, ...]:
+    return kind, f"{kind}_url", "url", "path", "value"
 
 
-def text_of(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
-        raise BadRow("malformed turn", f"expected text, found {value!r:.60}")
-    return str(value)
+def split_tags(role: Role, text: str, row: Fields | None = None) -> Iterator[str | Slot]:
+    start = 0
+    for tag in [] if role == "assistant" else TAG.finditer(text):
+        if slot := slot_of(tag[1], Fields.of(row)):
+            yield from filter(None, (text[start : tag.start()], slot))
+            start = tag.end()
+    if start < len(text):
+        yield text[start:]
 
 
-def listed_media(row: dict[str, Any]) -> dict[Kind, list[Media]]:
-    images = as_list(row.get("images") or row.get("image"))
-    videos = as_list(row.get("videos") or row.get("video"))
-    if len(videos) > 1 and all(re.search(r"\.(jpe?g|png|webp|bmp)$", str(name), re.I) for name in videos):
-        videos = [videos] if isinstance(videos[0], str) else videos  # one video's frames, without the outer list
-    return {"image": [media_of("image", item) for item in images], "video": [media_of("video", v) for v in videos]}
+def slot_of(tag: str, row: Fields) -> Slot | None:
+    """None for a tag that is only text."""
+    if f"<{tag.partition('>')[0]}>" in row.reading.ignore:
+        return None
+    if tag in PART_KINDS:
+        return Slot(PART_KINDS[tag])
+    if tag == "audio":
+        raise BadRow("audio is not supported", "--ignore '<audio>' keeps the tag as text")
+    if tag.startswith("img>"):  # the first Qwen-VL's
+        path = tag.removeprefix("img>").removesuffix("</img").strip()
+        return Slot("image", media_of("image", path)) if MEDIA_FILE.search(path) or " " not in path else None
+    if (key := tag.replace(" ", "_")) in row:
+        return Slot("image", media_of("image", row[key]), key)
+    if any(map(NUMBERED.fullmatch, row)):
+        raise BadRow("tags and media differ", f"there is no {key} for <{tag}>")
+    return None
 
 
 def fill(slots: list[Slot], listed: dict[Kind, list[Media]]) -> list[Slot]:
@@ -175,38 +191,12 @@ def fill(slots: list[Slot], listed: dict[Kind, list[Media]]) -> list[Slot]:
             raise BadRow("tags and media differ", f"{len(tags)} <{kind}> tags for {len(media)} {kind}s")
         elif not tags and len(media) not in (0, sum(slot.kind == kind for slot in slots)):
             raise BadRow("tags and media differ", f"the turns hold their own {kind}s, and {len(media)} more are listed")
-        for slot, item in zip(tags, media, strict=False):
-            slot.media = item
+        order = [place if slot.index is None else slot.index for place, slot in enumerate(tags)]
+        if sorted(order) != list(range(len(tags))):
+            raise BadRow("tags and media differ", f"the parts' indices {order} do not name each {kind} once")
+        for slot, place in zip(tags, order, strict=True):
+            slot.media = media[place]
     return untagged
-
-
-def media_of(kind: Kind, value: Any, fps: Any = None) -> Media:
-    if kind == "video" and isinstance(value, list):
-        if not 0 < len(value) <= limits.MAX_STILLS:
-            raise BadRow("bad frame list", f"{len(value):,} frames; expected 1 to {limits.MAX_STILLS:,}")
-        rate = float(fps) if isinstance(fps, int | float) and fps > 0 else STILLS_FPS
-        return Media(kind, [place_of(frame) for frame in value], stills=True, frames=len(value), fps=rate)
-    return Media(kind, [place_of(value)])
-
-
-class Located(dict[str, Any]):
-    """A place that a container's reader found itself. A row's own JSON cannot forge one."""
-
-
-def place_of(value: Any) -> Place:
-    if isinstance(value, Located):
-        return cast(Place, dict(value))
-    if isinstance(value, dict):
-        if isinstance(value.get("bytes"), str) and value["bytes"]:
-            return {"base64": value["bytes"]}
-        return place_of(value.get("bytes") or value.get("path") or value.get("url"))
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise BadRow("bad media entry", f"expected a path, found {value!r:.60}")
-    if value.startswith(("http://", "https://")):
-        return {"url": value}
-    if value.startswith("data:"):
-        return {"base64": value.partition(",")[2]}
-    return {"path": value.removeprefix("file://")}
 
 
 def first_set(entry: dict[str, Any], *keys: str) -> Any:
@@ -214,5 +204,5 @@ def first_set(entry: dict[str, Any], *keys: str) -> Any:
     return next((entry[key] for key in keys if entry.get(key) is not None), None)
 
 
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+if not TYPE_CHECKING:
+    __getattr__ = moved.names_of(__name__)

@@ -28,7 +28,7 @@ def view_of(media: Media, resolution: Resolution, block: int) -> View:
     """`block` is a block's side in pixels."""
     if media.kind == "image":
         return View(1, *resolution.image_size(media.height, media.width, block))
-    frames = resolution.frame_count(media.frames, media.fps)
+    frames = replace(resolution, fps=media.rate or resolution.fps).frame_count(media.frames, media.fps)
     return View(frames, *resolution.frame_size(frames, media.height, media.width, block))
 
 

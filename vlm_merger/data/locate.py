@@ -1,5 +1,6 @@
 """Decides where a row's paths point: to a file, an archive's member or a folder of frames."""
 
+from unicodedata import normalize
 import os
 import posixpath
 from dataclasses import replace
@@ -7,9 +8,11 @@ from pathlib import Path
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import Archives
-from vlm_merger.data.conversations import STILLS_FPS
+from vlm_merger.data.media_entries import PICTURE, STILLS_FPS
 from vlm_merger.data.sample import BadRow, Media, Place
-from vlm_merger.data.webdataset import PICTURE, natural_order
+from vlm_merger.data.webdataset import natural_order
+
+USUAL_FOLDERS = ("images", "img", "imgs", "png", "videos")
 
 
 def frame_folder(media: Media, places: list[Place]) -> Media:
@@ -17,7 +20,7 @@ def frame_folder(media: Media, places: list[Place]) -> Media:
     if not 0 < len(pictures) <= limits.MAX_STILLS:
         raise BadRow("bad frame list", f"{media.places[0]['path']} must hold 1 to {limits.MAX_STILLS:,} pictures")
     pictures.sort(key=lambda place: natural_order(place["path"]))
-    return replace(media, places=pictures, stills=True, frames=len(pictures), fps=STILLS_FPS)
+    return replace(media, places=pictures, stills=True, frames=len(pictures), fps=media.rate or STILLS_FPS, rate=None)
 
 
 def with_frames(media: Media, root: Path) -> Media:
@@ -26,6 +29,13 @@ def with_frames(media: Media, root: Path) -> Media:
     if media.kind == "video" and not media.stills and path and os.path.isdir(root / path):
         return frame_folder(media, [{"path": f"{path}/{name}"} for name in os.listdir(root / path)])
     return media
+
+
+def other_spellings(path: str) -> list[str]:
+    """Where a missing file may be: with its accents stored the other way, or in a folder that such sets have."""
+    forms = dict.fromkeys([path, normalize("NFC", path), normalize("NFD", path)])
+    folders = ["", *(f"{folder}/" for folder in USUAL_FOLDERS if not os.path.isabs(path))]
+    return [folder + form for folder in folders for form in forms][1:]
 
 
 class Locator:

@@ -1,5 +1,6 @@
 """From a place to its bytes."""
 
+from vlm_merger.data.marks import file_mark, mark_of
 import base64
 import hashlib
 import io
@@ -11,7 +12,7 @@ from urllib.request import urlopen
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import read_member
-from vlm_merger.data.sample import Place
+from vlm_merger.data.sample import Media, Place
 from vlm_merger.data.tables import read_cell
 from vlm_merger.errors import UserError
 
@@ -55,6 +56,12 @@ class Roots:
         if not data:
             raise UserError("it is empty")
         return io.BytesIO(data)
+
+    def mark(self, media: Media) -> int:
+        """A list of frames counts by its first, middle and last."""
+        if len(places := media.places) == 1:
+            return file_mark(self.open(places[0]))
+        return mark_of(repr([file_mark(self.open(places[n])) for n in (0, len(places) // 2, -1)]).encode())
 
     def fetch(self, place: Place) -> None:
         target = Path(self.file_of(place) or "")

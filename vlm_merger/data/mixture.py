@@ -3,13 +3,15 @@
 import math
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from vlm_merger.errors import UserError
-from vlm_merger.settings import Settings, read_yaml, validate
+from vlm_merger.settings import Settings, Words, read_yaml, validate
+
+Overlap = Literal["refuse", "drop", "allow"]
 
 
 class Source(Settings):
@@ -22,6 +24,9 @@ class Source(Settings):
     exact: bool = True  # whether fewer usable rows than `count` is an error
     held_out: float | None = Field(default=None, ge=0)  # rows, or a share if below 1
     split: Literal["train", "held_out"] = "train"
+    ignore: Annotated[list[str], Words] = []  # keys
+    columns: dict[str, str] = {}  # by role, a key
+    prompt: str | None = None  # for rows without a question
 
     @field_validator("share", mode="before")
     @classmethod
@@ -38,14 +43,20 @@ class Source(Settings):
     def label(self) -> str:
         return self.name or self.path
 
+    def amount(self, default: float) -> float:
+        """To hold out."""
+        return 0 if self.split == "held_out" else default if self.held_out is None else self.held_out
+
     def draw(self, usable: int, held_out: float, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
-        """Positions among the usable rows, for training and held out. Held-out rows do not depend on the amount."""
-        order = random.permutation(usable)
-        held_out = held_out if self.held_out is None else self.held_out
-        aside = 0 if self.split == "held_out" else math.ceil(round(held_out * usable, 6) if held_out < 1 else held_out)
+        """Positions among the usable rows, for training and held out, as format 1 drew them."""
+        order, amount = random.permutation(usable), self.amount(held_out)
+        aside = math.ceil(round(amount * usable, 6) if amount < 1 else amount)
         if aside and aside >= usable:
             raise UserError(f"{self.label} has {usable:,} usable rows, too few to hold out {aside:,}.")
-        held, rest = order[:aside], order[aside:]
+        return self.take(order[:aside], order[aside:])
+
+    def take(self, held: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its training rows and its held-out ones. `rest` is in random order."""
         wanted = math.ceil(round((self.share or 1) * len(rest), 6)) if self.count is None else self.count
         if wanted > len(rest) and self.exact:
             raise UserError(f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}.")
@@ -59,6 +70,7 @@ class Mixture(Settings):
     seed: int = Field(default=0, ge=0, lt=2**32)
     held_out: float = Field(default=0, ge=0)  # for each source that does not say
     shuffle: bool = True
+    overlap: Overlap = "refuse"  # what becomes of training rows about a held-out picture
 
 
 def read_mixture(path: Path) -> Mixture:

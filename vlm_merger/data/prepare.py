@@ -1,5 +1,8 @@
 """From annotation files to a prepared data set."""
 
+from vlm_merger.data.keys import Reading
+from vlm_merger.data.splitting import Earlier, Splitter, settings_of
+from vlm_merger.ownership import PREPARED_SET, claimed
 import multiprocessing
 import os
 from collections.abc import Mapping, Sequence
@@ -15,9 +18,9 @@ from vlm_merger.data import report as reporting
 from vlm_merger.data.containers import find_files
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
-from vlm_merger.data.report import Counts, Rejection, Report, SourceCounts
+from vlm_merger.data.report import Counts, Note, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
-from vlm_merger.data.store import FORMAT_VERSION, read_part
+from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, read_part
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, digest, locked, read_json, remember, stamp, write_json
 from vlm_merger.processes import available_cores, die_with_parent
@@ -34,6 +37,14 @@ class Options:
     min_kept: float = 0.25  # the share of each source that must be usable
     workers: int | None = None
     unanswered: bool = False  # keeps rows that lack an answer, for a model to write
+    # These three add to each source's own.
+    ignore: Sequence[str] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    prompt: str | None = None
+
+    def reading(self, source: Source) -> Reading:
+        columns, prompt = {**self.columns, **source.columns}, source.prompt or self.prompt
+        return Reading(self.unanswered, [*self.ignore, *source.ignore], columns, prompt)
 
 
 @dataclass
@@ -47,6 +58,8 @@ class Scanned:
     rejected: list[list[Rejection]] = field(default_factory=list)  # for each source
     advice: list[str] = field(default_factory=list)
     fresh_rows: int = 0
+    notes: dict[tuple[str, str], Note] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)  # on the split
 
 
 class TooLittleLeft(UserError):
@@ -75,12 +88,10 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
     """Writes the data set and its report, and returns the report. A set already in `out` stays whole until the end."""
     options = options or Options()
     located = [locate(source, start, options) for source in mixture.sources]
-    if not (out / "parts").is_dir() and any((out / name).exists() for name in ("manifest.json", "report.json")):
-        raise UserError(f"{out} holds a manifest.json or report.json that is not ours. Choose another folder.")
-    with locked(out):
+    with claimed(out, PREPARED_SET):
         scanned = scan_all(mixture, located, out, options)
         rejected = [entry for entries in scanned.rejected for entry in entries]
-        splits, summaries, faults = draw_all(mixture, scanned, options)
+        splits, summaries, faults = draw_all(mixture, scanned, options, Earlier.of(out, mixture))
         report: Report = {
             "format_version": reporting.FORMAT_VERSION,
             "rows": sum(summary["rows"] for summary in summaries),
@@ -89,10 +100,11 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
             "held_out": len(splits["held_out"]),
             "sources": summaries,
             **reporting.describe_rows(scanned.parts, np.concatenate(list(splits.values()))),
-            "advice": advice_for(rejected, scanned),
+            "notes": list(scanned.notes.values()),
+            "advice": advice_for(rejected, scanned) + scanned.remarks,
             "rejected": rejected,
         }
-        manifest = None if faults else manifest_of(scanned, splits, out)
+        manifest = None if faults else manifest_of(scanned, splits, out) | {"split_by": settings_of(mixture)}
         if not scanned.fresh_rows and (out / "manifest.json").exists() and manifest == read_json(out / "manifest.json"):
             log.print(f"Nothing has changed since {out} was prepared.")
             if (out / "report.json").exists():
@@ -101,13 +113,19 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
                     return stored
         write_json(out / "report.json", report)
         if manifest is None:
-            raise TooLittleLeft(f"{' '.join(faults)} {out / 'report.json'} lists every rejected row.", report)
+            faults += [f"{out / 'report.json'} lists every rejected row."] * bool(rejected)
+            raise TooLittleLeft(" ".join(faults), report)
         write_json(out / "manifest.json", manifest)
         used = {part.name for part in scanned.parts} | {split["index"] for split in manifest["splits"].values()}
         for stale in (out / "parts").iterdir():
-            if stale.name not in used and stale.suffix in (".arrow", ".npy", ".partial"):
+            if stale.name not in used and is_ours(stale):
                 stale.unlink()
     return report
+
+
+def is_ours(file: Path) -> bool:
+    """Of a file in `parts`: a part, or the scratch file of one."""
+    return bool(PART_NAME.match(file.name[1:]) if file.suffix == ".partial" else PART_NAME.fullmatch(file.name))
 
 
 def advice_for(rejected: list[Rejection], scanned: Scanned) -> list[str]:
@@ -121,9 +139,12 @@ def locate(source: Source, start: Path, options: Options) -> list[tuple[Path, Pa
     """Each of the source's files, with its media root."""
     root = start / Path(source.media_root).expanduser() if source.media_root else options.media_root
     files = find_files(source.path, start)
+    reading = options.reading(source)
+    if (bare := next((file for file, _ in files if file.is_dir()), None)) and not reading.prompt:
+        raise UserError(f"{bare} has pictures or videos, and no annotation file. Say what to ask, with --prompt TEXT.")
     if root and not root.exists():
         raise UserError(f"The media root {root} of {source.label} does not exist.")
-    return [(file, Path(os.path.abspath(root or folder))) for file, folder in files]
+    return [(file, Path(os.path.abspath(folder if file.is_dir() else root or folder))) for file, folder in files]
 
 
 def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path, options: Options) -> Scanned:
@@ -138,6 +159,7 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
         if found and options.strict:
             raise UserError(" ".join([reporting.describe_rejection(found[0]), *scanner.advice]))
         scanned.rejected[number] += found
+        reporting.add_notes(scanned.notes, part, str(file), mixture.sources[number].label)
         scanned.parts.append(part)
         scanned.file_of_part.append(file_number)
         scanned.source_of_part.append(number)
@@ -149,7 +171,8 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
             for number, (source, files) in enumerate(zip(mixture.sources, located, strict=True)):
                 for position, (file, root) in enumerate(files):
                     roots = Roots(root, file.parent, out / "downloads")
-                    scanner.scan(file, roots, (number, position), partial(finished, number, file, len(scanned.files)))
+                    done = partial(finished, number, file, len(scanned.files))
+                    scanner.scan(file, roots, (number, position), done, options.reading(source))
                     paths = {"path": remember(file, out), "media_root": remember(root, out)}
                     sizes = {
                         name: found[0] for name, found in [(file.name, stamp(file)), *scanner.archives[root]] if found
@@ -163,34 +186,33 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
 
 
 def draw_all(
-    mixture: Mixture, scanned: Scanned, options: Options
+    mixture: Mixture, scanned: Scanned, options: Options, earlier: Earlier | None = None
 ) -> tuple[dict[str, np.ndarray], list[SourceCounts], list[str]]:
     """Each split as (part, offset) pairs [rows,2]; a summary of each source; and why the set is unusable, if it is."""
-    drawn: dict[str, list[np.ndarray]] = {"train": [], "held_out": []}
+    usable = np.concatenate([usable_rows(path, part) for part, path in enumerate(scanned.parts)])
+    owners = np.array(scanned.source_of_part)[usable[:, 0]]
     summaries: list[SourceCounts] = []
     faults = []
     for number, (source, rejected) in enumerate(zip(mixture.sources, scanned.rejected, strict=True)):
-        parts = [part for part, owner in enumerate(scanned.source_of_part) if owner == number]
-        usable = np.concatenate([usable_rows(scanned.parts[part], part) for part in parts])
-        rows, kept = len(usable) + len(rejected), len(usable)
-        train = held_out = np.arange(0)
+        kept = int((owners == number).sum())
+        counts, reasons = Counts(rows=kept + len(rejected), kept=kept, train=0, held_out=0), reporting.count_reasons(rejected)
+        summaries.append({"name": source.label, **counts, "rejected": len(rejected), "reasons": reasons})
         if not kept:
             faults.append(f"{source.label} has no usable rows.")
-        elif kept < options.min_kept * rows:
-            faults.append(f"Only {kept:,} of the {rows:,} rows of {source.label} are usable; see --min-kept.")
-        else:
-            try:
-                train, held_out = source.draw(kept, mixture.held_out, np.random.RandomState([mixture.seed, number]))
-            except UserError as error:
-                faults.append(str(error))
-        drawn["train"].append(usable[train])
-        drawn["held_out"].append(usable[held_out])
-        counts, reasons = (
-            Counts(rows=rows, kept=kept, train=len(train), held_out=len(held_out)),
-            reporting.count_reasons(rejected),
-        )
-        summaries.append({"name": source.label, **counts, "rejected": len(rejected), "reasons": reasons})
-    splits = {name: np.concatenate(pieces) for name, pieces in drawn.items()}
+        elif kept < options.min_kept * counts["rows"]:
+            faults.append(f"Only {kept:,} of the {counts['rows']:,} rows of {source.label} are usable; see --min-kept.")
+    files = [scanned.files[number]["name"] for number in scanned.file_of_part]
+    splitter = Splitter(mixture, list(map(read_part, scanned.parts)), files, usable, owners, earlier, scanned.remarks)
+    try:
+        drawn = [] if faults else splitter.split()
+    except UserError as error:
+        drawn, faults = [], [str(error)]
+    for summary, (train, held_out) in zip(summaries, drawn, strict=False):
+        summary["train"], summary["held_out"] = len(train), len(held_out)
+    splits = {
+        name: usable[np.concatenate([np.arange(0), *(sides[side] for sides in drawn)])]
+        for side, name in enumerate(("train", "held_out"))
+    }
     if mixture.shuffle:
         splits["train"] = splits["train"][np.random.RandomState(mixture.seed).permutation(len(splits["train"]))]
     return splits, summaries, faults
@@ -219,11 +241,14 @@ def manifest_of(scanned: Scanned, splits: dict[str, np.ndarray], out: Path) -> d
 def describe_splits(parts: list[Path], splits: Mapping[Any, np.ndarray], out: Path) -> dict[str, Any]:
     """Also writes their indices."""
     contents = [read_part(part).schema.metadata[b"content"].decode() for part in parts]
+    marks = [read_part(part).schema.metadata.get(b"marks") for part in parts]
     described = {}
     for name, index in splits.items():
         fingerprint = digest(contents, index.tobytes().hex())
         described[name] = {"rows": len(index), "fingerprint": fingerprint, "index": f"{fingerprint}.npy"}
-        if not (path := out / "parts" / f"{fingerprint}.npy").exists():
+        if all(marks):
+            described[name]["media"] = digest(marks)
+        if not (path := out / "parts" / f"{fingerprint}.npy").exists() or path.stat().st_size <= index.nbytes:
             with atomic_file(path) as scratch, scratch.open("wb") as file:
                 np.save(file, index)
     return described

@@ -1,5 +1,6 @@
 """What preparing found: report.json, and its summary for the terminal."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Final, TypedDict
@@ -12,7 +13,7 @@ from rich.text import Text
 from vlm_merger.data.store import read_part, row_name
 
 FORMAT_VERSION = 1
-SHOWN_REJECTIONS = 10
+SHOWN_REJECTIONS, SHOWN_NOTES = 10, 20
 
 
 class Rejection(TypedDict):
@@ -42,9 +43,20 @@ class Contents(TypedDict):
     lengths: list[dict[str, int]]
 
 
+class Note(TypedDict):
+    """Of rows that were kept, such as a key that no reader took."""
+
+    source: str
+    subject: str
+    rows: int
+    first: str  # the file and row
+    example: str
+
+
 class Report(Counts, Contents):
     format_version: int
     sources: list[SourceCounts]
+    notes: list[Note]
     advice: list[str]
     rejected: list[Rejection]
 
@@ -56,6 +68,12 @@ def rejections_in(part: Path, file: str, source: str) -> list[Rejection]:
         Rejection(file=file, row=entry["row"], line=entry["line"], reason=entry["reason"], source=source)
         for entry in rejected.to_pylist()
     ]
+
+
+def add_notes(notes: dict[tuple[str, str], Note], part: Path, file: str, source: str) -> None:
+    for subject, (rows, row, example) in json.loads(read_part(part).schema.metadata[b"notes"]).items():
+        first = Note(source=source, subject=subject, rows=0, first=row_name(file, row, None), example=example)
+        notes.setdefault((source, subject), first)["rows"] += rows
 
 
 def describe_rejection(entry: Rejection) -> str:
@@ -98,6 +116,10 @@ def render(report: Report) -> RenderableType:
     lines += [f"  {describe_rejection(entry)}" for entry in report["rejected"][:SHOWN_REJECTIONS]]
     if len(report["rejected"]) > SHOWN_REJECTIONS:
         lines.append(f"  ... and {len(report['rejected']) - SHOWN_REJECTIONS:,} more in report.json")
+    notes = report.get("notes", [])
+    lines += ["{source}: in {rows:,} rows {subject}, such as {example} in {first}".format(**n) for n in notes[:SHOWN_NOTES]]
+    if len(notes) > SHOWN_NOTES:
+        lines.append(f"... and {len(notes) - SHOWN_NOTES:,} more such notes in report.json")
     lines += report["advice"]
     if report["untagged"]:
         lines.append(f"{report['untagged']:,} rows have media and no tag; their media go first.")

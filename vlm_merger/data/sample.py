@@ -1,14 +1,17 @@
 """What every data format becomes."""
 
+from collections.abc import Sequence
 import json
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from vlm_merger.errors import UserError
 
 Kind = Literal["image", "video"]
 Role = Literal["system", "user", "assistant"]
 TOO_LONG = "too long"  # a reason
+VOTERS = 10  # so many right answers are votes, as in VQA
+compact = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 class Place(TypedDict, total=False):
@@ -48,8 +51,26 @@ class Media:
     stills: bool = False
     height: int = 0
     width: int = 0
-    frames: int = 1
+    frames: int = 1  # of the segment, if there is one
     fps: float = 0.0
+    rate: float | None = None  # at which to read frames, where the row sets it
+    start: float | None = None  # of a segment, in seconds
+    end: float | None = None
+    mark: int | None = field(default=None, compare=False)  # of its content when it was measured
+
+    @property
+    def ends_at(self) -> float:
+        return (self.start or 0) + self.frames / self.fps
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None and key != "mark"}
+
+
+@dataclass
+class Box:
+    corners: list[float]  # x, y, or x1, y1, x2, y2
+    picture: Any  # its position among the sample's pictures
+    unit: int | None  # the length of a side; None for pixels
 
 
 @dataclass
@@ -57,6 +78,13 @@ class Turn:
     role: Role
     parts: list[str | None]  # None stands for the sample's next media item
     supervised: bool = False
+    references: Sequence[str] = ()  # every right answer, where there are several
+    by_model: bool = False  # whether a model wrote it
+    cut_at: int | None = None  # the limit in tokens, if that ended the model's answer
+
+    def stored(self) -> tuple[Any, ...]:
+        plain = self.role, self.parts, self.supervised
+        return (*plain, self.references, self.by_model, self.cut_at) if self.references or self.by_model else plain
 
     @property
     def text(self) -> str:
@@ -67,6 +95,7 @@ class Turn:
 class Sample:
     turns: list[Turn]
     media: list[Media] = field(default_factory=list)
+    boxes: Sequence[Box] = field(default=(), compare=False)  # until its pictures are measured; never stored
 
     @property
     def modality(self) -> str:
@@ -94,9 +123,8 @@ class Sample:
         return Sample(kept, self.media[: sum(turn.parts.count(None) for turn in kept)])
 
     def to_json(self) -> str:
-        turns = [(turn.role, turn.parts, turn.supervised) for turn in self.turns]
-        content = {"turns": turns, "media": [vars(item) for item in self.media]}
-        return json.dumps(content, ensure_ascii=False, separators=(",", ":"))
+        """What is unset is left out, so that an ordinary row has the text, and the fingerprint, of format 1."""
+        return compact({"turns": [turn.stored() for turn in self.turns], "media": [m.stored() for m in self.media]})
 
     @classmethod
     def from_json(cls, text: str) -> "Sample":

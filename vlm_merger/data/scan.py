@@ -1,10 +1,15 @@
 """Turns an annotation file into parts: Arrow files of checked rows. A part whose inputs are unchanged is kept."""
 
+import os
+from vlm_merger.data.folders import folder_stamp
+from vlm_merger.data.grounding import fill_boxes
+from vlm_merger.data.keys import Reading
+from vlm_merger.data.marks import text_mark
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,12 +17,12 @@ import pyarrow as pa
 
 from vlm_merger.data.archives import archives_in
 from vlm_merger.data.containers import read_rows
-from vlm_merger.data.conversations import to_sample
+from vlm_merger.data.conversations import read_row
 from vlm_merger.data.json_rows import depth_exceeds, too_deep
-from vlm_merger.data.locate import Locator, with_frames
+from vlm_merger.data.locate import Locator, other_spellings, with_frames
 from vlm_merger.data.media import Reader, blaming
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.sample import BadRow, Place, Sample
+from vlm_merger.data.sample import BadRow, Media, Place, Sample
 from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
 from vlm_merger.files import digest, stamp
 
@@ -35,17 +40,47 @@ class Pending:
     untagged: bool = False
 
 
+class Batch(list[Pending]):
+    """A part's rows, and what there is to report of them: by subject, a count, and a row with its example."""
+
+    def __init__(self) -> None:
+        self.notes: dict[str, list[Any]] = {}
+
+    def note(self, row: int, notes: dict[str, Any]) -> None:
+        for subject, example in notes.items():
+            if subject not in self.notes:
+                self.notes[subject] = [0, row, f"{example!r:.80}"]
+            self.notes[subject][0] += 1
+
+
 def media_stamp(roots: Roots, watched: list[Place]) -> str:
     return digest([stamp(roots.file_of(place) or "") for place in watched])
 
 
 def is_fresh(part: Path, roots: Roots) -> bool:
     """Whether no file that its rows name has appeared, gone or changed, and no fault of theirs may have passed."""
-    table = read_part(part)
+    try:
+        table = read_part(part)
+    except pa.ArrowInvalid:  # damaged
+        return False
     if any(reason.startswith(PASSING_FAULTS) for reason in table["reason"].drop_null().to_pylist()):
         return False
     watched = [place for places in table["watched"].to_pylist() for place in json.loads(places)]
     return table.schema.metadata[b"media"].decode() == media_stamp(roots, watched)
+
+
+def respell(media: Media, roots: Roots, watched: list[Place]) -> bool:
+    """Points its missing files to where they are, if there is one such place. Returns whether any was found."""
+    changed = False
+    for place in media.places:
+        if place.keys() == {"path"} and not os.path.exists(os.path.join(roots.media, place["path"])):
+            watched += [Place(path=path) for path in other_spellings(place["path"])]
+            found = [path for path in other_spellings(place["path"]) if os.path.exists(os.path.join(roots.media, path))]
+            if len(found) > 1:
+                raise BadRow("ambiguous file", f"it could be {' or '.join(found)}; make one folder the media root")
+            if found:
+                media.places[media.places.index(place)], changed = {"path": found[0]}, True
+    return changed
 
 
 def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: list[Place]) -> str:
@@ -60,11 +95,18 @@ def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: 
                 raise BadRow("remote file", f"{place['url']} is fetched only with --fetch-urls")
             with blaming(place, "download failed"):
                 reader.roots.fetch(place)
-        sample.media[position] = reader.measure(located)
+        try:
+            sample.media[position] = reader.measure(located)
+        except BadRow as fault:
+            if fault.reason != "missing file" or not respell(located, reader.roots, watched):
+                raise
+            sample.media[position] = reader.measure(with_frames(located, reader.roots.media))
         if check == "decode":
             reader.verify(sample.media[position])
         for place in located.places:
             place.pop("data", None)
+    if sample.boxes:
+        fill_boxes(sample)
     text = sample.to_json()
     try:
         text.encode()
@@ -85,30 +127,35 @@ def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check:
             record["sample"] = measure(entry.sample, reader, check, fetch, watched)
             record["modality"], record["characters"] = entry.sample.modality, entry.sample.characters
             record["unanswered"] = bool(entry.sample.open_answers)
+            record["marks"] = [media.mark for media in entry.sample.media] or [text_mark(entry.sample)]
         except BadRow as fault:
             record["reason"] = str(fault).encode(errors="backslashreplace").decode()
         records.append(record | {"watched": json.dumps(watched)})
         all_watched += watched
     content = digest([record.get("sample") for record in records])
     metadata = {"media": media_stamp(roots, all_watched), "content": content, "last": str(int(last))}
+    metadata["marks"] = digest([record.get("marks") for record in records])
+    metadata["notes"] = json.dumps(rows.notes if isinstance(rows, Batch) else {})
     table = pa.Table.from_pylist(records, SCHEMA.with_metadata(metadata))
     part = stem.with_name(f"{stem.name}-{digest(metadata)}.arrow")
     write_table(table, part)
     return part
 
 
-def batches(file: Path, locator: Locator, unanswered: bool) -> Iterator[tuple[list[Pending], bool]]:
+def batches(file: Path, locator: Locator, unanswered: bool, reading: Reading | None = None) -> Iterator[tuple[Batch, bool]]:
     """A part's worth of rows at a time, and whether they are the file's last."""
-    rows: list[Pending] = []
-    size = 0
+    rows, size = Batch(), 0
+    reading = replace(reading or Reading(), unanswered=unanswered or file.is_dir())
     for row, (line, content) in enumerate(read_rows(file)):
         if len(rows) == PART_ROWS or size > PART_BYTES:
             yield rows, False
-            rows, size = [], 0
+            rows, size = Batch(), 0
         try:
             if isinstance(content, BadRow) or depth_exceeds(content):
                 raise content if isinstance(content, BadRow) else too_deep()
-            sample, untagged = to_sample(content, unanswered)
+            sample, untagged, notes = read_row(content, reading)
+            if notes:
+                rows.note(row, notes)
             places = (place for media in sample.media for place in media.places)
             size += sample.characters + sum(len(place.get("data") or place.get("base64", "")) for place in places)
             sample.media = [locator.locate(media) for media in sample.media]
@@ -133,12 +180,12 @@ class Scanner:
         self.advice: list[str] = []
         self.archives: dict[Path, list[Any]] = {}
 
-    def scan(self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None]) -> None:
+    def scan(self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None], reading: Reading | None = None) -> None:
         """Calls `finished` with each of the file's parts, in order, once it is on disk. `drain` waits for all."""
         if roots.media not in self.archives:
             self.archives[roots.media] = [(path.name, stamp(path)) for path in archives_in(roots.media)]
-        inputs = identity, file.name, stamp(file), self.archives[roots.media]
-        key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, self.unanswered, inputs)
+        inputs = identity, file.name, folder_stamp(file) if file.is_dir() else stamp(file), self.archives[roots.media]
+        key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, self.unanswered, reading, inputs)
 
         def reuse(number: int) -> Path | None:
             part = next((part for part in self.earlier[f"{key}-{number}"] if is_fresh(part, roots)), None)
@@ -151,7 +198,7 @@ class Scanner:
             if read_part(part).schema.metadata[b"last"] == b"1":
                 return  # without reading the file at all
             reused += 1
-        for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media), self.unanswered)):
+        for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media), self.unanswered, reading)):
             if number >= reused and not reuse(number):
                 self.scanned += len(rows)
                 arguments = self.folder / f"{key}-{number}", rows, last, roots, self.check, self.fetch

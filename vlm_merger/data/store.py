@@ -1,5 +1,12 @@
 """A prepared data set: memory-mapped, so that any number of workers share one copy."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from vlm_merger.data.marks import mark_of
+from vlm_merger.data.media import blaming
+from vlm_merger.data.sides import Marks
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +17,13 @@ import pyarrow as pa
 
 from vlm_merger import moved
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.sample import Sample
+from vlm_merger.data.sample import BadRow, Media, Sample
 from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, read_versioned, recall
+from vlm_merger.files import atomic_file, atomic_folder, candidates, is_own, link_or_copy, read_versioned, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PART_NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+-[0-9a-f]{24})?\.(arrow|npy)")
+SAMPLED_ROWS = 16  # of each file, whose media are looked at before any work
 Split = Literal["train", "held_out"]
 SCHEMA = pa.schema(
     {
@@ -27,6 +36,7 @@ SCHEMA = pa.schema(
         "untagged": pa.bool_(),
         "unanswered": pa.bool_(),
         "watched": pa.large_string(),
+        "marks": pa.list_(pa.uint64()),  # of its media, or of its text if it has none. Format 1 lacks them
     }
 )
 
@@ -53,28 +63,86 @@ class Row:
     name: str  # file and row, for messages
 
 
+def row_marks(table: pa.Table) -> np.ndarray:
+    """[rows]: of each whole sample."""
+    return np.array([mark_of(text or b"") for text in table["sample"].cast(pa.large_binary()).to_pylist()], np.uint64)
+
+
+def marks_in(table: pa.Table) -> Marks:
+    """In format 1 only the rows themselves can be told apart."""
+    if "marks" not in table.schema.names:
+        return Marks(row_marks(table), np.ones(len(table), int))
+    marks = table["marks"].combine_chunks()
+    return Marks(marks.flatten().to_numpy(), marks.value_lengths().fill_null(0).to_numpy())
+
+
+def positions_of(index: np.ndarray, tables: Sequence[pa.Table]) -> np.ndarray:
+    """(part, offset) pairs [rows,2] as positions in the tables joined."""
+    return np.cumsum([0, *map(len, tables)])[index[:, 0]] + index[:, 1]
+
+
 class Store:
-    def __init__(self, folder: str | Path, split: Split = "train", media_root: str | Path | None = None) -> None:
-        self.folder, self.split = Path(folder), split
-        if not (self.folder / "manifest.json").is_file():
+    def __init__(
+        self,
+        folder: str | Path,
+        split: Split = "train",
+        media_root: str | Path | None = None,
+        copy: Path | None = None,
+    ) -> None:
+        """The rows are read from `copy` if it is given, which `copy_to` made."""
+        self.folder, self.split = Path(folder).expanduser(), split
+        self.rows_folder = copy or self.folder
+        if not (self.rows_folder / "manifest.json").is_file():
             raise UserError(f"{folder} is not a prepared data set. Make one with `vlm-merger data prepare`.")
-        manifest = read_versioned(self.folder / "manifest.json", FORMAT_VERSION)
-        self.files, self.parts = manifest["files"], manifest["parts"]
+        manifest = read_versioned(self.rows_folder / "manifest.json", FORMAT_VERSION, "splits", "files", "parts")
+        self.manifest, self.files, self.parts = manifest, manifest["files"], manifest["parts"]
         self.unanswered: int = manifest.get("unanswered", 0)  # rows, in either split
         self.fingerprint: str = manifest["splits"][split]["fingerprint"]
-        self.index = np.load(self.folder / "parts" / manifest["splits"][split]["index"], mmap_mode="r")  # part, offset
-        # Mapped now, so that preparing the folder again cannot change a run that is under way.
-        self.tables = [read_part(self.folder / "parts" / part["name"]) for part in self.parts]
-        self.roots = [self.roots_of(file, media_root) for file in self.files]
+        # What decides a result. Format 1 does not know its media's content.
+        self.identity = {"data": self.fingerprint}
+        if media := manifest["splits"][split].get("media"):
+            self.identity["media"] = media
+        try:
+            self.index = np.load(self.rows_folder / "parts" / manifest["splits"][split]["index"], mmap_mode="r")
+            # Mapped now, so that preparing the folder again cannot change a run that is under way.
+            self.tables = [read_part(self.rows_folder / "parts" / part["name"]) for part in self.parts]
+        except (ValueError, EOFError, OSError) as error:
+            raise UserError(f"{self.rows_folder} is damaged: {error}. Prepare it again.") from None
+        self.media_root = None if media_root is None else Path(media_root).expanduser()
+
+    @cached_property
+    def roots(self) -> list[Roots]:
+        return [self.roots_of(file, self.media_root) for file in self.files]
 
     def roots_of(self, file: dict[str, Any], media_root: str | Path | None) -> Roots:
-        media, rows = recall(file["media_root"], self.folder), recall(file["path"], self.folder).parent
+        downloads, tables = self.folder / "downloads", candidates(file["path"], self.folder)
         if media_root is not None:  # it stands for the folder that held all the media roots
             shared = os.path.commonpath([other["media_root"]["absolute"] for other in self.files])
             media = Path(media_root) / os.path.relpath(file["media_root"]["absolute"], shared)
-            if not rows.exists():
-                rows = Path(media_root) / os.path.relpath(os.path.dirname(file["path"]["absolute"]), shared)
-        return Roots(media, rows, self.folder / "downloads")
+            rows = Path(media_root) / os.path.relpath(file["path"]["absolute"], shared)
+            return Roots(media, (rows if rows.is_file() or not tables[0].exists() else tables[0]).parent, downloads)
+        folders = candidates(file["media_root"], self.folder)
+        choices = [Roots(media, rows.parent, downloads) for media in folders for rows in tables]
+        return choices[0] if len(choices) == 1 or is_own(file["media_root"]) else self.chosen(choices, file)
+
+    def chosen(self, choices: list[Roots], file: dict[str, Any]) -> Roots:
+        """The set has moved, and there are media both beside it and where it was. Their content decides."""
+        media = self.sampled_media(self.files.index(file))
+        found = [[mark_or_none(roots, item) for item in media] for roots in choices]
+        if "media" in self.identity:
+            matches = [sum(item.mark == mark for item, mark in zip(media, marks, strict=True)) for marks in found]
+            return choices[int(np.argmax(matches))]
+        if len({tuple(marks) for marks in found if any(marks)}) > 1:
+            raise UserError(
+                f"The media of {self.folder} may be those in {choices[0].media} or in {choices[-1].media}, which "
+                "differ. Say which, with media_root=DIR or --media-root DIR."
+            )
+        return max(zip(choices, found, strict=True), key=lambda pair: any(pair[1]))[0]
+
+    def sampled_media(self, file: int) -> list[Media]:
+        parts = [number for number, part in enumerate(self.parts) if part["file"] == file]
+        rows = self.index[np.isin(self.index[:, 0], parts)]
+        return [m for part, offset in rows[:: len(rows) // SAMPLED_ROWS + 1] for m in self.sample(part, offset).media[:2]]
 
     def __len__(self) -> int:
         return len(self.index)
@@ -82,9 +150,30 @@ class Store:
     def __getitem__(self, position: int) -> Row:
         part, offset = self.index[position].tolist()
         table, number = self.tables[part], self.parts[part]["file"]
-        text, row, line = (table[column][offset].as_py() for column in ("sample", "row", "line"))
-        file = self.files[number]
-        return Row(Sample.from_json(text), self.roots[number], file["source"], row_name(file["name"], row, line))
+        name = row_name(self.files[number]["name"], table["row"][offset].as_py(), table["line"][offset].as_py())
+        return Row(self.sample(part, offset), self.roots[number], self.files[number]["source"], name)
+
+    def sample(self, part: int, offset: int) -> Sample:
+        table = self.tables[part]
+        sample = Sample.from_json(table["sample"][offset].as_py())
+        if "media" in self.identity:
+            for media, mark in zip(sample.media, table["marks"][offset].as_py(), strict=False):
+                media.mark = mark
+        return sample
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """Of everything that its rows are about, each once."""
+        return np.unique(Marks.joined(list(map(marks_in, self.tables))).of(positions_of(self.index, self.tables)))
+
+    def copy_to(self, folder: Path) -> None:
+        """Its rows, as links where the file system has them."""
+        names = {part["name"] for part in self.parts} | {split["index"] for split in self.manifest["splits"].values()}
+        with atomic_folder(folder) as scratch:
+            (scratch / "parts").mkdir()
+            for name in names:
+                link_or_copy(self.rows_folder / "parts" / name, scratch / "parts" / name)
+            write_json(scratch / "manifest.json", self.manifest)
 
     def by_source(self) -> dict[str, list[int]]:
         sources = np.array([self.files[part["file"]]["source"] for part in self.parts], dtype=object)[self.index[:, 0]]
@@ -99,23 +188,25 @@ class Store:
 
     def require_media(self) -> None:
         """Looks for the media of a few rows from every file, so that a move or a change is noticed at once."""
-        owners = np.array([part["file"] for part in self.parts])[self.index[:, 0]]
-        order = np.argsort(owners, kind="stable")
-        for positions in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-            rows = [self[position] for position in positions[:: len(positions) // 16 + 1]]
-            places = [(row.roots.file_of(m.places[0]), m.places[0]) for row in rows for m in row.sample.media]
-            found = [(Path(file), place) for file, place in places if file and os.path.exists(file)]
-            if not found and (gone := next((file for file, _ in places if file), None)):
-                raise UserError(
-                    f"{gone} is gone. If the media of {self.folder} have moved, give the new media root "
-                    "(media_root=DIR, or --media-root DIR), or prepare the data again."
-                )
-            for file, place in found:  # a position in a changed container would give another row's picture
-                if (
-                    place.keys() & {"cell", "offset"}
-                    and file.stat().st_size != self.files[owners[positions[0]]]["sizes"][file.name]
-                ):
-                    raise UserError(f"{file} has changed since {self.folder} was prepared. Prepare it again.")
+        advice = "give the media root (media_root=DIR, or --media-root DIR), or prepare the data again."
+        for number, (file, roots) in enumerate(zip(self.files, self.roots, strict=True)):
+            paths = [(path, m) for m in self.sampled_media(number) if (path := roots.file_of(m.places[0]))]
+            found = [(Path(path), media) for path, media in paths if os.path.exists(path)]
+            if paths and not found:
+                raise UserError(f"{paths[0][0]} is gone. If the media of {self.folder} have moved, {advice}")
+            for path, media in found:  # a position in a changed container would give another row's picture
+                if media.places[0].keys() & {"cell", "offset"} and path.stat().st_size != file["sizes"][path.name]:
+                    raise UserError(f"{path} has changed since {self.folder} was prepared. Prepare it again.")
+            # Three are enough to tell another folder from a few changed files, whose rows are left out later.
+            marked = [(path, media) for path, media in dict(found).items() if media.mark is not None][:3]
+            if marked and all(mark_or_none(roots, media) != media.mark for _, media in marked):
+                raise UserError(f"{marked[0][0]} has changed since {self.folder} was prepared. Restore it, {advice}")
+
+
+def mark_or_none(roots: Roots, media: Media) -> int | None:
+    with suppress(BadRow), blaming(media.places[0]):
+        return roots.mark(media)
+    return None
 
 
 if not TYPE_CHECKING:

@@ -80,7 +80,7 @@ def synthesise(
                     asked = [("Describe.", scene.caption)] if captions else scene.rounds
                     rounds = rng.sample(asked, len(asked)) if split == "train" else [asked[number % len(asked)]]
                     file.write(write_row(scene, rounds, folder, f"{split}-{number}"))
-    return prepare(Mixture(sources=sources_of(out, kind), shuffle=False), Path(), out)
+    return prepare(Mixture(sources=sources_of(out, kind), shuffle=False, overlap="allow"), Path(), out)
 
 
 def synthesise_mixture(
@@ -96,5 +96,5 @@ def synthesise_mixture(
         elif read_json(folder.with_suffix(".json")) != wanted:
             raise UserError(f"{folder} has other counts or another seed. Restore them, or choose another out.")
         sources += sources_of(folder, kind)
-    report = prepare(Mixture(sources=sources), Path(), out)
+    report = prepare(Mixture(sources=sources, overlap="allow"), Path(), out)
     log.print(f"{report['train']:,} rows: " + ", ".join(f"{count:,} {kind}" for kind, count in rows.items()))

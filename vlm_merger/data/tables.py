@@ -1,5 +1,6 @@
 """Rows of parquet and Arrow files. Pictures stay in their cells, and are read from there."""
 
+import json
 from collections.abc import Iterator
 from functools import lru_cache, reduce
 from itertools import islice
@@ -10,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vlm_merger.data.conversations import Located
+from vlm_merger.data.keys import Located
 from vlm_merger.errors import UserError
 
 BATCH = 32  # rows held at a time
@@ -50,11 +51,27 @@ def read_table_rows(path: Path) -> Iterator[Any]:
     """Each binary value becomes its place in the file; `data` carries the bytes until they are measured."""
     try:
         for group, batches in enumerate(groups(path)):
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (row for batch in batches for row in named_rows(batch))
             for offset, row in enumerate(rows):
                 yield with_places(row, path.name, [group, offset])
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} cannot be read: {error}. Was its download cut short?") from None
+
+
+def named_rows(batch: Any) -> list[dict[str, Any]]:
+    """`datasets` stores a class as its number, and the names in the schema."""
+    rows = batch.to_pylist()
+    for column, names in class_names((batch.schema.metadata or {}).get(b"huggingface", b"{}")).items():
+        for row in rows:
+            if type(number := row.get(column)) is int:
+                row[column] = names[number] if 0 <= number < len(names) else None
+    return rows
+
+
+@lru_cache(maxsize=4)
+def class_names(metadata: bytes) -> dict[str, list[str]]:
+    features = json.loads(metadata).get("info", {}).get("features") or {}
+    return {key: f["names"] for key, f in features.items() if isinstance(f, dict) and f.get("_type") == "ClassLabel"}
 
 
 def with_places(value: Any, table: str, cell: list[Any]) -> Any:

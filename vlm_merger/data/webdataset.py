@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vlm_merger.data import limits
-from vlm_merger.data.conversations import Located
+from vlm_merger.data.keys import Located
+from vlm_merger.data.media_entries import PICTURE, VIDEO
 from vlm_merger.data.sample import BadRow
 from vlm_merger.errors import UserError
-
-PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?)$", re.I)
-VIDEO = re.compile(r"\.(mp4|mkv|webm|avi|mov)$", re.I)
 
 
 def natural_order(name: str) -> list[Any]:
@@ -44,24 +42,29 @@ def rows_of(shard: tarfile.TarFile, name: str, members: list[tarfile.TarInfo]) -
         chosen = [member for member in members if pattern.search(member.name)]
         return [Located(shard=name, offset=member.offset_data, size=member.size) for member in chosen]
 
-    note = next((member for member in members if member.name.endswith(".json")), None)
-    if note is None:
-        raise BadRow("unknown layout", f"{members[0].name} has no .json beside it")
-    if note.size > limits.MAX_ROW_CHARACTERS:
-        raise BadRow("row too large", note.name)
-    try:
-        content = json.load(shard.extractfile(note))  # type: ignore[arg-type]
-    except (ValueError, RecursionError) as error:
-        raise BadRow("invalid JSON", f"{note.name}: {error}") from None
+    def text_of(member: tarfile.TarInfo) -> str:
+        if member.size > limits.MAX_ROW_CHARACTERS:
+            raise BadRow("row too large", member.name)
+        return shard.extractfile(member).read().decode("utf-8-sig", "surrogateescape")  # type: ignore[union-attr]
 
-    images = places(PICTURE)
+    note = next((member for member in members if member.name.endswith(".json")), None)
+    try:
+        content = json.loads(text_of(note)) if note else {}
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise BadRow("invalid JSON", f"{note and note.name}: {error}") from None
     if not isinstance(content, dict):
         content = {"conversations": content}
-    if "captions" not in content:
-        return [content | {key: found for key, found in [("images", images), ("videos", places(VIDEO))] if found}]
-    prompts, captions = content.get("prompts"), content["captions"]
+    for member in members:  # any other member is a key, named by its ending
+        if member is not note and not (PICTURE.search(member.name) or VIDEO.search(member.name)):
+            ending = member.name.rpartition("/")[2].partition(".")[2]
+            is_text = ending in ("txt", "cls")
+            content.setdefault("caption" if ending == "txt" else ending, text_of(member).strip() if is_text else member.name)
+
+    images, videos = places(PICTURE), places(VIDEO)
+    if "prompts" not in content:
+        return [content | {key: found for key, found in [("images", images), ("videos", videos)] if found}]
+    prompts, captions = content.pop("prompts"), content.pop("captions", None)
     if not (isinstance(prompts, list) and isinstance(captions, list) and len(prompts) == len(captions) == len(images)):
-        raise BadRow("tags and media differ", f"{note.name} needs a prompt and a caption for {len(images)} pictures")
-    return [
-        {"query": q, "response": a, "images": [image]} for q, a, image in zip(prompts, captions, images, strict=True)
-    ]
+        raise BadRow("tags and media differ", f"{members[0].name} needs a prompt and a caption for {len(images)} pictures")
+    rounds = zip(prompts, captions, images, strict=True)
+    return [content | {"query": q, "response": a, "images": [image], "videos": videos} for q, a, image in rounds]

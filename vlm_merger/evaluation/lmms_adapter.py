@@ -12,7 +12,7 @@ from lmms_eval.api.model import lmms
 from PIL import Image, ImageFile
 
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.conversations import media_of
+from vlm_merger.data.media_entries import media_of
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader

@@ -1,11 +1,12 @@
 """The one way from a conversation to tensors, for training, evaluation and `ask`."""
 
+from bisect import bisect_left
 import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -22,6 +23,8 @@ from vlm_merger.families.template import ChatFormat, Template
 from vlm_merger.model.sizing import Resolution
 
 Decoded = tuple[Tensor, Grid, list[float]]  # a media item's patches and grid, and the times that its prompt states
+# Qwen's tokens around boxes. They are a part of answers, and control nothing.
+GROUNDING = re.compile(r"(<\|(?:box|quad|object_ref)_(?:start|end)\|>)")
 
 
 class Encoder(ABC):
@@ -50,7 +53,8 @@ class Encoder(ABC):
         plain.encode_special_tokens = True
         plain.no_truncation()
         plain.no_padding()
-        self.text = lru_cache(maxsize=4096)(lambda text: plain.encode(text, add_special_tokens=False).ids)
+        self.plain, self.text = plain, lru_cache(maxsize=4096)(self._text)
+        self.grounding = {token: n for token, n in self.ids.items() if GROUNDING.fullmatch(token)}
         control = re.compile(f"({'|'.join(map(re.escape, sorted(self.ids, key=len, reverse=True)))})")
         self.split_at_control_tokens = lru_cache(maxsize=4096)(control.split)
 
@@ -81,31 +85,47 @@ class Encoder(ABC):
         whole = self._layout(sample, self.resolution)
         if max_length is None or whole.tokens <= max_length:
             return whole
-        for last in reversed(sample.answers):
-            first_try = self._layout(sample.first(last + 1), self.resolution)
-            visual = first_try.visual
-            # Text may push the media down to half of the limit, and no further.
-            if last != sample.answers[0] and first_try.tokens - visual + min(visual, max_length // 2) > max_length:
-                continue
-            layout, resolution = first_try, self.resolution
-            while layout.tokens > max_length and layout.views and (lower := self.smaller(resolution, layout.views)):
-                layout, resolution = self._layout(layout.sample, lower), lower
-            if layout.tokens <= max_length:
-                views = list(zip(layout.views, first_try.views, strict=True))
-                losses = {
-                    "resolution": any(new.height * new.width < old.height * old.width for new, old in views),
-                    "frames": any(new.frames < old.frames for new, old in views),
-                    "rounds": last != sample.answers[-1],
-                }
-                return replace(layout, shortened=tuple(name for name, lost in losses.items() if lost))
-        raise BadRow(TOO_LONG, f"its first round alone has over {max_length:,} tokens")
+        answers = sample.answers
+        fitted = cache(lambda last: self._fitted(sample.first(last + 1), max_length, last == answers[0]))
+        fitting = len(answers) if fitted(answers[-1]) else bisect_left(answers, True, key=lambda last: not fitted(last))
+        if not fitting or not (layout := fitted(answers[fitting - 1])):
+            raise BadRow(TOO_LONG, f"its first round alone has over {max_length:,} tokens")
+        return replace(layout, shortened=layout.shortened + ("rounds",) * (fitting < len(answers)))
+
+    def written(self, ids: list[int]) -> str:
+        """A model's answer as text, without control tokens."""
+        hidden = set(self.ids.values()) - set(self.grounding.values())
+        return self.tokenizer.decode([n for n in ids if n not in hidden], clean_up_tokenization_spaces=False).strip()
+
+    def _text(self, text: str) -> list[int]:
+        ids = []
+        for piece in GROUNDING.split(text) if self.grounding else [text]:
+            whole = self.grounding.get(piece)
+            ids += self.plain.encode(piece, add_special_tokens=False).ids if whole is None else [whole]
+        return ids
+
+    def _fitted(self, sample: Sample, max_length: int, one_round: bool) -> Layout | None:
+        """With all of its rounds, and smaller media where it needs them."""
+        layout = first_try = self._layout(sample, resolution := self.resolution)
+        # Text may push the media down to half of the limit, and no further.
+        if not one_round and layout.tokens - layout.visual + min(layout.visual, max_length // 2) > max_length:
+            return None
+        while layout.tokens > max_length and layout.views and (lower := self.smaller(resolution, layout.views)):
+            layout, resolution = self._layout(sample, lower), lower
+        views = list(zip(layout.views, first_try.views, strict=True))
+        losses = {
+            "resolution": any(new.height * new.width < old.height * old.width for new, old in views),
+            "frames": any(new.frames < old.frames for new, old in views),
+        }
+        lost = tuple(name for name, lost in losses.items() if lost)
+        return replace(layout, shortened=lost) if layout.tokens <= max_length else None
 
     def _layout(self, sample: Sample, resolution: Resolution) -> Layout:
         views = [self.view(media, resolution) for media in sample.media]
         grids = [view.grid(self.patch) for view in views]
         # No frame is later than the video's end, so no time marker is longer than this one.
         times = [
-            [m.frames / m.fps] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)
+            [m.ends_at] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)
         ]
         spans = self._spans(sample, views, grids, times, prompt=False)
         supervised = sum(len(span.ids) for span in spans if span.supervised)

@@ -42,7 +42,8 @@ def viewable(image: Image.Image) -> Image.Image:
 def eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = 65535 if image.mode.startswith("I;16") else next((top for top in (1, 255) if values.max() <= top), 65535)
+    brightest = values.max() / (2 if image.mode == "F" else 1)  # filters leave floats somewhat above white
+    white = 65535 if image.mode.startswith("I;16") else next((top for top in (1, 255) if brightest <= top), 65535)
     grey = (values / white * 255).round().clip(0, 255)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

@@ -54,7 +54,7 @@ class SmolEncoder(Encoder):
 
     def media_text(self, media: Media, view: View, times: list[float]) -> str:
         if media.kind == "video":
-            return video_text(times, media.frames / media.fps, IMAGE)
+            return video_text(times, media.ends_at, IMAGE)
         return picture_text(*view.rows_and_columns if isinstance(view, TiledView) else (1, 1), IMAGE)
 
     def positions(self, spans: list[Span]) -> np.ndarray:

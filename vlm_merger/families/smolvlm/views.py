@@ -32,7 +32,8 @@ def tiled_view(media: Media, resolution: Resolution, tiling: Tiling, size: int) 
     side = tiling.shrunk(size, resolution.shrink)
     edge = tiling.edge(resolution.min_pixels, resolution.max_pixels)
     if media.kind == "video":
-        frames = frames_to_read(media.frames, media.fps, resolution.fps, resolution.min_frames, resolution.max_frames)
+        rate = media.rate or resolution.fps
+        frames = frames_to_read(media.frames, media.fps, rate, resolution.min_frames, resolution.max_frames)
         return TiledView(frames, side, side, side, max(tiling.usual_edge, edge))
     rows, columns = tiling.rows_and_columns(media.height, media.width, edge)
     return TiledView(1, rows * side, columns * side, side, edge)
