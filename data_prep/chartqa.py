@@ -32,9 +32,7 @@ def rows_of(file: Path, most: int | None) -> str:
     for number, entry in enumerate(read_json(file)[:most]):
         if not isinstance(entry, dict) or entry.keys() != {"imgname", "query", "label"}:
             raise UserError(f"{file}, row {number}: expected the keys imgname, query and label.")
-        content = [{"type": "image", "image": entry["imgname"]}, {"type": "text", "text": RULES + entry["query"]}]
-        messages = [{"role": "user", "content": content}, {"role": "assistant", "content": str(entry["label"])}]
-        lines.append(json.dumps({"messages": messages}) + "\n")
+        lines.append(json.dumps(entry | {"query": RULES + str(entry["query"])}) + "\n")
     return "".join(lines)
 
 
@@ -49,7 +47,8 @@ def main(
             for half in HALVES:
                 (folder / f"{half}.jsonl").write_text(rows_of(root / f"test_{half}.json", each))
         sources = [Source(path=str(out / f"{half}.jsonl"), name=half, split="held_out") for half in HALVES]
-        terminal.print(render(prepare(Mixture(sources=sources), Path(), out, Options(media_root=root / "png"))))
+        options = Options(media_root=root / "png", ignore=["<image>", "<video>"])
+        terminal.print(render(prepare(Mixture(sources=sources), Path(), out, options)))
     except (UserError, OSError) as error:
         log.print(f"Error: {error}")
         raise typer.Exit(1) from None

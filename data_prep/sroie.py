@@ -134,12 +134,7 @@ def split(receipts: list[Receipt], share: float, seed: int, most: int | None) ->
 
 
 def row(picture: str, question: str, answer: str) -> str:
-    content = [{"type": "image", "image": picture}, {"type": "text", "text": question}]
-    messages = [
-        {"role": "user", "content": content},
-        {"role": "assistant", "content": [{"type": "text", "text": answer}]},
-    ]
-    return json.dumps({"messages": messages}) + "\n"
+    return json.dumps({"image": picture, "question": question, "answer": [answer]}) + "\n"
 
 
 def write_side(side: str, receipts: list[Receipt], folder: Path) -> None:
@@ -184,7 +179,7 @@ def main(
             for task in ("bands", "fields")
             for side in sides
         ]
-        terminal.print(render(prepare(Mixture(sources=sources, seed=seed), Path(), out)))
+        terminal.print(render(prepare(Mixture(sources=sources, seed=seed, overlap="drop"), Path(), out)))
     except (UserError, OSError) as error:
         log.print(f"Error: {error}")
         raise typer.Exit(1) from None

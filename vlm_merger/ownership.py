@@ -79,7 +79,7 @@ ANSWERED_SET = Kind("a set of `data answer`", {"manifest.json": record("splits",
 RUN = Kind(
     "a run",
     {"run.json": record("identity", "config")},
-    ["checkpoint-*", ".checkpoint-*", "metrics.jsonl", "config.json", "tokenizer", "rows"],
+    ["checkpoint-*", ".checkpoint-*", "metrics.jsonl", "config.json", "tokenizer", ".rows", "trained_on.npy"],
 )
 COMPARISON = Kind(
     "a comparison",
@@ -122,11 +122,15 @@ def claimed(folder: Path, kind: Kind, wait: bool = False) -> Iterator[None]:
         yield
 
 
+def require_our_file(path: Path, test: Test) -> None:
+    require_writable(path)
+    if is_foreign(path, test):
+        raise UserError(f"{path} was not written by this command, and would be lost. Choose another name.")
+
+
 @contextmanager
 def claimed_file(path: Path, test: Test) -> Iterator[None]:
     """The same for one file. Hold it from before the long work."""
-    require_writable(path)
+    require_our_file(path, test)
     with reserved(path):
-        if is_foreign(path, test):
-            raise UserError(f"{path} was not written by this command, and would be lost. Choose another name.")
         yield

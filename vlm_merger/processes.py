@@ -4,11 +4,14 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from threading import Event
 
 PR_SET_PDEATHSIG = 1
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+EVERY_STOP = (*STOP_SIGNALS, signal.SIGINT)
 
 
 def available_cores() -> int:
@@ -34,3 +37,22 @@ def handling(signals: Sequence[signal.Signals], handler: Callable[[int, object],
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+@contextmanager
+def gentle_interrupt(stop: Event, notice: str) -> Iterator[None]:
+    """Ctrl-C sets `stop`, and interrupts only once the block has ended. Pressed again, it interrupts at once."""
+    pressed: list[float] = []
+
+    def note(number: int, frame: object) -> None:
+        pressed.append(time.monotonic())
+        if pressed[-1] - pressed[0] > 1:  # one press may arrive twice: from the terminal, and through a launcher
+            raise KeyboardInterrupt
+        if notice and len(pressed) == 1:
+            os.write(2, f"\n{notice}\n".encode())  # the interrupted code may be inside sys.stderr
+        stop.set()
+
+    with handling([signal.SIGINT], note):
+        yield
+    if pressed:
+        raise KeyboardInterrupt

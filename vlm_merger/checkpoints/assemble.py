@@ -45,6 +45,7 @@ class Assembly(Settings):
     deepstack: bool = True  # False leaves only the main merger
     llm_layers: int | None = Field(None, gt=0)  # keeps the LM's first layers, for cheap trials
     seed: int = 0
+    trust_remote_code: bool = Field(False, exclude=True)  # runs a source's own compressor; no part of the result
 
     @field_validator("options")
     @classmethod
@@ -86,7 +87,7 @@ def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     for require, source in zip((towers.require_tower, towers.require_language), sources, strict=True):
         require(kind := stored_type(source), source)
         if kind in towers.QWEN_VL:
-            _ = ModelSource(source).config  # refuses a compressor that nobody has trusted
+            _ = ModelSource(source, assembly.trust_remote_code).config  # refuses a compressor that nobody has trusted
     vision, language = map(model_folder, sources)
     return join(
         vision, language, assembly.spec(), assembly.size, assembly.deepstack, assembly.llm_layers, assembly.seed
@@ -94,7 +95,7 @@ def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
 
 
 def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
-    source = ModelSource(assembly.vision)
+    source = ModelSource(assembly.vision, assembly.trust_remote_code)
     if not source.checkpoint and stored_type(assembly.vision) in towers.SIGLIP:
         raise UserError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
     family, config = source.family, deepcopy(source.config)

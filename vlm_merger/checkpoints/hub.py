@@ -1,31 +1,39 @@
 """Model folders, local or on the hub. Only safetensors weights are ever fetched or read."""
 
 import hashlib
+import json
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
 from vlm_merger import moved
+from vlm_merger.checkpoints import custom
 from vlm_merger.errors import UserError
-from vlm_merger.files import read_json
+from vlm_merger.files import digest, read_json
+from vlm_merger.terminal import log
 
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "trained_on.npy", "tokenizer.model"]
+DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME]
+say_once = cache(log.print)
 
 
 def fetch(source: str | Path, patterns: list[str]) -> Path:
     folder = Path(source).expanduser()
     if not folder.exists():
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
             raise UserError(f"{source} does not exist. Give a model's folder, or its hub id.")
         from huggingface_hub import snapshot_download
 
         try:
             folder = Path(snapshot_download(str(source), allow_patterns=patterns))
         except Exception as error:  # the hub client raises its HTTP library's errors too
-            raise UserError(f"{source} is not a folder, and the hub does not serve it: {error}") from None
+            raise UserError(f"{source} does not exist here, and the hub does not serve it: {error}") from None
+        if Path(source).parent.is_dir():
+            say_once(f"{source} is not in your folder {Path(source).parent}, so it is the hub's.")
     if not (folder / "config.json").is_file():
         raise UserError(f"{source} is not a model: it has no config.json.")
     return folder
@@ -34,6 +42,8 @@ def fetch(source: str | Path, patterns: list[str]) -> Path:
 def stored_type(source: str | Path) -> str:
     """Of a model on the hub, only config.json is fetched."""
     config = read_json(fetch(source, ["config.json"]) / "config.json")
+    if isinstance(config, dict) and (config.get("quantization_config") or config.get("quantization")):
+        raise UserError(f"{source} is quantised. Give the model that it was made from, in bfloat16 or float32.")
     return str(config.get("model_type", "unknown")) if isinstance(config, dict) else "unknown"
 
 
@@ -68,6 +78,14 @@ def weights_fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
         except SafetensorError as error:
             raise UserError(f"{file} is damaged or cut short: {error}") from None
     return hashlib.sha256(repr(sorted(marks.items())).encode()).hexdigest()[:24]
+
+
+def settings_fingerprint(folder: Path) -> str:
+    """Of what decides a model's answers beside its weights and its resolution."""
+    config = read_json(folder / "config.json")
+    config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
+    files = [hashlib.sha256(file.read_bytes()).hexdigest() for name in DECIDING if (file := folder / name).is_file()]
+    return digest(json.dumps(config, sort_keys=True), files)
 
 
 if not TYPE_CHECKING:

@@ -7,14 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from vlm_merger import moved
 from vlm_merger.checkpoints import custom
-from vlm_merger.checkpoints.hub import model_folder, stored_type, weights_fingerprint
+from vlm_merger.checkpoints.base import BASE_ADVICE, difference
+from vlm_merger.checkpoints.hub import model_folder, settings_fingerprint, stored_type, weights_fingerprint
 from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history
+from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history, read_seen
 from vlm_merger.costs import Shapes
 from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES, family_of, stock_type, supported
@@ -55,6 +57,7 @@ class ModelSource:
     name: str
     trust_remote_code: bool = False
     size: int | None = None  # makes an elastic model a fixed one of this block size
+    base_folder: str | None = None  # where the model that a run began from is now
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -64,17 +67,19 @@ class ModelSource:
 
     @property
     def base(self) -> str:
-        return self.checkpoint.base if self.checkpoint else self.name
+        if self.base_folder and not self.checkpoint:
+            raise UserError(f"{self.name} is a whole model, so it has no base. Only a run or a checkpoint has.")
+        return self.base_folder or (self.checkpoint.base if self.checkpoint else self.name)
 
     @contextmanager
     def seeking_base(self) -> Iterator[None]:
-        trained = self.checkpoint
+        trained, _ = self.checkpoint, self.base
         try:
             yield
         except UserError as error:
             if not trained:
                 raise
-            message = f"{self.name} holds only what trained, and needs the model it began from. {error}"
+            message = f"{self.name} holds only what trained, and needs the model it began from. {error} {BASE_ADVICE}"
             raise UserError(message) from None
 
     @cached_property
@@ -123,10 +128,21 @@ class ModelSource:
     @cached_property
     def fingerprint(self) -> str:
         """Of the base model."""
-        found = weights_fingerprint(self.folder(weights=True))
-        if self.checkpoint and found != self.checkpoint.stage.base.fingerprint:
-            raise UserError(f"{self.base} is no longer the model that {self.name} began from: its weights differ.")
-        return found
+        folder = self.folder(weights=True)
+        if not self.checkpoint:
+            return weights_fingerprint(folder)
+        if how := difference(self.checkpoint.stage.base, folder):
+            raise UserError(f"{self.base} is no longer the model that {self.name} began from: {how}. {BASE_ADVICE}")
+        return self.checkpoint.stage.base.fingerprint
+
+    @cached_property
+    def settings_fingerprint(self) -> str:
+        return settings_fingerprint(self.folder(weights=False))
+
+    @property
+    def seen(self) -> np.ndarray:
+        """The marks of the rows that it was trained on here."""
+        return read_seen(self.checkpoint.folder if self.checkpoint else self.folder(weights=False))
 
     @property
     def whole_fingerprint(self) -> str:

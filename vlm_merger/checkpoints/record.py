@@ -1,4 +1,4 @@
-"""What checkpoint.json says. Every key is of format 1."""
+"""What checkpoint.json says. Keys that were added to format 1 have a default."""
 
 from typing import Any, Literal, NotRequired
 
@@ -26,7 +26,8 @@ class Base(BaseModel):
     hub: str | None = None
     absolute: str | None = None
     relative: str | None = None
-    fingerprint: str
+    fingerprint: str  # of its weights
+    settings: str | None = None  # the fingerprint of the rest. The first release kept none
 
 
 class Adapters(BaseModel):

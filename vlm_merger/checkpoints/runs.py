@@ -2,25 +2,41 @@
 
 import re
 import shutil
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from vlm_merger.checkpoints.base import find_base
 from vlm_merger.checkpoints.hub import weights_fingerprint
 from vlm_merger.checkpoints.record import FORMAT_VERSION, LanguageRecord, Record, Stage, StageRecord, record_of
 from vlm_merger.errors import UserError
-from vlm_merger.files import InvalidJson, read_json, read_versioned, recall, sync, write_json
+from vlm_merger.files import InvalidJson, atomic_file, link_or_copy, read_json, read_versioned, sync, write_json
 from vlm_merger.terminal import log
 
 INFO = "checkpoint.json"
 HISTORY, HISTORY_VERSION = "training.json", 1  # in an export
 LANGUAGE_MODEL = "language_model"  # the key of its config, in a checkpoint of `lm train`
+SEEN = "trained_on.npy"  # the marks of a model's training rows, in a run, its checkpoints and its exports
+OWN_FILE = re.compile(rf"{INFO}|{SEEN}|(weights|optimizer)-\d+-\d+\.safetensors")
+
+
+class Damaged(UserError, FileNotFoundError):
+    """A checkpoint that is not as it was written."""
+
+
+def checksum(tensor: Tensor) -> str:
+    return str(zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data))
 
 
 @dataclass(frozen=True)
@@ -51,11 +67,24 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        checkpoint = cls(folder, read_versioned(folder / INFO, FORMAT_VERSION))
-        for name, size in checkpoint.record.files.items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                raise FileNotFoundError(f"{folder} is incomplete: {name} is missing or cut short.")
+        """Its weights are whole. `resumable` asks for the rest."""
+        try:
+            checkpoint = cls(folder, read_versioned(folder / INFO, FORMAT_VERSION))
+        except (FileNotFoundError, InvalidJson):
+            raise Damaged(f"{folder} is incomplete: {INFO} is missing or cut short.") from None
+        checkpoint.require_files("weights")
         return checkpoint
+
+    @classmethod
+    def resumable(cls, folder: Path) -> "Checkpoint":
+        (checkpoint := cls.open(folder)).require_files("optimizer")
+        return checkpoint
+
+    def require_files(self, kind: str) -> None:
+        for name, size in self.record.files.items():
+            path = self.folder / name
+            if name.startswith(kind) and not (path.is_file() and path.stat().st_size == size):
+                raise Damaged(f"{self.folder} is incomplete: {name} is missing or cut short.")
 
     @property
     def step(self) -> int:
@@ -69,10 +98,10 @@ class Checkpoint:
         if not self.finished:
             log.print(f"{doing} step {self.step:,} of {self.record.steps:,}: the run has not finished.")
 
-    @property
+    @cached_property
     def base(self) -> str:
         """The hub id or folder of the model that training began from."""
-        return self.stage.base.hub or str(recall(self.stage.base.model_dump(), self.folder))
+        return find_base(self.stage.base, self.folder)
 
     @property
     def fingerprint(self) -> str:
@@ -83,9 +112,15 @@ class Checkpoint:
         for file in sorted(name for name in self.record.files if name.startswith(kind)):
             try:
                 with safe_open(self.folder / file, "pt") as stored:
-                    yield from ((name, stored.get_tensor(name)) for name in stored.keys())  # noqa: SIM118
+                    checksums = stored.metadata() or {}  # the first release wrote none
+                    for name in stored.keys():  # noqa: SIM118 (not a dict)
+                        tensor = stored.get_tensor(name)
+                        if checksums and checksums.get(name) != checksum(tensor):
+                            raise SafetensorError(f"{name} has changed since it was saved")
+                        yield name, tensor
             except SafetensorError as error:
-                raise UserError(f"{self.folder / file} is damaged: {error}") from None
+                advice = "Restore it, or move its checkpoint out of the run to use the one before."
+                raise Damaged(f"{self.folder / file} is damaged: {error}. {advice}") from None
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
@@ -97,10 +132,42 @@ def checkpoint_folders(run: Path) -> list[Path]:
 def complete_checkpoints(run: Path) -> Iterator[Checkpoint]:
     """The newest first."""
     for folder in checkpoint_folders(run):
+        with suppress(Damaged):
+            yield Checkpoint.resumable(folder)
+
+
+def set_damaged_aside(run: Path) -> None:
+    """Those newer than the one that resuming will use. With none to use, it refuses rather than start again."""
+    faults: dict[Path, Damaged] = {}
+    for folder in checkpoint_folders(run):
         try:
-            yield Checkpoint.open(folder)
-        except (FileNotFoundError, InvalidJson):
+            Checkpoint.resumable(folder)
+        except Damaged as fault:
+            faults[folder] = fault
             continue
+        for damaged, why in faults.items():
+            log.print(f"Warning: {why} It is now {set_aside(damaged, 'damaged')}, and the run goes on from {folder}.")
+        return
+    if faults:
+        advice = "Restore the file" + "".join(
+            f", or start a new run from the weights, with model={found.folder} and another out"
+            for found in islice(with_whole_weights(run), 1)
+        )
+        raise Damaged(
+            f"{next(iter(faults.values()))} No other checkpoint can be resumed. {advice}. "
+            "To start again from step 1, move the checkpoints away."
+        )
+
+
+def with_whole_weights(run: Path) -> Iterator[Checkpoint]:
+    for folder in checkpoint_folders(run):
+        with suppress(Damaged):
+            yield Checkpoint.open(folder)
+
+
+def set_aside(folder: Path, prefix: str) -> Path:
+    names = (folder.with_name(f"{prefix}-{folder.name}" + f".{number}" * bool(number)) for number in count())
+    return folder.rename(next(name for name in names if not name.exists()))
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -118,16 +185,24 @@ def commit(folder: Path, record: Record) -> None:
     files = {file.name: file.stat().st_size for file in sorted(scratch.glob("*.safetensors"))}
     whole = record.model_copy(update={"format_version": FORMAT_VERSION, "files": files})
     write_json(scratch / INFO, whole.model_dump(exclude_unset=True))
+    if (folder.parent / SEEN).exists():
+        link_or_copy(folder.parent / SEEN, scratch / SEEN)
     sync(scratch)
-    if folder.exists():  # an incomplete one, which resuming passed over
-        discard(folder)
+    if folder.exists():
+        set_aside(folder, "damaged")
     scratch.rename(folder)
     sync(folder.parent)
 
 
 def discard(folder: Path) -> None:
     """Renamed first, so that a kill leaves no half of it under its name."""
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+    if all(OWN_FILE.fullmatch(file.name) for file in folder.iterdir()):
+        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
+        return
+    for file in (aside := set_aside(folder, "from")).iterdir():
+        if OWN_FILE.fullmatch(file.name):
+            file.unlink()
+    log.print(f"{folder} is deleted. The files that you had put there are in {aside}.")
 
 
 def prune(out: Path, keep: int) -> None:
@@ -137,7 +212,8 @@ def prune(out: Path, keep: int) -> None:
 
 def clear_unfinished(run: Path) -> None:
     for leftover in run.glob(".checkpoint-*"):
-        shutil.rmtree(leftover)
+        if re.fullmatch(r"\.checkpoint-\d+\.(partial|old)", leftover.name):
+            shutil.rmtree(leftover)
 
 
 def find_checkpoint(source: str | Path) -> Checkpoint | None:
@@ -147,9 +223,13 @@ def find_checkpoint(source: str | Path) -> Checkpoint | None:
         return Checkpoint.open(path)
     if not (path / "run.json").is_file():
         return None
-    if (newest := next(complete_checkpoints(path), None)) is None:
+    if not (folders := checkpoint_folders(path)):
         raise UserError(f"The run {path} has no complete checkpoint yet.")
-    return newest
+    try:
+        return Checkpoint.open(folders[0])
+    except Damaged as fault:
+        earlier = [f"For the weights of an earlier step, name {found.folder}." for found in with_whole_weights(path)]
+        raise Damaged(" ".join([str(fault), *earlier[:1]])) from None
 
 
 def holds_language_model(source: str | Path) -> bool:
@@ -162,6 +242,20 @@ def holds_language_model(source: str | Path) -> bool:
 
 def read_history(folder: Path) -> list[Stage]:
     return read_versioned(folder / HISTORY, HISTORY_VERSION)["stages"] if (folder / HISTORY).exists() else []
+
+
+def read_seen(folder: Path) -> np.ndarray:
+    """Empty for a model that has no such record."""
+    try:
+        return np.load(folder / SEEN) if (folder / SEEN).exists() else np.zeros(0, np.uint64)
+    except (ValueError, EOFError):
+        raise UserError(f"{folder / SEEN} is damaged. Restore it, or delete it to do without.") from None
+
+
+def write_seen(folder: Path, marks: np.ndarray | None) -> None:
+    if marks is not None and len(marks):
+        with atomic_file(folder / SEEN) as scratch, scratch.open("wb") as file:
+            np.save(file, marks)
 
 
 def write_history(folder: Path, stages: list[Stage] | None) -> None:

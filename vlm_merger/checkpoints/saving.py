@@ -4,6 +4,7 @@ from inspect import getfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from huggingface_hub import save_torch_state_dict
 from transformers import GenerationConfig
 
@@ -13,7 +14,7 @@ from vlm_merger.checkpoints.card import model_card
 from vlm_merger.checkpoints.carried import carry
 from vlm_merger.checkpoints.hub import add_card
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import write_history
+from vlm_merger.checkpoints.runs import write_history, write_seen
 from vlm_merger.errors import UserError
 from vlm_merger.families import family_of
 from vlm_merger.families.preprocessing import Preprocessing
@@ -33,7 +34,12 @@ def stock_config(config: MergerConfig) -> dict[str, Any]:
 
 
 def save_model(
-    model: VLM, preprocessing: Preprocessing, out: Path, history: list[Stage] | None, layout: Layout = "auto"
+    model: VLM,
+    preprocessing: Preprocessing,
+    out: Path,
+    history: list[Stage] | None,
+    layout: Layout = "auto",
+    seen: np.ndarray | None = None,
 ) -> None:
     """`history` describes the training stages; None says that the mergers are new."""
     config, family = model.config, family_of(model.config.model_type)
@@ -62,6 +68,7 @@ def save_model(
         if layout == "authors":
             write_json(path := folder / "tokenizer_config.json", their_tokenizer_config(read_json(path)))
         write_history(folder, history)
+        write_seen(folder, seen)
         end, pad = preprocessing.encoder().end, preprocessing.tokenizer.pad_token_id
         GenerationConfig(eos_token_id=end, pad_token_id=pad).save_pretrained(folder)
         resolution, theirs = preprocessing.pixels.resolution, layout == "authors"

@@ -99,11 +99,13 @@ def compare(
     ] = None,
     metric: Annotated[Metric, Option(help="For results on a prepared set.")] = Metric.exact_match,
     paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
+    max_new_tokens: shared.AnswerLimit = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Write results.json, results.md and report.html."""
     from vlm_merger.comparison import report
 
-    show(report.compare(runs, out, data, metric.value, baseline, paper), out)
+    show(report.compare(runs, out, data, metric.value, baseline, paper, max_new_tokens, trust_remote_code), out)
 
 
 def show(summary: Comparison, out: Path) -> None:
@@ -124,6 +126,7 @@ def inspect(
     size: shared.Size = None,
     max_pixels: MaxPixels = None,
     as_json: Json = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Draw and measure the weight that TTR gives each patch."""
     if bool(image) == bool(data):
@@ -132,11 +135,13 @@ def inspect(
     from vlm_merger.comparison.drawing import require_picture_file
 
     if out:
-        require_picture_file(out)
         if any(Path(file).resolve() == out.resolve() for file in image or []):
             raise UserError(f"--out would overwrite the picture {out}.")
+        require_picture_file(out)
     samples = inspection.samples_of(image or [], data, limit)
-    inspector = inspection.Inspector(shared.open_model(model, size=size), **shared.given(max_pixels=max_pixels))
+    inspector = inspection.Inspector(
+        shared.open_model(model, trust_remote_code, size), **shared.given(max_pixels=max_pixels)
+    )
     pictures = inspector.inspect(samples)
     if out:
         inspection_views.draw(pictures[0], inspector.name, inspector.encoder.size, out)

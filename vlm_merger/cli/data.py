@@ -22,7 +22,9 @@ class Overlap(StrEnum):
 
 @app.command()
 def prepare(
-    files: Annotated[list[str], Argument(help="Annotation files, folders, globs or hub ids; a folder of pictures; or one mixture.")],
+    files: Annotated[
+        list[str], Argument(help="Annotation files, folders, globs or hub ids; a folder of pictures; or one mixture.")
+    ],
     out: OutFolder,
     media_root: Annotated[Path | None, Option(help="A folder, zip or tar. The default is each file's folder.")] = None,
     root: Annotated[Path | None, Option(help="Where a mixture's paths start. The default is its own folder.")] = None,
@@ -51,7 +53,9 @@ def prepare(
     if not all(columns.values()) or len(columns) < len(column or []):
         raise UserError("--column takes ROLE=KEY, once for each role. For several pictures, write image=KEY,KEY.")
     reading = unanswered, ignore or (), columns, prompt
-    options = preparing.Options(media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers, *reading)
+    options = preparing.Options(
+        media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers, *reading
+    )
     try:
         terminal.print(render(preparing.prepare(mixture, start, out, options)))
     except preparing.TooLittleLeft as error:
@@ -77,8 +81,10 @@ def answer(
 
     splits, resolution = open_splits(data, out, media_root), shared.given(max_pixels=max_pixels, max_frames=max_frames)
     answerer = Answerer(shared.open_model(model, trust_remote_code), **resolution)
-    failed = Labeller(answerer, batch_size, max_new_tokens).label(splits, out)
+    failed = (labeller := Labeller(answerer, batch_size, max_new_tokens)).label(splits, out)
     terminal.print(f"Wrote {out}: {splits[0].unanswered - failed:,} rows are model-labelled, {failed:,} left out.")
+    if labeller.cut:
+        terminal.print(f"Warning: {labeller.cut:,} answers were cut at --max-new-tokens {max_new_tokens}.")
 
 
 @app.command()

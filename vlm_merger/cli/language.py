@@ -52,16 +52,17 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score three single-needle tasks and a multi-key task, by length."""
-    from vlm_merger.files import require_writable, write_json
+    from vlm_merger.files import write_json
     from vlm_merger.language import scoring
     from vlm_merger.language.source import LanguageSource
+    from vlm_merger.ownership import claimed_file, is_result
 
     parts = lengths.split(",") if lengths else []
     if not all(part.strip().isdecimal() for part in parts):
         raise BadParameter(f"expected numbers with commas between them, got {lengths!r}", param_hint="--lengths")
-    require_writable(out)
     protocol = scoring.Protocol(tuple(map(int, parts)), samples, seed, gap, essays)
-    write_json(out, result := scoring.evaluate(LanguageSource(run), protocol, shared.torch_dtype(dtype)))
+    with claimed_file(out, is_result):
+        write_json(out, result := scoring.evaluate(LanguageSource(run), protocol, shared.torch_dtype(dtype)))
     if as_json:
         shared.print_json({key: value for key, value in result.items() if key != "rows"})
     else:

@@ -1,7 +1,10 @@
 """The commands that make models: demo, assemble, train and export."""
 
 import atexit
+import os
+import shlex
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -43,6 +46,7 @@ def assemble(
     max_pixels: MaxPixels = None,
     shrink: Annotated[float | None, Option(help="Divide pictures' sides: 1.5 gives 2×2 the tokens of 3×3.")] = None,
     seed: int = 0,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Join a vision tower, a language model and new mergers into one checkpoint."""
     from vlm_merger.checkpoints import assemble as assembling
@@ -51,7 +55,7 @@ def assemble(
     settings = shared.given(
         vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
         projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
-        sizes=sizes,
+        sizes=sizes, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)
     terminal.print(f"Wrote {out}.")
@@ -61,11 +65,16 @@ def train(
     config: Annotated[str, Argument(help="A YAML file, or a shipped config such as stage1.")],
     overrides: Annotated[list[str] | None, Argument(help="key=value, such as steps=100.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate tokens, memory and hours.")] = False,
-    gpu: Annotated[str, Option(help="The kind of GPU, for --dry-run.")] = "H100",
-    gpus: Annotated[int, Option(min=1, help="The number of GPUs, for --dry-run.")] = 8,
+    gpu: Annotated[str | None, Option(help="The kind of GPU, for --dry-run. The default is H100.")] = None,
+    gpus: Annotated[int | None, Option(min=1, help="The number of GPUs, for --dry-run. The default is 8.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a training stage. The same command again resumes it."""
+    if not dry_run and gpus not in (None, int(os.environ.get("WORLD_SIZE", 1))):
+        command = shlex.join(["train/launch.sh", config, *(overrides or [])])
+        raise UserError(
+            f"--gpus starts no processes: it is for --dry-run. To train on {gpus}, run: NPROC={gpus} {command}"
+        )
     die_with_launcher()  # before the slow imports
     from vlm_merger.engine.ranks import leave
     from vlm_merger.training import forecast
@@ -76,10 +85,12 @@ def train(
     if not dry_run:
         training.train(stage)
         atexit.register(leave)  # not after an error, where it could wait for the other ranks
-    elif as_json:
-        shared.print_json(training.dry_run(stage, gpu, gpus))
+        return
+    estimate = training.dry_run(stage, gpu or "H100", gpus or 8)
+    if as_json:
+        shared.print_json(estimate)
     else:
-        terminal.print(forecast.describe(training.dry_run(stage, gpu, gpus)))
+        terminal.print(forecast.describe(estimate))
 
 
 def export(
@@ -91,19 +102,21 @@ def export(
     push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
     public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
     trust_remote_code: Trust = False,
+    base: Annotated[Path | None, Option(help="Where the model that the run began from is now.")] = None,
 ) -> None:
     """Write a run, a checkpoint or the authors' layout as a Hugging Face folder."""
     from vlm_merger.checkpoints import export as exporting
+    from vlm_merger.checkpoints.loading import ModelSource
     from vlm_merger.checkpoints.runs import holds_language_model
 
     if holds_language_model(source):
         from vlm_merger.language import source as language
 
-        if size or layout != Layout.auto:
-            raise UserError(f"{source} is a language model, which has no --size and no other --layout.")
+        if size or base or layout != Layout.auto:
+            raise UserError(f"{source} is a language model, which has no --size, no --base and no other --layout.")
         language.export(language.LanguageSource(source), out, shared.torch_dtype(dtype))
     else:
-        model = shared.open_model(source, trust_remote_code, size)
+        model = ModelSource(source, trust_remote_code, size, str(base) if base else None)
         exporting.export(model, out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
     terminal.print(f"Wrote {out}.")
     if push_to_hub:

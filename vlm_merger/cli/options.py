@@ -35,6 +35,7 @@ MinPixels = Annotated[int | None, Option(min=1, help="Smaller pictures are enlar
 MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk; for SmolVLM, to fewer tiles.")]
 Size = Annotated[int | None, Option(help="An elastic model's block size.")]
 VideoSize = Annotated[int | None, Option(help="Another block size for videos.")]
+AnswerLimit = Annotated[int | None, Option(min=1, help="The longest answer. By default it follows the references.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
 
 

@@ -40,7 +40,10 @@ def ask(
         size = finest_size(sample, source.preprocessing.at(**resolution), max_visual_tokens, video_size)
         log.print(f"Using blocks of {size}×{size}.")
     answerer = Answerer(source, shared.torch_dtype(dtype), size=size, video_size=video_size, **resolution)
-    print(answerer.answer([answerer.encode(sample)], max_new_tokens)[0])
+    (reply,) = answerer.reply([answerer.encode(sample)], [max_new_tokens])
+    print(reply.text)
+    if reply.cut:
+        log.print(f"The answer was cut at --max-new-tokens {max_new_tokens}.")
 
 
 def evaluate(
@@ -53,7 +56,7 @@ def evaluate(
     limit: Annotated[int | None, Option(min=1, help="Use only this many rows.")] = None,
     include_path: Annotated[Path | None, Option(help="A folder of your own lmms-eval tasks.")] = None,
     batch_size: Annotated[int, Option(min=1)] = 16,
-    max_new_tokens: MaxNewTokens = 128,
+    max_new_tokens: shared.AnswerLimit = None,
     size: Size = None,
     video_size: VideoSize = None,
     max_pixels: MaxPixels = None,
@@ -72,9 +75,9 @@ def evaluate(
     from vlm_merger.checkpoints.features import FeatureCache, cache_features
     from vlm_merger.evaluation import benchmarks, scoring
     from vlm_merger.evaluation.answering import Answerer
-    from vlm_merger.files import require_writable, write_json
+    from vlm_merger.files import write_json
+    from vlm_merger.ownership import claimed_file, is_result
 
-    require_writable(out)
     resolution = shared.given(size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames)
 
     def load() -> Answerer:
@@ -83,12 +86,16 @@ def evaluate(
             cache_features(answerer.model.tower, FeatureCache(folder=feature_cache, max_gb=cache_gb))
         return answerer
 
-    if data:
-        store = scoring.evaluation_split(data, split and split.value, media_root)  # type: ignore[arg-type]
-        write_json(
-            out, result := scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
-        )
-        terminal.print(scoring.render(result))
-    else:
-        write_json(out, scored := benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size))
-        terminal.print(benchmarks.render(scored))
+    with claimed_file(out, is_result):
+        if data:
+            store = scoring.evaluation_split(data, split and split.value, media_root)  # type: ignore[arg-type]
+            result = scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
+            write_json(out, result)
+            table, warnings = scoring.render(result), result["warnings"]
+        else:
+            scored = benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size, max_new_tokens)
+            write_json(out, scored)
+            table, warnings = benchmarks.render(scored), scored["warnings"]
+    terminal.print(table)
+    for warning in warnings:
+        terminal.print(f"Warning: {warning}")

@@ -9,8 +9,11 @@ from typing import Any
 
 from vlm_merger.comparison.results import Result
 from vlm_merger.errors import UserError
+from vlm_merger.evaluation.result import warnings_of
 
 SAME_PIXELS = 0.15  # rounding to whole blocks moves a small picture's area by about this much
+# Of a run's identity. Older results lack them, and may be other seeds of the same recipe.
+LATER_KEYS = ("media", "merger_options", "model_settings", "teacher_settings")
 
 
 @dataclass
@@ -48,11 +51,18 @@ class Arm:
         return [mean(result.tasks[task].score for task in tasks) for result in self.results]
 
 
+def is_set(key: str, value: Any) -> bool:
+    return value is not None and key not in LATER_KEYS
+
+
 def recipe(result: Result) -> str:
     """Everything but the seed. Results of which too little is known are never taken for seeds of each other."""
     seeded = ("seed",) if result.lengths else ("seed", "model")  # the latter is the first weights' fingerprint
     stages = [
-        [stage["step"], {key: value for key, value in stage["settings"].items() if key not in seeded}]
+        [
+            stage["step"],
+            {key: value for key, value in stage["settings"].items() if key not in seeded and is_set(key, value)},
+        ]
         for stage in result.training
     ]
     model = [result.facts.get(key) for key in ("merger", "merger_spec", "parameters", "resolution", "dtype")]
@@ -151,6 +161,9 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
             found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
             if result.facts.get("unreadable"):
                 found.append(f"{arm.name}: {result.facts['unreadable']} unreadable questions count as wrong.")
+            found += [f"{arm.name}: {warning}" for warning in warnings_of(result.facts)]
+            if len({r.facts.get("media_fingerprint") for r in (result, first)} - {None}) > 1 and not faults:
+                found.append(f"{arm.name} was evaluated on other pictures than {reference.name}.")
             if any(stage["step"] < stage["steps"] for stage in result.training):
                 found.append(f"{arm.name} had not finished its training.")
         if len({recipe(result) for result in arm.results if result.training}) > 1:

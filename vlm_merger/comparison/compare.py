@@ -7,7 +7,7 @@ from statistics import mean, stdev
 from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
 from vlm_merger.comparison.report_wording import ATTENTION, PAPER_NEEDLES
 from vlm_merger.comparison.results import Result, read_result
-from vlm_merger.comparison.sources import result_files
+from vlm_merger.comparison.sources import Scoring, all_result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
 from vlm_merger.comparison.summary import ArmSummary, Comparison
 from vlm_merger.errors import UserError
@@ -16,8 +16,16 @@ from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 FORMAT_VERSION = 1
 
 
-def read_arms(sources: Sequence[str], out: Path, data: str | None = None, metric: str = "exact_match") -> list[Arm]:
-    files = {file.resolve(): (name, file) for source in sources for name, file in result_files(source, data, out)}
+def read_arms(
+    sources: Sequence[str],
+    out: Path,
+    data: str | None = None,
+    metric: str = "exact_match",
+    max_new_tokens: int | None = None,
+    trust_remote_code: bool = False,
+) -> list[Arm]:
+    found = all_result_files(sources, Scoring(data, max_new_tokens, trust_remote_code), out)
+    files = {file.resolve(): (name, file) for name, file in found}
     if not files:
         raise UserError("There are no finished results to compare.")
     results: dict[tuple[str | None, str], Result] = {}

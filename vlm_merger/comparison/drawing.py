@@ -11,7 +11,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, require_writable
+from vlm_merger.files import atomic_file
+from vlm_merger.ownership import SIGNATURE, claimed_file, is_signed, require_our_file
 
 STYLE: Any = {
     "text.parse_math": False,  # users' names stay text
@@ -36,16 +37,17 @@ def figure(width: float, height: float) -> Iterator[Figure]:
 
 
 def encoded(drawn: Figure, suffix: str) -> bytes:
-    drawn.savefig(buffer := io.BytesIO(), format=suffix[1:], metadata={"Date": None} if suffix == ".svg" else None)
+    metadata = {"Creator": SIGNATURE, **({"Date": None} if suffix == ".svg" else {})}
+    drawn.savefig(buffer := io.BytesIO(), format=suffix[1:], metadata=metadata)
     return buffer.getvalue()
 
 
 def require_picture_file(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise UserError(f"{path} must end in {', '.join(FORMATS)}.")
-    require_writable(path)
+    require_our_file(path, is_signed)
 
 
 def save(drawn: Figure, path: Path) -> None:
-    with atomic_file(path) as scratch:
+    with claimed_file(path, is_signed), atomic_file(path) as scratch:
         scratch.write_bytes(encoded(drawn, path.suffix.lower()))

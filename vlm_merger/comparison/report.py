@@ -19,8 +19,8 @@ from vlm_merger.comparison.report_wording import subject_of
 from vlm_merger.comparison.summary import Comparison
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, read_json, write_json
+from vlm_merger.files import atomic_file, write_json
+from vlm_merger.ownership import COMPARISON, claimed, sealed
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 EXAMPLES, PICTURES, THUMBNAIL, CHARACTERS = 12, 4, (320, 240), 500
@@ -33,22 +33,26 @@ def compare(
     metric: str = "exact_match",
     baseline: str | None = None,
     paper: bool = False,
+    max_new_tokens: int | None = None,
+    trust_remote_code: bool = False,
 ) -> Comparison:
-    if (out / "results.json").exists() and "arms" not in read_json(out / "results.json"):
-        raise UserError(f"{out / 'results.json'} is not a comparison, and would be lost. Choose another folder.")
-    arms = read_arms(sources, out, data, metric)
-    summary = summarise(arms, metric, baseline, paper)
-    write_json(out / "results.json", summary)
-    files = {
-        "results.md": tables.markdown(summary).encode(errors="backslashreplace"),
-        "report.html": page(summary, arms).encode(errors="backslashreplace"),
-        "accuracy.png": charts.against_length(summary, ".png") or charts.against_cost(summary, "visual_tokens", ".png"),
-    }
-    for name, content in files.items():
-        (out / name).unlink(missing_ok=True)
-        if content:
-            with atomic_file(out / name) as scratch:
-                scratch.write_bytes(content)
+    with claimed(out, COMPARISON):
+        arms = read_arms(sources, out, data, metric, max_new_tokens, trust_remote_code)
+        summary = summarise(arms, metric, baseline, paper)
+        files = {
+            "results.md": sealed(tables.markdown(summary).encode(errors="backslashreplace")),
+            "report.html": sealed(page(summary, arms).encode(errors="backslashreplace")),
+            "accuracy.png": charts.against_length(summary, ".png")
+            or charts.against_cost(summary, "visual_tokens", ".png"),
+        }
+        for name, content in files.items():
+            if content:
+                with atomic_file(out / name) as scratch:
+                    scratch.write_bytes(content)
+            else:
+                (out / name).unlink(missing_ok=True)
+        summary["reports"] = [name for name in files if files[name]]
+        write_json(out / "results.json", summary)
     return summary
 
 
@@ -101,7 +105,11 @@ def thumbnails(facts: dict[str, Any], position: int) -> list[str]:
     urls = []
     with suppress(ValueError, OSError):
         store = Store(facts["data"], facts["split"]) if "data" in facts else None
-        if store and store.fingerprint == facts["data_fingerprint"]:
+        if (
+            store
+            and store.fingerprint == facts["data_fingerprint"]
+            and facts.get("media_fingerprint") in (None, store.identity.get("media"))
+        ):
             row = store[position]
             for media in row.sample.media[:PICTURES]:
                 for frame in Reader(row.roots).decode(media, min(media.frames, PICTURES), Image.fromarray)[0]:

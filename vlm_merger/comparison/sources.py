@@ -1,12 +1,17 @@
 """What `compare` is given, as result files. A model that has none is evaluated."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vlm_merger.errors import UserError
-from vlm_merger.files import read_json, read_versioned, write_json
+from vlm_merger.files import digest, read_versioned, write_json
 from vlm_merger.terminal import log
+
+if TYPE_CHECKING:
+    from vlm_merger.data.store import Store
 
 STUDY, STUDY_VERSION, RESULT = "study.json", 1, "eval.json"
 
@@ -20,14 +25,38 @@ def result_name(size: int | str | None) -> str:
     return f"eval-{size}x{size}.json" if size else RESULT
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """How to evaluate a model that comes without a result."""
+
+    data: str | None = None
+    max_new_tokens: int | None = None
+    trust_remote_code: bool = False
+
+
+Pending = Callable[[], Path]  # evaluates a model, and returns the result's file
+
+
 def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str | None, Path]]:
     """`source` is PATH or NAME=PATH. Each file comes with its arm's name, where it has one."""
+    return iter(all_result_files([source], Scoring(data), out))
+
+
+def all_result_files(sources: Sequence[str], scoring: Scoring, out: Path) -> list[tuple[str | None, Path]]:
+    """Every source is checked before any is evaluated."""
+    found = [entry for source in sources for entry in find_results(source, scoring, out)]
+    if scoring.max_new_tokens and all(isinstance(file, Path) for _, file in found):
+        raise UserError("--max-new-tokens is for runs and models. These are results, whose answers are written.")
+    return [(name, file if isinstance(file, Path) else file()) for name, file in found]
+
+
+def find_results(source: str, scoring: Scoring, out: Path) -> Iterator[tuple[str | None, Path | Pending]]:
     name, place = source.split("=", 1) if "=" in source and not Path(source).exists() else (None, source)
     path = Path(place).expanduser()
     if path.is_file():
         yield name, path
     elif (path / STUDY).is_file():
-        for arm, seeds in read_versioned(path / STUDY, STUDY_VERSION)["arms"].items():
+        for arm, seeds in read_versioned(path / STUDY, STUDY_VERSION, "arms")["arms"].items():
             for seed in seeds:
                 folder = seed_folder(path, arm, seed)
                 files = [*folder.glob(RESULT), *sorted(folder.glob(result_name("?")))]
@@ -35,42 +64,60 @@ def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str
                     yield (f"{name} {arm}" if name else arm) + file.stem.removeprefix("eval"), file
                 if not files:
                     log.print(f"{arm} has not finished seed {seed}, which is left out.")
-    elif (path / RESULT).is_file() and not data:
+    elif (path / RESULT).is_file() and not (scoring.data or scoring.max_new_tokens):
         yield name, path / RESULT
-    elif (path / "run.json").is_file() or (path / "config.json").is_file() or (path / "checkpoint.json").is_file():
-        yield name, evaluated(path, data, out)
+    elif any((path / file).is_file() for file in ("run.json", "config.json", "checkpoint.json")):
+        yield name, pending(path, scoring, out)
     elif (path / "export").is_dir():
-        yield name, evaluated(path / "export", data, out)
+        yield name, pending(path / "export", scoring, out)
     elif files := sorted(path.rglob("*_results.json")):
         yield from ((name, file) for file in files)
+    elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", place) and path.suffix != ".json":
+        if not scoring.data:
+            raise UserError(f"{place} is not a study, a run or a result here. For a model of the hub, give --data DIR.")
+        yield name, pending(path, scoring, out)
     else:
         raise UserError(f"{place} is not a study, a run, a model's folder or a result file.")
 
 
 def evaluated(model: Path, data: str | None, out: Path) -> Path:
-    """On `data`, or else on the held-out rows of the set that the run trained on."""
+    return pending(model, Scoring(data), out)()
+
+
+def own_held_out(model: Path) -> "Store":
+    """Of the set that a run trained on."""
+    from vlm_merger.data.store import Store
+    from vlm_merger.engine.run_folder import read_run
+
+    advice = "Give --data DIR, or a result file of `vlm-merger eval`."
+    if (model / "run.json").is_file() and Path((config := read_run(model)["config"])["data"]).is_dir():
+        identity, store = read_run(model)["identity"], Store(config["data"], "held_out", config.get("media_root"))
+        if any(identity.get(key, now) != now for key, now in Store(config["data"]).identity.items()):
+            raise UserError(f"{config['data']} is no longer the set that {model} trained on. {advice}")
+        if len(store):
+            return store
+    raise UserError(f"{model} has no {RESULT} and no held-out rows. {advice}")
+
+
+def pending(model: Path, scoring: Scoring, out: Path) -> Pending:
     from vlm_merger.checkpoints.loading import ModelSource
     from vlm_merger.checkpoints.runs import holds_language_model
-    from vlm_merger.data.store import Store
     from vlm_merger.evaluation.answering import Answerer
     from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_split
 
     if holds_language_model(model):
         raise UserError(f"A language model needs its result: vlm-merger lm eval {model} --out {model / RESULT}")
-    own = read_json(model / "run.json")["config"]["data"] if (model / "run.json").is_file() else None
-    store = evaluation_split(data) if data else Store(own, "held_out") if own and Path(own).is_dir() else None
-    if store is None or not len(store):
-        raise UserError(
-            f"{model} has no {RESULT} and no held-out rows. Give --data DIR, or a result file of `vlm-merger eval`."
-        )
-    source = ModelSource(str(model))
-    weights = source.checkpoint.fingerprint if source.checkpoint else source.fingerprint
-    file = (
-        out
-        / "evaluations"
-        / f"{re.sub(r'[^a-zA-Z0-9]+', '-', str(model))[-80:]}-{weights[:8]}{store.fingerprint[:8]}.json"
+    store = evaluation_split(scoring.data) if scoring.data else own_held_out(model)
+    source = ModelSource(str(model), scoring.trust_remote_code)
+    key = digest(
+        source.pixels, source.whole_fingerprint, source.settings_fingerprint, store.identity, scoring.max_new_tokens
     )
-    if not file.exists():
-        log.print(f"Evaluating {model} on the {store.split} rows of {store.folder}.")
-        write_json(file, evaluate(Answerer(source), store, Protocol()))
-    return file
+    file = out / "evaluations" / f"{re.sub(r'[^a-zA-Z0-9]+', '-', str(model))[-80:]}-{key[:16]}.json"
+
+    def run() -> Path:
+        if not file.exists():
+            log.print(f"Evaluating {model} on the {store.split} rows of {store.folder}.")
+            write_json(file, evaluate(Answerer(source), store, Protocol(max_new_tokens=scoring.max_new_tokens)))
+        return file
+
+    return run

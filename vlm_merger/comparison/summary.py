@@ -53,3 +53,4 @@ class Comparison(TypedDict):
     arms: list[ArmSummary]
     paper: Mapping[str, Any] | None
     lengths: NotRequired[list[int]]  # of the needle tasks
+    reports: NotRequired[list[str]]  # the files beside it

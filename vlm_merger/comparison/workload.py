@@ -38,7 +38,9 @@ class Workload:
 
     @classmethod
     def of(cls, samples: Iterable[Sequence[Media]]) -> "Workload":
-        return cls(Counter(tuple((m.kind, m.height, m.width, m.frames, m.fps, m.rate) for m in media) for media in samples))
+        return cls(
+            Counter(tuple((m.kind, m.height, m.width, m.frames, m.fps, m.rate) for m in media) for media in samples)
+        )
 
     @property
     def single(self) -> Media | None:

@@ -108,7 +108,9 @@ def chosen(row: Fields, options: dict[str, Any]) -> Right | None:
             row.notes["the answer is read as an option's position, from 0"] = answer
         meant.add(letters[int(text)])
     if len(meant) != 1:
-        fault = f"could mean {' or '.join(sorted(meant))}" if meant else "is no option's letter, text or position from 0"
+        fault = (
+            f"could mean {' or '.join(sorted(meant))}" if meant else "is no option's letter, text or position from 0"
+        )
         raise BadRow("bad options", f"the answer {answer!r:.60} {fault}")
     letter = meant.pop()
     return Right(letter, [letter, f"{letter}. {options[letter]}", text_of(options[letter])])

@@ -1,6 +1,5 @@
 """Media inside zip and uncompressed tar files, read where they lie. Nothing is ever extracted."""
 
-from unicodedata import normalize
 import os
 import posixpath
 import shlex
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
+from unicodedata import normalize
 
 from vlm_merger.data import limits
 from vlm_merger.data.sample import BadRow, Place
@@ -75,7 +75,9 @@ class Archives:
         self.advice: list[str] = []  # for those that cannot be read in place
         for path in archives_in(root):
             try:
-                self.members[path.stem] = {normalize("NFC", posixpath.normpath(name)): member for name, member in members_of(path)}
+                self.members[path.stem] = {
+                    normalize("NFC", posixpath.normpath(name)): member for name, member in members_of(path)
+                }
             except UserError as error:
                 self.advice.append(str(error))
 

@@ -1,7 +1,5 @@
 """Finds a source's annotation files, and reads the rows of each by its content."""
 
-from vlm_merger.data import csv_rows
-from vlm_merger.data.folders import is_media, names_in, read_folder_rows
 import glob
 import os
 import re
@@ -9,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from vlm_merger.data import csv_rows
 from vlm_merger.data.archives import unpack_advice
+from vlm_merger.data.folders import is_media, names_in, read_folder_rows
 from vlm_merger.data.json_rows import read_json_rows
 from vlm_merger.data.tables import is_table, read_table_rows
 from vlm_merger.data.webdataset import natural_order, read_shard_rows
@@ -37,11 +37,11 @@ def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE) -> list[tupl
             key=lambda pair: natural_order(str(pair[0])),
         )
     hub = HUB_ID.fullmatch(source)
-    looks_local = (start / source.partition("/")[0]).exists() or any(source.endswith(kind) for kind in kinds)
-    if hub and (source.startswith("hf://") or not looks_local):
+    beside = (start / source.partition("/")[0]).exists()
+    if hub and (source.startswith("hf://") or not (beside or source.endswith(sum(kinds, ())))):
         folder = download(hub[1], hub[2])
         return [(file, folder) for file, _ in find_files(f"./{hub[2] or ''}", folder, kinds)]
-    raise UserError(f"{path} does not exist.")
+    raise UserError(f"{path} does not exist." + f" For the hub's, write hf://datasets/{source}" * bool(hub and beside))
 
 
 def download(repository: str, pattern: str | None) -> Path:

@@ -78,14 +78,18 @@ def turn_of(role: Role, content: Any, loss: bool, row: Fields) -> Turn:
     return Turn(role, list(parts_of(role, content, row)), supervised)  # type: ignore[arg-type]
 
 
+def slots_in(turns: list[Any]) -> list[Slot]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, Slot)]
+
+
 def place_media(turns: list[Turn], row: Fields) -> tuple[list[Media], bool]:
     """Turns the slots into None. Returns their media, and whether some had no tag."""
-    slots = [part for turn in turns for part in turn.parts if isinstance(part, Slot)]
+    slots = slots_in(turns)
     untagged = fill(slots, listed_media(row)) + place_numbered(slots, row) if row or slots else []
     if not slots and not untagged:
         return [], False
     next(turn for turn in turns if turn.role == "user").parts[:0] = untagged  # type: ignore[assignment]
-    media = [part.media for turn in turns for part in turn.parts if isinstance(part, Slot) and part.media]
+    media = [slot.media for slot in slots_in(turns) if slot.media]
     for turn in turns:
         turn.parts = [part if isinstance(part, str) else None for part in turn.parts]
     return media, bool(untagged)
@@ -135,7 +139,7 @@ def parts_of(role: Role, content: Any, row: Fields | None = None) -> Iterator[st
             raise BadRow("unsupported content", f"a part of type {label!r}")
         elif role == "assistant":
             raise BadRow("unsupported content", "media in an answer")
-        elif not any(key in fields for key in payload_keys(kind := PART_KINDS[label])):
+        elif fields.keys().isdisjoint(payload_keys(kind := PART_KINDS[label])):
             yield Slot(kind, index=fields.pop("index") if type(fields.get("index")) is int else None)
         else:
             media = media_of(kind, fields.take(*payload_keys(kind)))

@@ -38,7 +38,9 @@ def find_header(lines: list[str]) -> tuple[int, str]:
         names = all(len(cell) < 64 for cell in cells) and not known.isdisjoint(cells)
         return names, len(cells) if names or choice[0] == first else 0
 
-    first = next((place for place, line in enumerate(lines) if line.strip(DELIMITERS + " \r\n") and line[:4] != "sep="), 0)
+    first = next(
+        (place for place, line in enumerate(lines) if line.strip(DELIMITERS + " \r\n") and line[:4] != "sep="), 0
+    )
     choices = [(place, delimiter) for place in range(first, len(lines)) for delimiter in DELIMITERS]
     return max(choices, key=lambda choice: (min(merit(choice), (True, 2)), -choice[0], merit(choice)), default=(0, ","))
 
@@ -60,14 +62,22 @@ def read_csv_rows(path: Path) -> Iterator[tuple[int, Any]]:
                 cells = next(reader, None)
             except csv.Error as error:
                 if above + reader.line_num > line or not header:  # it has swallowed other rows
-                    raise UserError(f"{path}, line {line}: a quotation mark is not closed properly ({error}).") from None
-                yield line, BadRow("invalid CSV", f"{error}. Put the cell in quotation marks, and double those inside it")
+                    raise UserError(
+                        f"{path}, line {line}: a quotation mark is not closed properly ({error})."
+                    ) from None
+                yield (
+                    line,
+                    BadRow("invalid CSV", f"{error}. Put the cell in quotation marks, and double those inside it"),
+                )
                 continue
             if cells is None:
                 return
             if not header:
                 header = header_of(cells, f"{path}, line {line}")
-            elif any(map(str.strip, cells)) and [plain(cell) or name for cell, name in zip(cells, header, strict=False)] != header:
+            elif (
+                any(map(str.strip, cells))
+                and [plain(cell) or name for cell, name in zip(cells, header, strict=False)] != header
+            ):
                 yield line, row_of(header, cells)
 
 

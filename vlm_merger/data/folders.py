@@ -1,7 +1,5 @@
 """Rows of a bare folder of pictures and videos: one for each, with the caption that lies beside it."""
 
-from vlm_merger.files import digest, stamp
-from vlm_merger.terminal import log
 import glob
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +8,8 @@ from typing import Any
 from vlm_merger.data.media_entries import PICTURE, VIDEO
 from vlm_merger.data.store import PART_NAME
 from vlm_merger.data.webdataset import natural_order
+from vlm_merger.files import digest, stamp
+from vlm_merger.terminal import log
 
 
 def is_media(name: str) -> bool:

@@ -49,7 +49,11 @@ def take_objects(row: Fields, turns: list[Turn]) -> list[Box]:
 
 
 def box_of(corners: Any, picture: Any, unit: int | None) -> Box:
-    if not (isinstance(corners, list) and len(corners) in (2, 4) and all(is_numbers([c]) and type(c) is not list for c in corners)):
+    if not (
+        isinstance(corners, list)
+        and len(corners) in (2, 4)
+        and all(is_numbers([c]) and type(c) is not list for c in corners)
+    ):
         raise BadRow("bad box", f"expected [x1, y1, x2, y2] or [x, y], found {corners!r:.60}")
     if len(corners) == 4 and (corners[0] > corners[2] or corners[1] > corners[3]):
         raise BadRow("bad box", f"{corners} ends before it begins. Is it [x, y, width, height]?")

@@ -24,7 +24,10 @@ def read_json_rows(path: Path) -> Iterator[LineAndRow]:
         head = file.read(PIECE).lstrip()
         file.seek(0)
         if "\0" in head[:64] or not (head.startswith("[") or "{" in head or not head):
-            raise UserError(f"{path} is not UTF-8 JSON, JSON Lines, parquet, Arrow or an uncompressed tar. A table's name must end in .csv or .tsv.")
+            raise UserError(
+                f"{path} is not UTF-8 JSON, JSON Lines, parquet, Arrow or an uncompressed tar. "
+                "A table's name must end in .csv or .tsv."
+            )
         packed_lines = re.match(r"\[.*\][ \t]*\n\s*\[", head)
         if head.startswith("[") and not packed_lines:
             yield from stream_values(path, file, in_array=True)

@@ -30,13 +30,17 @@ ROLES = {
 HARMLESS = re.compile(r"(.*_)?(id|idx|uid|uuid)|index|(data_)?source|dataset|split|licen[sc]e|width|height")
 # These describe a row, whatever else their names hold.
 DESCRIBES = re.compile(r".*_(type|count|score|ratings?|min|max|width|height|size|version|length)|(num|n|has)_.*")
-MEDIA_WORDS = {"image", "images", "img", "imgs", "imgname", "picture", "pictures", "photo", "photos", "video", "videos", "frames"}  # fmt: skip
+MEDIA_WORDS = {
+    "image", "images", "img", "imgs", "imgname", "picture", "pictures", "photo", "photos", "video", "videos", "frames",
+}  # fmt: skip
 STEERING_WORDS = {
     "mask", "masks", "masked", "loss", "weight", "weights", "train", "trainable", "system", "reasoning", "thinking",
     "tool", "tools", "function", "functions", "audio", "audios",
 }  # fmt: skip
 TIME_WORDS = {"start", "end", "segment", "segments", "span", "timestamp", "timestamps", "fps"}
-MEDIA_FILE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf]|avif|mp4|mkv|webm|avi|mov|wav|mp3|flac)(\?\S*)?$", re.I)
+MEDIA_FILE = re.compile(
+    r"\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf]|avif|mp4|mkv|webm|avi|mov|wav|mp3|flac)(\?\S*)?$", re.I
+)
 INLINE_PICTURE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{40}")  # JPEG, PNG, GIF and WebP in base64
 
 
@@ -96,7 +100,9 @@ class Fields(dict[str, Any]):
     def rename(self) -> None:
         chosen = {}
         for role, keys in self.reading.columns.items():
-            names = [key.strip("_") for key in keys.split(",")] if role in ("image", "video") and "," in keys else [keys]
+            names = (
+                [key.strip("_") for key in keys.split(",")] if role in ("image", "video") and "," in keys else [keys]
+            )
             if values := [self.pop(name) for name in names if name in self]:
                 chosen[role] = values[0] if len(values) == 1 else values
             else:

@@ -1,10 +1,10 @@
 """Decides where a row's paths point: to a file, an archive's member or a folder of frames."""
 
-from unicodedata import normalize
 import os
 import posixpath
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import Archives

@@ -1,11 +1,9 @@
 """Measuring and decoding a sample's pictures and videos. Every fault is a `BadRow` that names the file."""
 
-from bisect import bisect_left, bisect_right
-from vlm_merger.data.truncation import missing_bytes
-from vlm_merger.data.marks import file_mark
 import os
 import threading
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -20,8 +18,10 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from vlm_merger.data import limits
 from vlm_merger.data.decord_video import DecordVideo
+from vlm_merger.data.marks import file_mark
 from vlm_merger.data.media_files import Roots, describe
 from vlm_merger.data.sample import BadRow, Media, Place
+from vlm_merger.data.truncation import missing_bytes
 from vlm_merger.errors import UserError
 from vlm_merger.model.pictures import upright_size, viewable
 from vlm_merger.model.sizing import Resolution, spread
@@ -151,7 +151,7 @@ class Reader:
         for place in reversed(media.places):  # the first one sets the size
             with blaming(place), open_picture(file := self.roots.open(place)) as image:
                 height, width = upright_size(image)
-                mark = None if media.stills else file_mark(image.fp or file)
+                mark = None if media.stills else file_mark(getattr(image, "fp", None) or file)
         if not media.stills:
             return replace(media, height=height, width=width, mark=mark)
         measured = replace(media, height=height, width=width, mark=self.roots.mark(media))

@@ -1,6 +1,5 @@
 """From a place to its bytes."""
 
-from vlm_merger.data.marks import file_mark, mark_of
 import base64
 import hashlib
 import io
@@ -12,6 +11,7 @@ from urllib.request import urlopen
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import read_member
+from vlm_merger.data.marks import file_mark, mark_of
 from vlm_merger.data.sample import Media, Place
 from vlm_merger.data.tables import read_cell
 from vlm_merger.errors import UserError

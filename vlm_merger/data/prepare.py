@@ -1,8 +1,5 @@
 """From annotation files to a prepared data set."""
 
-from vlm_merger.data.keys import Reading
-from vlm_merger.data.splitting import Earlier, Splitter, settings_of
-from vlm_merger.ownership import PREPARED_SET, claimed
 import multiprocessing
 import os
 from collections.abc import Mapping, Sequence
@@ -16,13 +13,16 @@ import numpy as np
 
 from vlm_merger.data import report as reporting
 from vlm_merger.data.containers import find_files
+from vlm_merger.data.keys import Reading
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
 from vlm_merger.data.report import Counts, Note, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
+from vlm_merger.data.splitting import Earlier, Splitter, settings_of
 from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, read_part
 from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, digest, locked, read_json, remember, stamp, write_json
+from vlm_merger.files import atomic_file, digest, read_json, remember, stamp, write_json
+from vlm_merger.ownership import PREPARED_SET, claimed
 from vlm_merger.processes import available_cores, die_with_parent
 from vlm_merger.settings import CONFIGS, find_config
 from vlm_merger.terminal import log, progress_bar
@@ -104,7 +104,8 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
             "advice": advice_for(rejected, scanned) + scanned.remarks,
             "rejected": rejected,
         }
-        manifest = None if faults else manifest_of(scanned, splits, out) | {"split_by": settings_of(mixture)}
+        split_by: dict[str, Any] = {"split_by": settings_of(mixture), "overlap": mixture.overlap}
+        manifest = None if faults else manifest_of(scanned, splits, out) | split_by
         if not scanned.fresh_rows and (out / "manifest.json").exists() and manifest == read_json(out / "manifest.json"):
             log.print(f"Nothing has changed since {out} was prepared.")
             if (out / "report.json").exists():
@@ -195,7 +196,10 @@ def draw_all(
     faults = []
     for number, (source, rejected) in enumerate(zip(mixture.sources, scanned.rejected, strict=True)):
         kept = int((owners == number).sum())
-        counts, reasons = Counts(rows=kept + len(rejected), kept=kept, train=0, held_out=0), reporting.count_reasons(rejected)
+        counts, reasons = (
+            Counts(rows=kept + len(rejected), kept=kept, train=0, held_out=0),
+            reporting.count_reasons(rejected),
+        )
         summaries.append({"name": source.label, **counts, "rejected": len(rejected), "reasons": reasons})
         if not kept:
             faults.append(f"{source.label} has no usable rows.")

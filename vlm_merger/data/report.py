@@ -117,7 +117,9 @@ def render(report: Report) -> RenderableType:
     if len(report["rejected"]) > SHOWN_REJECTIONS:
         lines.append(f"  ... and {len(report['rejected']) - SHOWN_REJECTIONS:,} more in report.json")
     notes = report.get("notes", [])
-    lines += ["{source}: in {rows:,} rows {subject}, such as {example} in {first}".format(**n) for n in notes[:SHOWN_NOTES]]
+    lines += [
+        "{source}: in {rows:,} rows {subject}, such as {example} in {first}".format(**n) for n in notes[:SHOWN_NOTES]
+    ]
     if len(notes) > SHOWN_NOTES:
         lines.append(f"... and {len(notes) - SHOWN_NOTES:,} more such notes in report.json")
     lines += report["advice"]

@@ -1,11 +1,7 @@
 """Turns an annotation file into parts: Arrow files of checked rows. A part whose inputs are unchanged is kept."""
 
-import os
-from vlm_merger.data.folders import folder_stamp
-from vlm_merger.data.grounding import fill_boxes
-from vlm_merger.data.keys import Reading
-from vlm_merger.data.marks import text_mark
 import json
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
@@ -18,8 +14,12 @@ import pyarrow as pa
 from vlm_merger.data.archives import archives_in
 from vlm_merger.data.containers import read_rows
 from vlm_merger.data.conversations import read_row
+from vlm_merger.data.folders import folder_stamp
+from vlm_merger.data.grounding import fill_boxes
 from vlm_merger.data.json_rows import depth_exceeds, too_deep
+from vlm_merger.data.keys import Reading
 from vlm_merger.data.locate import Locator, other_spellings, with_frames
+from vlm_merger.data.marks import text_mark
 from vlm_merger.data.media import Reader, blaming
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Place, Sample
@@ -142,7 +142,9 @@ def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check:
     return part
 
 
-def batches(file: Path, locator: Locator, unanswered: bool, reading: Reading | None = None) -> Iterator[tuple[Batch, bool]]:
+def batches(
+    file: Path, locator: Locator, unanswered: bool, reading: Reading | None = None
+) -> Iterator[tuple[Batch, bool]]:
     """A part's worth of rows at a time, and whether they are the file's last."""
     rows, size = Batch(), 0
     reading = replace(reading or Reading(), unanswered=unanswered or file.is_dir())
@@ -180,7 +182,9 @@ class Scanner:
         self.advice: list[str] = []
         self.archives: dict[Path, list[Any]] = {}
 
-    def scan(self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None], reading: Reading | None = None) -> None:
+    def scan(
+        self, file: Path, roots: Roots, identity: Any, finished: Callable[[Path], None], reading: Reading | None = None
+    ) -> None:
         """Calls `finished` with each of the file's parts, in order, once it is on disk. `drain` waits for all."""
         if roots.media not in self.archives:
             self.archives[roots.media] = [(path.name, stamp(path)) for path in archives_in(roots.media)]

@@ -62,7 +62,9 @@ def lots(groups: np.ndarray, seed: int) -> np.ndarray:
     return (x ^ x >> np.uint64(31)) / 2.0**64
 
 
-def hold_out(groups: np.ndarray, amount: float, seed: int, free: np.ndarray, held: np.ndarray, label: str) -> np.ndarray:
+def hold_out(
+    groups: np.ndarray, amount: float, seed: int, free: np.ndarray, held: np.ndarray, label: str
+) -> np.ndarray:
     """The groups of a source [rows] to add to its `held` rows, from among its `free` ones."""
     candidates, sizes = np.unique(groups[free], return_counts=True)
     order = np.argsort(drawn := lots(candidates, seed))

@@ -1,14 +1,11 @@
 """A prepared data set: memory-mapped, so that any number of workers share one copy."""
 
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
-from vlm_merger.data.marks import mark_of
-from vlm_merger.data.media import blaming
-from vlm_merger.data.sides import Marks
-import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,8 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from vlm_merger import moved
+from vlm_merger.data.marks import mark_of, text_mark
+from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Sample
+from vlm_merger.data.sides import Marks
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, atomic_folder, candidates, is_own, link_or_copy, read_versioned, write_json
 
@@ -61,6 +61,14 @@ class Row:
     roots: Roots
     source: str
     name: str  # file and row, for messages
+
+
+def sample_at(table: pa.Table, offset: int) -> Sample:
+    sample = Sample.from_json(table["sample"][offset].as_py())
+    if "marks" in table.schema.names:
+        for media, mark in zip(sample.media, table["marks"][offset].as_py(), strict=False):
+            media.mark = mark
+    return sample
 
 
 def row_marks(table: pa.Table) -> np.ndarray:
@@ -142,7 +150,9 @@ class Store:
     def sampled_media(self, file: int) -> list[Media]:
         parts = [number for number, part in enumerate(self.parts) if part["file"] == file]
         rows = self.index[np.isin(self.index[:, 0], parts)]
-        return [m for part, offset in rows[:: len(rows) // SAMPLED_ROWS + 1] for m in self.sample(part, offset).media[:2]]
+        return [
+            m for part, offset in rows[:: len(rows) // SAMPLED_ROWS + 1] for m in self.sample(part, offset).media[:2]
+        ]
 
     def __len__(self) -> int:
         return len(self.index)
@@ -154,17 +164,29 @@ class Store:
         return Row(self.sample(part, offset), self.roots[number], self.files[number]["source"], name)
 
     def sample(self, part: int, offset: int) -> Sample:
-        table = self.tables[part]
-        sample = Sample.from_json(table["sample"][offset].as_py())
-        if "media" in self.identity:
-            for media, mark in zip(sample.media, table["marks"][offset].as_py(), strict=False):
-                media.mark = mark
-        return sample
+        return sample_at(self.tables[part], offset)
 
     @cached_property
     def marks(self) -> np.ndarray:
         """Of everything that its rows are about, each once."""
         return np.unique(Marks.joined(list(map(marks_in, self.tables))).of(positions_of(self.index, self.tables)))
+
+    def marks_of(self, position: int) -> list[int]:
+        """All by which a set of any format could know this row."""
+        row, (part, offset) = self[position], self.index[position].tolist()
+        table = self.tables[part]
+        if "marks" in table.schema.names:
+            marks = table["marks"][offset].as_py()
+        else:
+            marks = [mark_or_none(row.roots, media) for media in row.sample.media] or [text_mark(row.sample)]
+        return [mark for mark in (*marks, mark_of(table["sample"][offset].as_py().encode())) if mark is not None]
+
+    def among(self, marks: np.ndarray, positions: Sequence[int]) -> np.ndarray:
+        """[positions]: whether a row is about something with one of those marks."""
+        found = list(map(self.marks_of, positions))
+        return Marks(np.array([m for row in found for m in row], np.uint64), np.array(list(map(len, found)))).among(
+            marks
+        )
 
     def copy_to(self, folder: Path) -> None:
         """Its rows, as links where the file system has them."""
@@ -190,8 +212,8 @@ class Store:
         """Looks for the media of a few rows from every file, so that a move or a change is noticed at once."""
         advice = "give the media root (media_root=DIR, or --media-root DIR), or prepare the data again."
         for number, (file, roots) in enumerate(zip(self.files, self.roots, strict=True)):
-            paths = [(path, m) for m in self.sampled_media(number) if (path := roots.file_of(m.places[0]))]
-            found = [(Path(path), media) for path, media in paths if os.path.exists(path)]
+            paths = [(Path(name), m) for m in self.sampled_media(number) if (name := roots.file_of(m.places[0]))]
+            found = [(path, media) for path, media in paths if os.path.exists(path)]
             if paths and not found:
                 raise UserError(f"{paths[0][0]} is gone. If the media of {self.folder} have moved, {advice}")
             for path, media in found:  # a position in a changed container would give another row's picture

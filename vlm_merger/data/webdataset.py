@@ -58,13 +58,17 @@ def rows_of(shard: tarfile.TarFile, name: str, members: list[tarfile.TarInfo]) -
         if member is not note and not (PICTURE.search(member.name) or VIDEO.search(member.name)):
             ending = member.name.rpartition("/")[2].partition(".")[2]
             is_text = ending in ("txt", "cls")
-            content.setdefault("caption" if ending == "txt" else ending, text_of(member).strip() if is_text else member.name)
+            content.setdefault(
+                "caption" if ending == "txt" else ending, text_of(member).strip() if is_text else member.name
+            )
 
     images, videos = places(PICTURE), places(VIDEO)
     if "prompts" not in content:
         return [content | {key: found for key, found in [("images", images), ("videos", videos)] if found}]
     prompts, captions = content.pop("prompts"), content.pop("captions", None)
     if not (isinstance(prompts, list) and isinstance(captions, list) and len(prompts) == len(captions) == len(images)):
-        raise BadRow("tags and media differ", f"{members[0].name} needs a prompt and a caption for {len(images)} pictures")
+        raise BadRow(
+            "tags and media differ", f"{members[0].name} needs a prompt and a caption for {len(images)} pictures"
+        )
     rounds = zip(prompts, captions, images, strict=True)
     return [content | {"query": q, "response": a, "images": [image], "videos": videos} for q, a, image in rounds]

@@ -30,6 +30,12 @@ class BaseJob(ABC):
     def record(self, step: int, folder: Path) -> Record:
         """What a reader needs to make a whole model of the checkpoint in `folder`."""
 
+    def keep_inputs(self) -> None:  # noqa: B027 (optional)
+        """Puts into `out` what resuming needs and others might change. Only the first rank calls this."""
+
+    def release_inputs(self) -> None:  # noqa: B027
+        """Once the run has finished."""
+
     def checkpoint_info(self, step: int, folder: Path) -> dict[str, Any]:
         return self.record(step, folder).model_dump(exclude_unset=True)
 

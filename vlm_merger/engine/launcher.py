@@ -1,12 +1,13 @@
-"""torchrun, except that SIGTERM and SIGUSR1 are passed on and the ranks get all the time they need to save."""
+"""torchrun, except that SIGTERM, SIGUSR1 and Ctrl-C are passed on and the ranks get all the time they need to save."""
 
+import signal
 import sys
 
 import psutil
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import parse_args, run
 
-from vlm_merger.processes import STOP_SIGNALS, handling
+from vlm_merger.processes import EVERY_STOP, handling
 
 
 def pass_on(number: int, frame: object) -> None:
@@ -18,12 +19,13 @@ def pass_on(number: int, frame: object) -> None:
 
 
 def main() -> None:
-    with handling(STOP_SIGNALS, pass_on):
+    with handling(EVERY_STOP, pass_on):
         try:
-            run(parse_args(["--signals-to-handle", "SIGINT,SIGHUP,SIGQUIT", *sys.argv[1:]]))
+            run(parse_args(["--signals-to-handle", "SIGHUP,SIGQUIT", *sys.argv[1:]]))
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
-            sys.exit(f"Rank {rank} ended with status {failure.exitcode}.")
+            interrupted = failure.exitcode in (128 + signal.SIGINT, -signal.SIGINT)
+            sys.exit(128 + signal.SIGINT if interrupted else f"Rank {rank} ended with status {failure.exitcode}.")
 
 
 if __name__ == "__main__":

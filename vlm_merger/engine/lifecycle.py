@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, complete_checkpoints
+from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, complete_checkpoints, set_damaged_aside
 from vlm_merger.engine import run_folder
 from vlm_merger.engine.config import RunConfig
 from vlm_merger.engine.deepspeed_settings import deepspeed_settings
 from vlm_merger.engine.job import BaseJob
 from vlm_merger.engine.ranks import Ranks, fast_dtype
 from vlm_merger.errors import UserError
-from vlm_merger.files import digest, locked
-from vlm_merger.processes import STOP_SIGNALS, handling
+from vlm_merger.ownership import RUN, claimed
+from vlm_merger.processes import STOP_SIGNALS, gentle_interrupt, handling
 from vlm_merger.terminal import log
 
 if TYPE_CHECKING:
@@ -43,12 +43,13 @@ def conduct(
         ranks.connect()
         with ranks.together():
             if ranks.first:
-                held.enter_context(locked(out))
+                held.enter_context(claimed(out, RUN))
                 prepare()
         with ranks.together():
             job = plan(ranks)
             if ranks.first:
                 run_folder.claim(out, job.identity, config)
+                set_damaged_aside(out)
         resumed = agreed_checkpoint(out, ranks)
         if resumed and resumed.finished:
             say(ranks, f"{out} has already finished its {job.steps:,} steps.")
@@ -57,13 +58,15 @@ def conduct(
             require_room(job, ranks.capacity)
             if ranks.first:
                 run_folder.rewind_metrics(out, resumed.step if resumed else 0)
+                job.keep_inputs()
         if config.dtype == "bfloat16" and fast_dtype() != "bfloat16":
             say(ranks, "Warning: this device has no bf16 instructions. dtype=float32 may be many times faster.")
         if "wandb" in config.report_to:
-            os.environ.setdefault("WANDB_RUN_ID", digest(out.resolve(), run_folder.identity_of(out)))
+            os.environ.setdefault("WANDB_RUN_ID", run_folder.tracking_id(out))
             os.environ.setdefault("WANDB_RESUME", "allow")
         try:
-            run(job, ranks, resumed, stop)
+            with gentle_interrupt(stop, "Saving after this step. Ctrl-C again leaves at once." * ranks.first):
+                run(job, ranks, resumed, stop)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
                 raise UserError(f"Rank {ranks.rank} ran out of memory. {memory_advice}") from error
@@ -99,6 +102,8 @@ def see_through(trainer: "StepTrainer") -> None:
     if step < job.steps:
         say(ranks, f"Saved step {step:,} and stopped, as asked. The same command resumes.")
     else:
+        if ranks.first:
+            job.release_inputs()
         say(ranks, f"Finished: {checkpoint_folder(job.out, step)}.{trainer.monitor.summary()}")
 
 

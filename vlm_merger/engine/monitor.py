@@ -38,7 +38,7 @@ class Monitor:
             return None
         return (
             f"More than max_skipped={limit} rows could not be used, the last being {skipped[-1]}. "
-            "`data prepare --decode` lists every row with bad media. To go on, raise max_skipped."
+            "To go on, raise max_skipped. For a new run, `data prepare --decode` leaves out rows with bad media."
         )
 
     def finite_fault(self, step: int, what: str, rows: list[str]) -> str | None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from vlm_merger.errors import UserError, is_users
-from vlm_merger.processes import STOP_SIGNALS, available_cores, die_with_parent
+from vlm_merger.processes import EVERY_STOP, available_cores, die_with_parent
 
 
 def fast_dtype() -> str:
@@ -105,7 +105,7 @@ class Ranks:
 
 
 def ignore_stops() -> None:
-    for stop in STOP_SIGNALS:
+    for stop in EVERY_STOP:
         signal.signal(stop, signal.SIG_IGN)
 
 

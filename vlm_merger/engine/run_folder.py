@@ -9,9 +9,19 @@ from typing import Any
 from vlm_merger.checkpoints.runs import checkpoint_folders, clear_unfinished
 from vlm_merger.engine.config import RunConfig
 from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, read_versioned, write_json
+from vlm_merger.files import atomic_file, digest, read_versioned, write_json
+from vlm_merger.ownership import RUN, require_ours
 
 FORMAT_VERSION = 1
+# The keys of an identity that hold a fingerprint.
+OTHER = {
+    "model": "the model is another",
+    "model_settings": "the model's config or tokenizer is another",
+    "teacher": "the teacher is another",
+    "teacher_settings": "the teacher's config or resolution is another",
+    "data": "the data is another",
+    "media": "the pictures or videos are others",
+}
 
 
 def differences(before: Any, now: Any, key: str = "") -> list[str]:
@@ -22,7 +32,7 @@ def differences(before: Any, now: Any, key: str = "") -> list[str]:
         ]
     if before == now:
         return []
-    return [f"the {key} is another" if key in ("model", "data", "teacher") else f"{key} was {before} and is now {now}"]
+    return [OTHER.get(key) or f"{key} was {before} and is now {now}"]
 
 
 def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
@@ -31,20 +41,29 @@ def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None
         raise UserError(f"{out} cannot be resumed: {'; '.join(changed)}. Restore that, or choose another out.")
 
 
+def read_run(out: Path) -> dict[str, Any]:
+    return read_versioned(out / "run.json", FORMAT_VERSION, "identity", "config")
+
+
 def identity_of(out: Path) -> dict[str, Any]:
-    return read_versioned(out / "run.json", FORMAT_VERSION)["identity"]
+    return read_run(out)["identity"]
+
+
+def tracking_id(out: Path) -> str:
+    """For W&B. It stays when a later release adds to the identity."""
+    return digest(out.resolve(), read_run(out).get("began_as") or identity_of(out))
 
 
 def claim(out: Path, identity: dict[str, Any], config: RunConfig) -> None:
     """Refuses another run's folder, and clears what a killed run left half done."""
+    require_ours(out, RUN)
+    run = {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()}
     if (out / "run.json").exists():
-        require_same(out, before := identity_of(out), identity)
-        identity = {key: identity[key] for key in [*before, *identity] if key in identity}  # its order names a W&B run
-    elif checkpoint_folders(out) or any((out / name).exists() for name in ("config.json", "metrics.jsonl")):
-        raise UserError(f"{out} holds a model or another tool's run. Choose another out.")
-    write_json(
-        out / "run.json", {"format_version": FORMAT_VERSION, "identity": identity, "config": config.model_dump()}
-    )
+        before = read_run(out)
+        require_same(out, before["identity"], identity)
+        if (first := before.get("began_as") or before["identity"]) != identity and checkpoint_folders(out):
+            run["began_as"] = first
+    write_json(out / "run.json", run)
     clear_unfinished(out)
 
 

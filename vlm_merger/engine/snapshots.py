@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from vlm_merger.checkpoints.record import Record, record_of
-from vlm_merger.checkpoints.runs import Checkpoint, commit, scratch_of
+from vlm_merger.checkpoints.runs import Checkpoint, checksum, commit, scratch_of
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.errors import UserError
 from vlm_merger.files import sync
@@ -62,7 +62,8 @@ def write_share(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], 
         nonlocal failure
         try:
             if held and failure is None:
-                save_file(held, path := folder / f"{kind}-{ranks.rank}-{loads[ranks.rank]}.safetensors")
+                path = folder / f"{kind}-{ranks.rank}-{loads[ranks.rank]}.safetensors"
+                save_file(held, path, {name: checksum(tensor) for name, tensor in held.items()})
                 path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to the user
                 sync(path)
         except (OSError, SafetensorError) as error:

@@ -140,6 +140,8 @@ class StepTrainer(Trainer, ABC):
         loss = torch.zeros((), device=self.ranks.device)
         if supervised:
             torch.manual_seed(hash((config.seed, step, self.ranks.rank)))  # a resumed run needs no saved generator
+            for group in self.optimizer.param_groups:  # the scheduler lags after a step that was left out
+                group["lr"] = group["initial_lr"] * lr_factor(step - 1, self.job.steps, config)
             # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
             loss = self.update(engine, share.packs, self.ranks.count / supervised)
         sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set())

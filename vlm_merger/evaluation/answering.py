@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,11 @@ from vlm_merger.terminal import log
 
 BATCH_TOKENS = 32_768  # padding included
 Tag = TypeVar("Tag")
+
+
+class Reply(NamedTuple):
+    text: str
+    cut: bool  # whether the limit ended it
 
 
 def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> dict[str, Tensor]:
@@ -87,9 +92,13 @@ class Answerer:
         return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)
 
     def answer(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
+        return [reply.text for reply in self.reply(prompts, [max_new_tokens] * len(prompts))]
+
+    def reply(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[Reply]:
+        """Each prompt has its own limit, in tokens."""
         for prompt in prompts:
             self.meter.note(prompt)
-        return self.generate(prompts, max_new_tokens)
+        return self.write(prompts, limits)
 
     def prefill(self, prompts: Sequence[Encoded]) -> Timing | None:
         """The time from pixels to the first token. With cached features there is none to report."""
@@ -97,13 +106,17 @@ class Answerer:
             return None
         return time_prefill(self.model, lambda prompt: self.generate([prompt], 1), prompts)
 
-    @torch.inference_mode()
     def generate(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
+        return [reply.text for reply in self.write(prompts, [max_new_tokens] * len(prompts))]
+
+    @torch.inference_mode()
+    def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[Reply]:
+        """As `reply`, unmetered."""
         inputs = {key: value.to(self.model.device) for key, value in model_inputs(prompts, self.preprocessing).items()}
-        written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
-        answers = written[:, inputs["input_ids"].shape[1] :]
-        decode = self.encoder.tokenizer.batch_decode
-        return [text.strip() for text in decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)]
+        written = self.model.generate(**inputs, max_new_tokens=max(limits), do_sample=False)
+        rows = written[:, inputs["input_ids"].shape[1] :].tolist()
+        answers = [ids[:limit] for ids, limit in zip(rows, limits, strict=True)]
+        return [Reply(self.encoder.written(ids), self.end not in ids) for ids in answers]
 
 
 if not TYPE_CHECKING:

@@ -16,6 +16,7 @@ from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.lmms_plugin import NAME
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
+from vlm_merger.evaluation.result import warnings_of
 from vlm_merger.evaluation.scoring import describe_model
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
 from vlm_merger.settings import nearest
@@ -36,7 +37,13 @@ def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
 
 
 def run_tasks(
-    load: Callable[[], Answerer], names: str, out: Path, include_path: Path | None, limit: int | None, batch_size: int
+    load: Callable[[], Answerer],
+    names: str,
+    out: Path,
+    include_path: Path | None,
+    limit: int | None,
+    batch_size: int,
+    max_new_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Files that the tasks write themselves go to a folder beside `out`."""
     tasks, manager = find_tasks(names, include_path)
@@ -45,9 +52,10 @@ def run_tasks(
     from vlm_merger.evaluation.lmms_adapter import Adapter
 
     answerer = load()
+    adapter = Adapter(answerer, batch_size, max_new_tokens=max_new_tokens)
     try:
         found = simple_evaluate(
-            model=Adapter(answerer, batch_size),
+            model=adapter,
             tasks=list(dict.fromkeys(tasks)),
             task_manager=manager,
             limit=limit,
@@ -66,6 +74,7 @@ def run_tasks(
             "tasks": tasks,
             "limit": limit,
             "batch_size": batch_size,
+            "max_new_tokens": max_new_tokens,
             "generation": {task: config.get("generation_kwargs") for task, config in found["configs"].items()},
             "versions": {name: version(name) for name in ("vlm-merger", "lmms-eval", "transformers", "torch")},
         },
@@ -73,8 +82,11 @@ def run_tasks(
         "paper": dict(zip(PAPER_TASKS, PAPER_SCORES.get(describe_model(answerer)["merger"], ()), strict=False)),
         "visual_tokens": answerer.meter.visual_tokens / max(1, answerer.meter.count),
         "prefill": answerer.prefill(answerer.meter.kept),
+        "questions": answerer.meter.count,
+        "cut": adapter.cut,
         "tasks": scores,
     }
+    result["warnings"] = warnings_of(result)
     return json.loads(
         json.dumps(result, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     )

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,11 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.prepare import describe_splits
 from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.data.store import Store, read_part, row_name, write_table
+from vlm_merger.data.store import FORMAT_VERSION, Store, read_part, row_name, sample_at, write_table
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
-from vlm_merger.files import digest, locked, read_json, remember, write_json
+from vlm_merger.files import digest, remember, write_json
+from vlm_merger.ownership import ANSWERED_SET, claimed, require_ours
 from vlm_merger.terminal import log, progress_bar
 
 
@@ -25,14 +26,21 @@ class Labeller:
     answerer: Answerer
     batch_size: int = 64
     max_new_tokens: int = 256
+    cut: int = field(default=0, init=False)  # answers in the set that the limit ended
 
     def label(self, splits: list[Store], out: Path) -> int:
         """Returns how many rows could not be answered, which are left out. A finished part is never done again."""
         store, source = splits[0], self.answerer.source
-        key = digest(source.whole_fingerprint, self.answerer.preprocessing.pixels, self.max_new_tokens)
+        key = digest(
+            source.whole_fingerprint,
+            source.settings_fingerprint,
+            self.answerer.preprocessing.pixels,
+            self.answerer.encoder.size_of,
+            self.max_new_tokens,
+        )
         used = np.unique(np.concatenate([split.index for split in splits]), axis=0)
-        parts, failed = [], set()
-        with locked(out), progress_bar() as progress:
+        parts, failed, self.cut = [], set(), 0
+        with claimed(out, ANSWERED_SET), progress_bar() as progress:
             (out / "parts").mkdir(exist_ok=True)
             task = progress.add_task("Answering", total=len(used))
             for number, (part, table) in enumerate(zip(store.parts, store.tables, strict=True)):
@@ -43,6 +51,8 @@ class Labeller:
                     write_table(self.answered(table, offsets, *file), path)
                 rejected = read_part(path)["reason"].is_valid().to_pylist()
                 failed |= {(number, offset) for offset in offsets if rejected[offset]}
+                samples = map(Sample.from_json, read_part(path)["sample"].drop_null().to_pylist())
+                self.cut += sum(bool(turn.cut_at) for sample in samples for turn in sample.turns)
                 progress.advance(task, len(offsets))
 
             kept = {s.split: s.index[[tuple(row) not in failed for row in s.index.tolist()]] for s in splits}
@@ -56,7 +66,8 @@ class Labeller:
                 | {"media_root": remember(roots.media, out)}
                 for file, roots in zip(store.files, store.roots, strict=True)
             ]
-            manifest = read_json(store.folder / "manifest.json") | {"unanswered": 0, "answered_by": source.name}
+            manifest = store.manifest | {"format_version": FORMAT_VERSION, "unanswered": 0, "answered_by": source.name}
+            manifest["turns_marked"] = True  # in format 1, nothing says which answers are a model's
             manifest["parts"] = [part | {"name": path.name} for part, path in zip(store.parts, parts, strict=True)]
             write_json(out / "manifest.json", manifest | {"files": files, "splits": describe_splits(parts, kept, out)})
         return len(failed)
@@ -64,10 +75,10 @@ class Labeller:
     def answered(self, table: pa.Table, offsets: list[int], file: str, roots: Roots) -> pa.Table:
         """A part, with the open answers of some rows filled in. Each follows the answers before it."""
         records = table.to_pylist()
-        samples = {offset: Sample.from_json(records[offset]["sample"]) for offset in offsets}
+        samples = {offset: sample_at(table, offset) for offset in offsets}
 
         def reject(offset: int, fault: BadRow) -> None:
-            records[offset] |= {"sample": None, "reason": str(fault)}
+            records[offset] |= {"sample": None, "reason": str(fault), "marks": None}
             log.print(f"Left out {row_name(file, records[offset]['row'], records[offset]['line'])}: {fault}")
             del samples[offset]
 
@@ -81,10 +92,11 @@ class Labeller:
 
         while waiting := [offset for offset, sample in samples.items() if sample.open_answers]:
             for batch in batches(prompts(waiting), self.batch_size):
-                answers = self.answerer.generate([prompt for _, prompt in batch], self.max_new_tokens)
-                for (offset, _), answer in zip(batch, answers, strict=True):
+                answers = self.answerer.write([prompt for _, prompt in batch], [self.max_new_tokens] * len(batch))
+                for (offset, _), (answer, cut) in zip(batch, answers, strict=True):
                     if answer:
-                        samples[offset].turns[samples[offset].open_answers[0]].parts = [answer]
+                        turn = samples[offset].turns[samples[offset].open_answers[0]]
+                        turn.parts, turn.by_model, turn.cut_at = [answer], True, self.max_new_tokens if cut else None
                     else:
                         reject(offset, BadRow("nothing to supervise", "the model's answer is empty"))
         for offset, sample in samples.items():
@@ -98,7 +110,6 @@ def open_splits(data: str, out: Path, media_root: str | None) -> list[Store]:
     splits = [Store(data, "train", media_root), Store(data, "held_out", media_root)]
     if not splits[0].unanswered:
         raise UserError(f"{data} lacks no answer. To keep rows without one, prepare it with --unanswered.")
-    if (out / "manifest.json").exists() and "answered_by" not in read_json(out / "manifest.json"):
-        raise UserError(f"{out} holds another data set. Choose another folder.")
+    require_ours(out, ANSWERED_SET)
     splits[0].require_media()
     return splits

@@ -12,10 +12,10 @@ from lmms_eval.api.model import lmms
 from PIL import Image, ImageFile
 
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.media_entries import media_of
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
+from vlm_merger.data.media_entries import media_of
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
@@ -56,6 +56,7 @@ class Adapter(lmms):
         device: str | None = None,
         dtype: str | None = None,
         trust_remote_code: bool = False,
+        max_new_tokens: int | None = None,
         **resolution: Any,
     ) -> None:
         """`resolution` takes an elastic model's size and video_size, and the fields of `Resolution`."""
@@ -66,6 +67,8 @@ class Adapter(lmms):
             source = ModelSource(str(pretrained), trust_remote_code)
             pretrained = Answerer(source, getattr(torch, dtype) if dtype else None, device, **resolution)
         self.answerer, self.batch_size, self.device = pretrained, int(batch_size), pretrained.model.device
+        self.max_new_tokens = max_new_tokens and int(max_new_tokens)  # in place of each task's own
+        self.cut = 0  # answers that hit the limit
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         answers = []
@@ -79,8 +82,10 @@ class Adapter(lmms):
                 stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop and stop != "\n\n"]
                 for batch in batches(self.prompts(alike), self.batch_size):
                     prompts = [prompt for _, prompt in batch]
-                    for answer in self.answerer.answer(prompts, settings.get("max_new_tokens", DEFAULT_NEW_TOKENS)):
+                    limit = self.max_new_tokens or settings.get("max_new_tokens", DEFAULT_NEW_TOKENS)
+                    for answer, cut in self.answerer.reply(prompts, [limit] * len(prompts)):
                         answers.append(min([answer, *(answer.partition(stop)[0] for stop in stops)], key=len))
+                        self.cut += cut and answers[-1] == answer
                     progress.advance(bar, len(batch))
         return answers
 

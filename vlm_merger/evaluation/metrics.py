@@ -1,9 +1,16 @@
 """Scores of one answer against its reference, each from 0 to 1."""
 
 import math
+import re
 from collections import Counter
+from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
+
+from vlm_merger.data.sample import VOTERS
+
+NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+DIGITS = {word: str(value) for value, word in enumerate(NUMBERS)} | {"none": "0"}
 
 
 def normalised(text: str) -> str:
@@ -52,3 +59,22 @@ def character_accuracy(answer: str, reference: str) -> float:
 
 
 METRICS = {metric.__name__: metric for metric in (exact_match, anls, relaxed_accuracy, word_f1, character_accuracy)}
+
+
+def vqa_words(text: str) -> list[str]:
+    """VQA also passes over punctuation and articles, and reads small numbers as digits."""
+    text = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)|'", "", text.casefold())
+    words = re.sub(r"[][;/\"{}()=+\\_><@`,?!-]", " ", text).split()
+    return [DIGITS.get(word, word) for word in words if word not in ("a", "an", "the")]
+
+
+def vqa_accuracy(answer: str, votes: Sequence[str]) -> float:
+    """Three votes make an answer right. The score is the mean over each way to leave one voter out."""
+    agrees = [vqa_words(vote) == vqa_words(answer) for vote in votes]
+    return sum(min(3, sum(agrees) - left_out) for left_out in agrees) / (3 * len(votes))
+
+
+def best_score(metric: str, answer: str, references: Sequence[str]) -> float:
+    if metric == "exact_match" and len(references) == VOTERS:
+        return vqa_accuracy(answer, references)
+    return max(METRICS[metric](answer, reference) for reference in references)

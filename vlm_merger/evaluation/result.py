@@ -1,5 +1,6 @@
 """What `eval --data` writes. docs/evaluation.md explains the scores."""
 
+from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
 from vlm_merger.checkpoints.record import Stage
@@ -39,11 +40,15 @@ class Asked(TypedDict):
     source: str
     question: str
     reference: str
+    references: NotRequired[list[str]]  # every right answer, where there are several
+    model_written: bool  # the reference
+    trained_on: bool  # the row, or another about its picture
 
 
 class Answered(Asked, Scores):
     answer: str | None
     visual_tokens: int
+    cut: bool  # by the length limit
     error: NotRequired[str]  # why there is no answer
     blind_answer: NotRequired[str | None]
 
@@ -51,6 +56,9 @@ class Answered(Asked, Scores):
 class Summary(Scores):
     questions: int
     unreadable: int
+    trained_on: int
+    model_written: int
+    cut: int
     accuracy: float
     visual_tokens: float
     intervals: dict[str, list[float]]  # by metric
@@ -61,8 +69,26 @@ class Evaluation(ModelFacts, Summary):
     data: str
     split: str
     data_fingerprint: str
+    media_fingerprint: str | None  # a set of format 1 has none
     settings: dict[str, Any]
     prefill: Timing | None
     blind_accuracy: NotRequired[float]
+    warnings: list[str]
     sources: dict[str, Summary]
     rows: list[Answered]
+
+
+def warnings_of(result: Mapping[str, Any]) -> list[str]:
+    """What a reader of the scores must know. It also takes results from before these counts were kept."""
+    trained = result.get("data_fingerprint", "") in [s["settings"].get("data") for s in result.get("training") or []]
+    counts = {"trained_on": result.get("questions", 0) * trained, **result}
+    found = [
+        f"{counts[key]:,} of {result['questions']:,} {text}"
+        for key, text in {
+            "trained_on": "questions are about pictures or texts that the model was trained on.",
+            "model_written": "references are model-written, so the score is agreement with that model.",
+            "cut": "answers hit the length limit. --max-new-tokens raises it.",
+        }.items()
+        if counts.get(key)
+    ]
+    return ["The rows are the set's training rows, and not held out."] * (result.get("split") == "train") + found

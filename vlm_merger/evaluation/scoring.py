@@ -11,26 +11,36 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
-from vlm_merger.checkpoints.loading import merger_name
+from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import BadRow
+from vlm_merger.data.sample import BadRow, Turn
 from vlm_merger.data.store import Row, Split, Store
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
 from vlm_merger.evaluation.bootstrap import interval, resampled_means
-from vlm_merger.evaluation.metrics import METRICS
-from vlm_merger.evaluation.result import FORMAT_VERSION, Answered, Asked, Evaluation, ModelFacts, Scores, Summary
+from vlm_merger.evaluation.metrics import METRICS, best_score
+from vlm_merger.evaluation.result import (
+    FORMAT_VERSION,
+    Answered,
+    Asked,
+    Evaluation,
+    ModelFacts,
+    Scores,
+    Summary,
+    warnings_of,
+)
 from vlm_merger.model.sizing import spread
 from vlm_merger.terminal import log, progress_bar
 
 TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
+LEAST_LIMIT = 128  # tokens of an answer, however short its reference
 
 
 @dataclass(frozen=True)
 class Protocol:
     batch_size: int = 16
-    max_new_tokens: int = 128
+    max_new_tokens: int | None = None  # unset, it follows each reference
     limit: int | None = None
     blind: bool = False
 
@@ -72,6 +82,12 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation
     positions = spread(len(store), min(len(store), protocol.limit or len(store)))
     rows = {position: store[position] for position in positions}
     answers = answer_all(answerer, rows, protocol, "Answering")
+    trained = dict(zip(positions, trained_rows(answerer.source, store, positions), strict=True))
+    for answer in answers:
+        answer["trained_on"] = trained[answer["position"]]
+        answer["model_written"] |= "answered_by" in store.manifest and "turns_marked" not in store.manifest
+    turns = [turn for row in rows.values() for turn in row.sample.turns if turn.supervised]
+    longest = max(length_limit(answerer, turn, protocol) for turn in turns)
     prefill = answerer.prefill(answerer.meter.kept)
     if protocol.blind:
         shuffled = dict(zip(positions, with_others_media(list(rows.values())), strict=True))
@@ -86,24 +102,45 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation
         "data": str(store.folder.resolve()),
         "split": store.split,
         "data_fingerprint": store.fingerprint,
-        "settings": asdict(protocol),
+        "media_fingerprint": store.identity.get("media"),
+        "settings": asdict(protocol) | {"max_new_tokens": longest},
         **summarise(answers),
         "prefill": prefill,
+        "warnings": [],
         "sources": {name: summarise(found) for name, found in sources.items()},
         "rows": answers,
     }
     if protocol.blind:
         result["blind_accuracy"] = result["blind"]["exact_match"]
+    result["warnings"] += warnings_of(result)
     return result
 
 
-def scores_of(answer: str | None, reference: str) -> Scores:
-    return cast(Scores, {name: 0.0 if answer is None else score(answer, reference) for name, score in METRICS.items()})
+def trained_rows(source: ModelSource, store: Store, positions: Sequence[int]) -> list[bool]:
+    """Of a model that has no marks of its rows, only the whole set's fingerprint is known."""
+    if len(seen := source.seen):
+        return store.among(seen, positions).tolist()
+    return [store.fingerprint in [stage["settings"].get("data") for stage in source.history]] * len(positions)
 
 
-def answered(asked: Asked, answer: str | None, visual_tokens: int) -> Answered:
-    scores = scores_of(answer, asked["reference"])
-    return {**asked, "answer": answer, "visual_tokens": visual_tokens, **scores}
+def length_limit(answerer: Answerer, turn: Turn, protocol: Protocol) -> int:
+    """A reference that was cut can be matched only by an answer that is cut alike."""
+    longest = max(len(answerer.encoder.text(text)) for text in turn.references or [turn.text])
+    return protocol.max_new_tokens or turn.cut_at or max(LEAST_LIMIT, 2 * longest)
+
+
+def scores_of(answer: str | None, reference: str | Sequence[str]) -> Scores:
+    references = [reference] if isinstance(reference, str) else reference
+    return cast(Scores, {name: 0.0 if answer is None else best_score(name, answer, references) for name in METRICS})
+
+
+def right_answers(asked: Asked) -> str | list[str]:
+    return asked.get("references") or asked["reference"]
+
+
+def answered(asked: Asked, answer: str | None, visual_tokens: int, cut: bool = False) -> Answered:
+    scores = scores_of(answer, right_answers(asked))
+    return {**asked, "answer": answer, "visual_tokens": visual_tokens, "cut": cut, **scores}
 
 
 def by_metric(scores: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
@@ -119,6 +156,9 @@ def summarise(answers: list[Answered]) -> Summary:
     summary: Summary = {
         "questions": len(answers),
         "unreadable": sum("error" in answer for answer in answers),
+        "trained_on": sum(answer["trained_on"] for answer in answers),
+        "model_written": sum(answer["model_written"] for answer in answers),
+        "cut": sum(answer["cut"] for answer in answers),
         "accuracy": scores["exact_match"],
         **scores,
         "visual_tokens": mean(answer["visual_tokens"] for answer in answers),
@@ -128,7 +168,7 @@ def summarise(answers: list[Answered]) -> Summary:
         },
     }
     if "blind_answer" in answers[0]:
-        summary["blind"] = means([scores_of(answer["blind_answer"], answer["reference"]) for answer in answers])
+        summary["blind"] = means([scores_of(answer["blind_answer"], right_answers(answer)) for answer in answers])
     return summary
 
 
@@ -171,15 +211,19 @@ def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, tit
     def prompts() -> Iterator[tuple[Answered, Encoded]]:
         for position, row in progress.track(rows.items(), description=title):
             for turn in row.sample.answers:
-                question, reference = row.sample.turns[turn - 1].text, row.sample.turns[turn].text
+                question, reference = row.sample.turns[turn - 1 : turn + 1]
                 asked = Asked(
                     row=row.name,
                     position=position,
                     turn=turn,
                     source=row.source,
-                    question=question,
-                    reference=reference,
+                    question=question.text,
+                    reference=reference.text,
+                    model_written=reference.by_model,
+                    trained_on=False,
                 )
+                if reference.references:
+                    asked["references"] = list(reference.references)
                 record = answered(asked, None, 0)
                 records.append(record)
                 try:
@@ -190,7 +234,9 @@ def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, tit
 
     with progress_bar() as progress:
         for batch in batches(prompts(), protocol.batch_size):
-            answers = answerer.answer([prompt for _, prompt in batch], protocol.max_new_tokens)
-            for (record, prompt), answer in zip(batch, answers, strict=True):
-                record.update(answered(record, answer, int((prompt.types != TEXT).sum())))
+            turns = [rows[record["position"]].sample.turns[record["turn"]] for record, _ in batch]
+            limits = [length_limit(answerer, turn, protocol) for turn in turns]
+            replies = answerer.reply([prompt for _, prompt in batch], limits)
+            for (record, prompt), reply in zip(batch, replies, strict=True):
+                record.update(answered(record, reply.text, int((prompt.types != TEXT).sum()), reply.cut))
     return records

@@ -1,9 +1,9 @@
 """The one way from a conversation to tensors, for training, evaluation and `ask`."""
 
-from bisect import bisect_left
 import copy
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -98,7 +98,7 @@ class Encoder(ABC):
         return self.tokenizer.decode([n for n in ids if n not in hidden], clean_up_tokenization_spaces=False).strip()
 
     def _text(self, text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for piece in GROUNDING.split(text) if self.grounding else [text]:
             whole = self.grounding.get(piece)
             ids += self.plain.encode(piece, add_special_tokens=False).ids if whole is None else [whole]
@@ -124,9 +124,7 @@ class Encoder(ABC):
         views = [self.view(media, resolution) for media in sample.media]
         grids = [view.grid(self.patch) for view in views]
         # No frame is later than the video's end, so no time marker is longer than this one.
-        times = [
-            [m.ends_at] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)
-        ]
+        times = [[m.ends_at] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)]
         spans = self._spans(sample, views, grids, times, prompt=False)
         supervised = sum(len(span.ids) for span in spans if span.supervised)
         visual = sum(len(span.ids) for span in spans if span.type != TEXT)

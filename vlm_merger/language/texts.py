@@ -18,7 +18,7 @@ from vlm_merger.language import needles
 from vlm_merger.language.prose import essays
 
 GENERATED, GENERATED_ESSAYS = "generated", 2000  # as a source, it names our filler prose
-KINDS = [*PREFERENCE, (".txt",)]
+KINDS = [*PREFERENCE[:-1], (".txt",), PREFERENCE[-1]]  # a table beside text files usually only lists them
 PIECE = 2**20  # characters of a text file that are read at a time
 END, VOCABULARY, LEARNED_CHARACTERS = "<|endoftext|>", 4096, 2**24  # of a new tokenizer
 

@@ -75,7 +75,7 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def baseline_is_an_arm(self) -> Self:
-        if self.baseline and self.baseline not in self.arms:
+        if self.baseline and not {self.baseline, re.sub(r"-\dx\d$", "", self.baseline)} & self.arms.keys():
             raise UserError(f"the baseline {self.baseline!r} is not among the arms")
         return self
 
@@ -96,7 +96,21 @@ def load_study(name: str | Path, overrides: Sequence[str], out: Path) -> tuple[S
     """Every arm is checked here, so that a slip in the last does not wait for the others."""
     path = find_config(name, "study")
     study = validate(Study, override(read_yaml(path), overrides), path.name)
-    return study, [resolve(study, arm, out, f"{path.name}, arm {arm}") for arm in study.arms]
+    arms = [resolve(study, arm, out, f"{path.name}, arm {arm}") for arm in study.arms]
+    baseline_of(study, arms)
+    return study, arms
+
+
+def baseline_of(study: Study, arms: list[Arm]) -> str | None:
+    """As the report names it. An elastic arm is reported at each size, and its own name stands for its default size."""
+    names: dict[str | None, str | None] = {None: None}
+    for arm in arms:
+        sized = {size: f"{arm.name}-{size}x{size}" for size in arm.model.spec().elastic_sizes}
+        names.update({name: name for name in sized.values()})
+        names[arm.name] = sized.get(arm.model.size, arm.name)
+    if study.baseline not in names:
+        raise UserError(f"The baseline {study.baseline!r} is not among the arms: {', '.join(filter(None, names))}.")
+    return names[study.baseline]
 
 
 def resolve(study: Study, name: str, out: Path, where: str) -> Arm:

@@ -26,6 +26,7 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.prefill import TIMED_PROMPTS
 from vlm_merger.files import read_json, read_versioned, write_json
 from vlm_merger.model.sizing import spread
+from vlm_merger.ownership import is_result
 from vlm_merger.study.config import Arm
 from vlm_merger.study.stages import at_rate, choose_rate, final_loss, run_stage
 from vlm_merger.training.config import Recipe, StageConfig
@@ -53,7 +54,8 @@ class SeedRun:
         """What decides the weights."""
         stages = {
             name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"} | {"teacher"})
-            | {"data": Store(stage.data).fingerprint, "resolution": sorted(map(list, stage.resolution.items()))}
+            | Store(stage.data).identity
+            | {"resolution": sorted(map(list, stage.resolution.items()))}
             for name, stage in self.arm.stages.items()
         }
         model: dict[str, Any] = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
@@ -67,8 +69,8 @@ class SeedRun:
     def evaluation(self) -> dict[str, Any]:
         """What decides the scores, given the weights."""
         settings = self.arm.eval
-        data = settings.data and self.questions().fingerprint
-        return settings.model_dump(include={"tasks", "limit", "max_new_tokens"}) | {"data": data}
+        data = self.questions().identity if settings.data else {"data": settings.data}
+        return settings.model_dump(include={"tasks", "limit", "max_new_tokens"}) | data
 
     def questions(self) -> Store:
         return scoring.evaluation_split(self.arm.eval.data or "", None, self.arm.eval.media_root)
@@ -77,14 +79,18 @@ class SeedRun:
         """Refuses other settings once an arm has anything to lose."""
         home = self.folder.parent
         note = home / "arm.json"
-        before = read_versioned(note, STUDY_VERSION)["identity"] if note.exists() else self.identity
+        before = read_versioned(note, STUDY_VERSION, "identity")["identity"] if note.exists() else self.identity
         if changed := differences(before, self.identity):
             if any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export")):
                 raise UserError(
                     f"{self.arm.name} was run with other settings: {'; '.join(changed)}. "
                     f"Restore them, give the arm another name, or delete {home}."
                 )
-            shutil.rmtree(home)
+            for model in home.glob("seed-*/model"):
+                shutil.rmtree(model)
+            for file in [*home.glob("search.json"), *home.glob("seed-*/eval*.json")]:
+                if file == self.search_file or (is_result(file) and "evaluation" in read_json(file)):
+                    file.unlink()
         write_json(note, {"format_version": STUDY_VERSION, "identity": self.identity})
 
     @property
@@ -95,8 +101,13 @@ class SeedRun:
 
     @property
     def done(self) -> bool:
-        files = self.results.values()
-        return all(file.exists() and read_json(file).get("evaluation") == self.evaluation for file in files)
+        return all(file.exists() and self.is_current(read_json(file)) for file in self.results.values())
+
+    def is_current(self, result: dict[str, Any]) -> bool:
+        wanted = self.evaluation
+        if "cut" not in result:  # of the first release, whose limit was fixed
+            wanted = wanted | {"max_new_tokens": wanted["max_new_tokens"] or scoring.LEAST_LIMIT}
+        return "evaluation" in result and not differences(result["evaluation"], wanted)
 
     @property
     def ready(self) -> bool:
@@ -147,7 +158,7 @@ class SeedRun:
         settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"), size=size)
         if settings.tasks:
             include = Path(settings.include_path) if settings.include_path else None
-            options = include, settings.limit, settings.batch_size
+            options = include, settings.limit, settings.batch_size, settings.max_new_tokens
             return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.results[size], *options)
         caches = [stage.feature_cache for stage in self.arm.stages.values()]
         if all(caches) and caches[0]:

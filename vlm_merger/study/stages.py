@@ -13,7 +13,7 @@ from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.comparison.summary import Trial
 from vlm_merger.engine.run_folder import read_metrics
 from vlm_merger.errors import UserError
-from vlm_merger.processes import STOP_SIGNALS, die_with_parent, handling
+from vlm_merger.processes import EVERY_STOP, die_with_parent, handling
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.train import train
 
@@ -43,9 +43,9 @@ def launch(config: StageConfig, ranks: int) -> None:
     where = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
     launcher = sys.executable, "-m", "vlm_merger.engine.launcher", *where, "--nproc-per-node", str(ranks)
     process = subprocess.Popen([*launcher, "-m", "vlm_merger", "train", str(file)], preexec_fn=die_with_parent)
-    with handling(STOP_SIGNALS, lambda number, _: process.send_signal(number)):
+    with handling(EVERY_STOP, lambda number, _: process.send_signal(number)):
         status = process.wait()
-    if status and abs(status) % 128 not in STOP_SIGNALS:
+    if status and abs(status) % 128 not in EVERY_STOP:
         raise UserError(f"{config.out} failed; its message stands above.")
 
 

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from vlm_merger import ownership
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS, write_random_model
 from vlm_merger.comparison.report import compare
 from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
@@ -14,10 +16,13 @@ from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.benchmarks import find_tasks
 from vlm_merger.files import InUse, locked, read_versioned, write_json
-from vlm_merger.study.config import Arm, Study
+from vlm_merger.model.sizing import spread
+from vlm_merger.study.config import Arm, Study, baseline_of
 from vlm_merger.study.run import SeedRun
 from vlm_merger.study.stages import Stopped
 from vlm_merger.terminal import log
+
+CHECKED_ROWS = 2000  # of the questions, before training. A result counts all of them
 
 
 def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None) -> Comparison | None:
@@ -25,9 +30,7 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
     # First seeds first, so that a study cut short still has every arm.
     places = range(max(len(arm.seeds) for arm in arms))
     runs = [SeedRun(out, arm, arm.seeds[place]) for place in places for arm in arms if place < len(arm.seeds)]
-    if not (out / STUDY).exists() and out.exists() and any(path.name[0] != "." for path in out.iterdir()):
-        raise UserError(f"{out} already exists and is not a study. Choose another, or delete it.")
-    with locked(out, wait=True):
+    with ownership.claimed(out, ownership.STUDY, wait=True):
         set_up(study, arms, out)
         for run in runs[: len(arms)]:
             run.claim()
@@ -43,7 +46,7 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
         log.print("\nTiming every arm's prefill", style="bold")
         for run in runs[: len(arms)]:
             run.time_prefill()
-        return compare([str(out)], out, metric=study.metric, baseline=study.baseline, paper=study.paper)
+        return compare([str(out)], out, metric=study.metric, baseline=baseline_of(study, arms), paper=study.paper)
 
 
 def set_up(study: Study, arms: list[Arm], out: Path) -> None:
@@ -71,12 +74,22 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
     for arm in arms:
         if steps(arm) != steps(arms[0]):
             log.print(f"Warning: {arm.name} will not train on the same steps as {arms[0].name}.")
-        trained_on = {Store(stage.data).fingerprint for stage in arm.stages.values()}
-        if arm.eval.data and SeedRun(out, arm, 0).questions().fingerprint in trained_on:
-            raise UserError(
-                f"{arm.name} would be scored on its training rows. Prepare {arm.eval.data} with --held-out, "
-                "or set eval.data or eval.tasks."
-            )
+        if arm.eval.data:
+            require_unseen(arm, SeedRun(out, arm, 0).questions())
+
+
+def require_unseen(arm: Arm, questions: Store) -> None:
+    """A few shared pictures are a warning, and so is overlap that the set's maker allowed."""
+    stores = [Store(data) for data in {stage.data for stage in arm.stages.values()}]
+    asked = spread(len(questions), min(len(questions), CHECKED_ROWS))
+    seen = questions.among(np.concatenate([store.marks for store in stores]), asked).mean() if asked else 0
+    if seen > 0.5 and not (questions.split == "held_out" and questions.manifest.get("overlap") == "allow"):
+        raise UserError(
+            f"{arm.name} would be scored on its training rows, which are {seen:.0%} of the questions. Train and "
+            "evaluate on one set that was prepared with --held-out, or set eval.data or eval.tasks to other rows."
+        )
+    if seen:
+        log.print(f"Warning: {seen:.1%} of {arm.name}'s questions are about pictures or texts that it trains on.")
 
 
 def work(runs: list[SeedRun], ranks: int, keep_all: bool) -> list[str]:

@@ -14,6 +14,8 @@ def model_in(out: Path, assembly: Assembly) -> None:
     base, note = out / "base", out / "assembly.json"
     wanted = assembly.model_dump(mode="json") | {"merger": assembly.spec().kind}
     if note.exists() and (before := read_json(note)) != wanted:
+        if not isinstance(before, dict) or not before.keys() >= {"vision", "merger", "options"}:
+            raise UserError(f"{note} was not made by this run. Choose another out.")
         require_same(out, {"model": before}, {"model": wanted})
         shutil.rmtree(base, ignore_errors=True)
     elif base.exists() and not note.exists():

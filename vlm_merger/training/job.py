@@ -5,17 +5,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.checkpoints.record import Base, StageRecord
+from vlm_merger.checkpoints.runs import write_seen
 from vlm_merger.data.plan import Plan, blind_cost
 from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.engine.optimizer import trainable
 from vlm_merger.errors import UserError
-from vlm_merger.files import remember
+from vlm_merger.files import digest, remember
+from vlm_merger.terminal import log
+from vlm_merger.training import inputs
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory
 from vlm_merger.training.parts import choose_trainable
@@ -27,8 +31,9 @@ class Job(BaseJob):
 
     def __init__(self, config: StageConfig, model: str, ranks: int) -> None:
         self.config, self.ranks, self.out = config, ranks, Path(config.out)
-        self.store = Store(config.data, "train", config.media_root)
-        self.source = ModelSource(model, config.trust_remote_code)
+        self.copy = inputs.kept_rows(config)
+        self.store = Store(config.data, "train", config.media_root, self.copy)
+        self.source = inputs.source_of(config, model)
         self.teacher = ModelSource(config.teacher, config.trust_remote_code) if config.teacher else None
         self.preprocessing = self.source.preprocessing.at(**config.resolution)
         resolution, balance = self.preprocessing.pixels.resolution, config.balance
@@ -41,7 +46,7 @@ class Job(BaseJob):
 
     @cached_property
     def held_out(self) -> Store:
-        return Store(self.config.data, "held_out", self.config.media_root)
+        return Store(self.config.data, "held_out", self.config.media_root, self.copy)
 
     @cached_property
     def scales(self) -> list[SizedRows]:
@@ -107,14 +112,28 @@ class Job(BaseJob):
     @cached_property
     def identity(self) -> dict[str, Any]:
         recipe = self.config.model_dump(mode="json", include=set(Recipe.model_fields) - {"epochs"})
+        pixels = self.preprocessing.pixels
         return {
             "merger": merger_name(self.source.config),
             "model": self.source.whole_fingerprint,
             "teacher": self.teacher and self.teacher.whole_fingerprint,
-            "data": self.store.fingerprint,
+            **self.store.identity,
             **recipe | {"steps": self.steps, "train": sorted(set(self.config.train))},
-            "resolution": asdict(self.preprocessing.pixels.resolution),
+            "resolution": asdict(pixels.resolution),
+            "merger_options": sorted(map(list, self.source.config.spec.options.items())),
+            "model_settings": digest(self.source.settings_fingerprint, pixels.mean, pixels.std),
+            "teacher_settings": self.teacher
+            and digest(self.teacher.settings_fingerprint, self.teacher.pixels.resolution.shrink),
         }
+
+    def keep_inputs(self) -> None:
+        if self.copy:
+            log.print(f"{self.config.data} has changed. The run goes on with the rows that it began with.")
+        inputs.keep_rows(self.store, self.out)
+        write_seen(self.out, np.union1d(self.source.seen, self.store.marks))
+
+    def release_inputs(self) -> None:
+        inputs.release_rows(self.out)
 
     def record(self, step: int, folder: Path) -> StageRecord:
         config, base = self.config, Path(self.source.base).expanduser()
@@ -123,6 +142,6 @@ class Job(BaseJob):
         return StageRecord(
             step=step,
             history=[*self.source.history, {"trained": parts, **self.history_entry(step)}],
-            base=Base(**place, fingerprint=self.source.fingerprint),
+            base=Base(**place, fingerprint=self.source.fingerprint, settings=self.source.settings_fingerprint),
             **{key: self.identity[key] for key in ("steps", "merger", "dtype", "lora", "resolution")},
         )

@@ -20,6 +20,7 @@ from vlm_merger.training.attention import choose_backend
 from vlm_merger.training.base_model import model_in
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.forecast import Forecast, forecast, require_room
+from vlm_merger.training.inputs import BASE, keep_base
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
@@ -40,11 +41,14 @@ def dry_run(config: StageConfig, gpu: str, gpus: int) -> Forecast:
 
 def train(config: StageConfig) -> None:
     """Every rank calls this."""
-    base = Path(config.out) / "base"
+    base = Path(config.out) / BASE
 
     def prepare() -> None:
-        if not isinstance(config.model, str):
-            model_in(base.parent, config.model)
+        if isinstance(config.model, str):
+            keep_base(config)
+        else:
+            trusted = config.trust_remote_code or config.model.trust_remote_code
+            model_in(base.parent, config.model.model_copy(update={"trust_remote_code": trusted}))
 
     def plan(ranks: Ranks) -> Job:
         job = Job(config, config.model if isinstance(config.model, str) else str(base), ranks.count)

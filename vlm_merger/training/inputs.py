@@ -1,0 +1,91 @@
+"""A stage's model and rows. A stopped run keeps enough of both to go on, whatever becomes of their folders."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from vlm_merger.checkpoints.base import is_in
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.lora import plain_name
+from vlm_merger.checkpoints.record import Stage
+from vlm_merger.checkpoints.runs import INFO, checkpoint_folders, with_whole_weights
+from vlm_merger.data.store import Store
+from vlm_merger.engine.run_folder import read_run
+from vlm_merger.errors import UserError
+from vlm_merger.families.vlm import VLM
+from vlm_merger.files import atomic_folder, link_or_copy
+from vlm_merger.training.config import StageConfig
+
+ROWS, BASE = ".rows", "base"  # in the run's folder
+
+
+class Origin(ModelSource):
+    """What a run began from, as told by a checkpoint of its own, which holds the earlier stages' changes too."""
+
+    @property
+    def history(self) -> list[Stage]:
+        return super().history[:-1]
+
+    @property
+    def whole_fingerprint(self) -> str:
+        _ = self.fingerprint  # checks the base model
+        return super().history[-1]["settings"]["model"]
+
+    def load_with_changes(self, dtype: torch.dtype | None = None) -> tuple[VLM, set[str]]:
+        """The changed parameters are left for resuming to fill."""
+        assert self.checkpoint
+        model = self.family.load(self.folder(weights=True), self.config, dtype or self.dtype)
+        return model, set(map(plain_name, self.checkpoint.record.tensors))
+
+
+def began_with(config: StageConfig, key: str) -> bool:
+    """Whether there is a run to resume, in which this setting was the same."""
+    out = Path(config.out)
+    started = checkpoint_folders(out) and (out / "run.json").exists()
+    return bool(started) and read_run(out)["config"].get(key) == getattr(config, key)
+
+
+def source_of(config: StageConfig, model: str) -> ModelSource:
+    out, folder = Path(config.out), Path(model).expanduser()
+    source = ModelSource(model, config.trust_remote_code)
+    is_gone = not (checkpoint_folders(folder) or (folder / INFO).exists() or (folder / "config.json").exists())
+    if is_gone and began_with(config, "model") and (own := next(with_whole_weights(out), None)):
+        source = Origin(str(own.folder), config.trust_remote_code)
+    is_kept = source.checkpoint and is_in(source.checkpoint.stage.base, out / BASE)
+    source.base_folder = config.base or (str(out / BASE) if is_kept else None)
+    return source
+
+
+def keep_base(config: StageConfig) -> None:
+    """A base model inside the earlier stage's folder would go with that, so this run gets links of its own."""
+    source, kept = source_of(config, str(config.model)), Path(config.out) / BASE
+    if source.checkpoint and not kept.exists():
+        base = Path(source.base).resolve()
+        if base.is_dir() and base == source.checkpoint.folder.resolve().with_name(BASE):
+            with atomic_folder(kept) as scratch:
+                for file in filter(Path.is_file, base.iterdir()):
+                    link_or_copy(file, scratch / file.name)
+
+
+def kept_rows(config: StageConfig) -> Path | None:
+    """The run's own copy, if the set has been prepared again since, or deleted."""
+    copy = Path(config.out) / ROWS
+    if not (copy.exists() and began_with(config, "data")):
+        return None
+    with suppress(UserError):
+        if Store(config.data).identity == Store(config.data, copy=copy).identity:
+            return None
+    return copy
+
+
+def keep_rows(store: Store, out: Path) -> None:
+    if store.rows_folder != out / ROWS:
+        release_rows(out)
+        store.copy_to(out / ROWS)
+
+
+def release_rows(out: Path) -> None:
+    if (out / ROWS).exists():
+        shutil.rmtree(out / ROWS)
