@@ -10,8 +10,8 @@ from vlm_merger.data.sample import BadRow, Media, Sample, Turn
 from vlm_merger.data.show import summary
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import model_inputs
-from vlm_merger.families.encoder import Encoder
 from vlm_merger.families.qwen import chat as tokens
+from vlm_merger.families.qwen.encoder import QwenEncoder
 from vlm_merger.model.sizing import Resolution
 
 
@@ -111,7 +111,7 @@ def rounds(*lengths, media=()):
     ],
 )
 def test_what_a_long_sample_loses(encoder, sample, limit, lost, answers):
-    layout = Encoder(encoder.tokenizer, Resolution(), 16, 3).layout(sample, limit)
+    layout = QwenEncoder(encoder.tokenizer, Resolution(), 16, 3).layout(sample, limit)
     assert (layout.shortened, len(layout.sample.answers)) == (lost, answers)
     assert limit * 0.6 * bool(lost) < layout.tokens <= limit and len(layout.grids) == len(sample.media)
 

@@ -129,7 +129,7 @@ def test_webdataset_shards(tmp_path):
     assert all(
         rows[n].sample.turns[1].text == str(n) and np.array_equal(pixels(rows[n]), noise(seed=n)) for n in range(12)
     )
-    assert rows[12].sample.turns == TURNS and "lone.jpg has no .json" in report["rejected"][0]["reason"]
+    assert rows[12].sample.turns == TURNS and "--prompt TEXT" in report["rejected"][0]["reason"]
 
 
 @pytest.mark.parametrize("write, name", [(write_zip, "images.zip"), (write_tar, "images.tar")])
@@ -211,7 +211,8 @@ def test_tags_history_and_loss_flags():
         (chat("q", "a", audios=["a.mp3"]), "audio"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "unsupported role"),
         ({"messages": "text"}, "list of objects"),
-        ({"question": "q"}, "unknown layout"),
+        ({"frage": "q"}, "unknown layout"),
+        ({"question": "q"}, "no answer among the keys question"),
         (chat("q", "a", images=[7]), "expected a path"),
         (chat("q", "a", images=[{"table": "x", "cell": [0]}]), "expected a path"),
         (chat("q", "a", images=["a"] * 2000), "too many media"),

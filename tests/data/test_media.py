@@ -128,9 +128,13 @@ def test_a_header_that_claims_too_many_frames(tmp_path):
             copy.mux(packet)
     data = path.read_bytes()
     path.write_bytes(data[: (data.index(b"mdat") + 3 * len(data)) // 4])
-    media, frames, times = read(path, count=8)
+    with pytest.raises(BadRow, match="cut short"):
+        read(path)
+    # A set of format 1 may still hold it.
+    media = Media("video", [{"path": str(path)}], height=64, width=128, frames=60, fps=10)
+    frames, times = Reader().decode(media, 8, lambda frame: frame)
     numbers = [frame_number(frame) for frame in frames]
-    assert media.frames == 60 and 8 <= numbers[-1] < 59 and times == pytest.approx([number / 10 for number in numbers])
+    assert 8 <= numbers[-1] < 59 and times == pytest.approx([number / 10 for number in numbers])
 
 
 def test_a_decoder_that_hangs_is_abandoned(media, monkeypatch):

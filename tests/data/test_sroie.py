@@ -30,6 +30,7 @@ def root(tmp_path):
         picture, lines = Image.new("L", (200, 340), 255), []
         for row in range(11):
             ImageDraw.Draw(picture).rectangle((0, 30 * row + 8, 200, 30 * row + 22), 20 * row)
+            picture.putpixel((8 * number, 30 * row + 15), 255)  # so that no two receipts are one picture
             for left, top, text in [(120, 30 * row + 5, f"1,{row}00"), (10, 30 * row + 9, f"R{number}")]:
                 corners = left, top, left + 60, top, left + 60, top + 16, left, top + 16
                 lines.append(",".join(map(str, (*corners, text))))

@@ -16,6 +16,7 @@ from tests.helpers import cli, metrics
 from tests.released.write import last_logits
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
+from vlm_merger.engine.run_folder import tracking_id
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
 from vlm_merger.files import read_json
 
@@ -39,7 +40,9 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("name", ["run", "lora", "elastic", "lm"])
 def test_a_stopped_run_goes_on_as_it_would_have(expected, name):
     run, saved = expected["training"][name], metrics(name)[:2]
+    tracked_as = tracking_id(Path(name))
     cli(*run["command"].split(), f"out={name}")
+    assert tracking_id(Path(name)) == tracked_as
     assert metrics(name)[:2] == saved  # with their times, so these steps were not run again
     assert_close(metrics(name, "loss", "grad_norm"), run["steps"])
 
@@ -72,12 +75,16 @@ def test_an_exports_own_code_still_runs(expected):
     assert_close(logits.tolist(), expected["logits"]["run-export"])
 
 
-def test_a_prepared_set_opens_and_is_prepared_again_alike(expected):
-    before = [(len(store), store.fingerprint) for store in (Store("data"), Store("data", "held_out"))]
-    cli("data", "prepare", "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", "again")
-    samples = [[row.sample for row in Store(folder)] for folder in ("data", "again")]
-    assert [rows for rows, _ in before] == [7, 2] and samples[0] == samples[1]
-    assert before[0][1] == read_json(Path("run/run.json"))["identity"]["data"]
+def test_a_prepared_set_keeps_its_splits_when_it_is_prepared_again(expected):
+    def sides():
+        stores = Store("data"), Store("data", "held_out")
+        return [(store.fingerprint, [row.sample for row in store]) for store in stores]
+
+    before = sides()
+    assert [len(samples) for _, samples in before] == [7, 2]
+    assert before[0][0] == read_json(Path("run/run.json"))["identity"]["data"]
+    cli("data", "prepare", "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", "data")
+    assert sides() == before and Store("data").manifest["format_version"] == 2
 
 
 def without(keys, rows):
@@ -109,6 +116,7 @@ def test_models_score_as_they_did(expected):
 def test_results_compare_as_they_did(expected, metric):
     """Also by a metric that came after them."""
     cli("compare", "run.json", "elastic.json", "--metric", metric, "--out", "again")
+    cli("compare", "run.json", "elastic.json", "--out", shutil.copytree("comparison", "replaced"))
     stored = read_json(Path("comparison/results.json")) | {"metric": metric}
     assert contains(read_json(Path("again/results.json")), stored)
 

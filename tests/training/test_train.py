@@ -21,10 +21,8 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.engine import snapshots
 from vlm_merger.engine.ranks import Ranks
-from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
 from vlm_merger.training.packed_model import PackedModel
-from vlm_merger.training.train import train
 
 
 def weights(source):
@@ -51,15 +49,6 @@ def poisoned(model, folder):
         folder / "nan",
     )
     return folder / "poisoned", folder / "nan"
-
-
-@pytest.fixture
-def stage(settings, tmp_path):
-    def go(*changes, out="run", name="stage2"):
-        train(config := load_config(name, [*settings, f"out={tmp_path / out}", *changes]))
-        return config
-
-    return go
 
 
 @pytest.mark.parametrize(
@@ -194,6 +183,7 @@ def test_resuming_passes_over_broken_checkpoints_and_opens_no_earlier_media(stag
     monkeypatch.setattr(Reader, "decode", lambda *arguments: opened.append(1) or decode(*arguments))
     config = stage(*settings)
     assert_same_run(tmp_path / "unbroken", out)
+    assert sorted(path.name for path in out.glob("damaged-*")) == ["damaged-checkpoint-5", "damaged-checkpoint-6"]
     job = Job(config, config.model, 1)
     rows = [job.plan.rows_of(4)[0], *(row for step in (4, 5, 6) for row in job.plan.rows_of(step))]  # one is also shown
     assert len(opened) == sum(len(job.store[row].sample.media) for row in rows)
@@ -214,7 +204,7 @@ def test_another_run_is_refused_by_name(stage, stock, media, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             stage("steps=1", change)
-    with pytest.raises(ValueError, match="holds a model"):
+    with pytest.raises(ValueError, match="is not part of a run"):
         stage(out="2x2")
 
 
@@ -227,10 +217,10 @@ def test_an_unfinished_run_is_no_start_unless_its_checkpoint_is_named(stage, tra
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(stage, tmp_path, monkeypatch):
-    def save_until_full(tensors, path):
+    def save_until_full(tensors, path, checksums):
         if path.parent.name == ".checkpoint-2.partial" and "optimizer" in path.name:
             raise SafetensorError("I/O error: No space left on device (os error 28)")
-        save_file(tensors, path)
+        save_file(tensors, path, checksums)
 
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"checkpoint-2: .*No space left.*intact"):
         patch.setattr(snapshots, "save_file", save_until_full)

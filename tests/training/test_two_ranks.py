@@ -124,6 +124,7 @@ def test_resuming_is_exact_before_at_and_after_an_epochs_end(runs, unbroken, res
 def test_one_rank_at_zero_1_resumes_two_at_zero_3(runs, tmp_path):
     shutil.copytree(runs[0] / "regrouped", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-4"))
     train(load_config("stage2", [*runs[1]["regrouped"], "zero=1", f"out={tmp_path / 'run'}"]))
+    assert metrics(tmp_path / "run")[0] == metrics(runs[0] / "regrouped")[0]  # with its time, so it was not run again
     torch.testing.assert_close(
         *(metrics(out, "loss", "grad_norm") for out in (tmp_path / "run", runs[0] / "regrouped")), rtol=1e-5, atol=0
     )

@@ -156,9 +156,9 @@ def summarise(answers: list[Answered]) -> Summary:
     summary: Summary = {
         "questions": len(answers),
         "unreadable": sum("error" in answer for answer in answers),
-        "trained_on": sum(answer["trained_on"] for answer in answers),
-        "model_written": sum(answer["model_written"] for answer in answers),
-        "cut": sum(answer["cut"] for answer in answers),
+        "trained_on": sum(answer.get("trained_on", 0) for answer in answers),
+        "model_written": sum(answer.get("model_written", 0) for answer in answers),
+        "cut": sum(answer.get("cut", 0) for answer in answers),
         "accuracy": scores["exact_match"],
         **scores,
         "visual_tokens": mean(answer["visual_tokens"] for answer in answers),
