@@ -21,7 +21,7 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.scenes import WORDS
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import question_about
-from vlm_merger.families.encoder import Encoder
+from vlm_merger.families.qwen.encoder import QwenEncoder
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
@@ -86,7 +86,7 @@ def video(folder: Path) -> None:
     from qwen_vl_utils import vision_process
 
     vision_process.FORCE_QWENVL_VIDEO_READER = "decord"
-    encoder, results = Encoder(small_tokenizer([]), Resolution(), 16, 2), []
+    encoder, results = QwenEncoder(small_tokenizer([]), Resolution(), 16, 2), []
     for width, height, seconds in [(640, 360, 40), (1280, 720, 40), (640, 360, 180)]:
         scene, path = photo(random.Random(0), 2 * width, height), folder / f"{height}-{seconds}.mp4"
         with av.open(str(path), "w") as container:

@@ -31,8 +31,11 @@ def test_settings_mean_what_was_typed(tmp_path, monkeypatch):
         assert (config.data, config.out, config.steps, config.report_to) == ("0701", f"{tmp_path}/runs/one", 100, [])
 
 
-def test_a_dotted_key_in_a_file_is_that_key(tmp_path):
+def test_a_dotted_key_in_a_file_gets_advice_that_works(tmp_path):
     (file := tmp_path / "mine.yaml").write_text("model: m\ndata: d\nout: o\nvideo.max_frames: 3\n")
+    with pytest.raises(UserError, match=r"write `video: {max_frames: \.\.\.}`"):
+        load_config(file)
+    file.write_text(file.read_text().replace("video.max_frames: 3", "video: {max_frames: 3}"))
     assert load_config(file).video.max_frames == 3
 
 
@@ -52,7 +55,7 @@ def test_an_archives_member_past_the_limit_is_refused_unread(tmp_path, monkeypat
     monkeypatch.setattr(limits, "MAX_BYTES", 2**19)
     monkeypatch.setattr("zlib.decompressobj", None)
     rows = write_rows(tmp_path / "rows.jsonl", [chat("<image>", "a", images=["large.png"]), chat("q", "a")])
-    assert "limit" in prepared(rows, tmp_path / "data")[0]["rejected"][0]["reason"]
+    assert "over 524,288 bytes" in prepared(rows, tmp_path / "data")[0]["rejected"][0]["reason"]
 
 
 def test_shortening_a_sample_tries_few_of_its_rounds(encoder, monkeypatch):

@@ -165,6 +165,15 @@ def test_a_carried_compressor_runs_only_when_trusted(exports, monkeypatch):
     assert kind in COMPRESSORS
 
 
+@pytest.mark.parametrize("command", ["assemble", "compare"])
+def test_every_command_that_advises_trust_takes_it(exports, mixed, tmp_path, monkeypatch, command):
+    monkeypatch.delitem(COMPRESSORS, json.loads((exports["custom"] / "config.json").read_text())["merger"]["kind"])
+    options = {"assemble": ["--vision"], "compare": ["--data", mixed, "--max-new-tokens", 1]}[command]
+    with pytest.raises(ValueError, match="--trust-remote-code"):
+        cli(command, *options, exports["custom"], "--out", tmp_path / "out")
+    cli(command, *options, exports["custom"], "--out", tmp_path / "out", "--trust-remote-code")
+
+
 @pytest.mark.parametrize(
     "code, message",
     [

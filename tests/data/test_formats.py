@@ -211,6 +211,7 @@ def test_tags_history_and_loss_flags():
         (chat("q", "a", audios=["a.mp3"]), "audio"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "unsupported role"),
         ({"messages": "text"}, "list of objects"),
+        ({"question": " ", "answer": "a"}, "empty question"),
         ({"frage": "q"}, "unknown layout"),
         ({"question": "q"}, "no answer among the keys question"),
         (chat("q", "a", images=[7]), "expected a path"),

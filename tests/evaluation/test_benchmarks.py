@@ -6,9 +6,11 @@ import sys
 import pytest
 
 from tests.helpers import cli, run, write_rows
+from vlm_merger.comparison.results import text
 from vlm_merger.evaluation.benchmarks import render
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
+from vlm_merger.files import read_json
 from vlm_merger.terminal import out
 
 pytest.importorskip("lmms_eval")
@@ -134,3 +136,10 @@ def test_scores_share_one_scale_beside_the_papers():
             render({"merger": "mlp 2×2", "paper": paper, "settings": {"limit": None}, "tasks": scores, "mean": 40})
         )
     assert "mean 40.00 54.93" in " ".join(captured.get().split())
+
+
+def test_a_length_limit_replaces_the_tasks_own_and_cut_answers_are_counted(talkative, tasks, media, tmp_path):
+    options = "--tasks", "pictures", "--include-path", tasks, "--max-new-tokens", 1
+    assert "4 of 4 answers hit the length limit" in cli("eval", talkative, *options, "--out", tmp_path / "one.json")
+    said = cli("ask", talkative, "--image", media / "b.png", "--max-new-tokens", 1, "What?").strip()
+    assert {text(row["answer"]) for row in read_json(tmp_path / "one.json")["tasks"]["pictures"]["rows"]} == {said}

@@ -101,9 +101,11 @@ def test_a_run_in_other_hands_or_a_failed_one_holds_up_no_other(study, tmp_path,
     with pytest.raises(ValueError, match=r"ttr, seed 0 failed: .*gone"):
         study(*arms)
     assert (tmp_path / "out/arms/mean/seed-0/eval.json").exists()
+    (notes := tmp_path / "out/arms/ttr/notes.txt").write_text("mine")
     monkeypatch.setattr("vlm_merger.study.study.locked", locked)
     study(arms[0], "arms.mean.seeds=0,1")
     assert (tmp_path / "out/arms/ttr/seed-0/eval.json").exists() and not (tmp_path / "out/results.json").exists()
+    assert notes.exists()
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,7 @@ def test_a_run_in_other_hands_or_a_failed_one_holds_up_no_other(study, tmp_path,
         ("arms.a/b={}", "cannot name a folder"),
         ("base.stages.stage2.seed=1", "sets seed itself"),
         ("baseline=mlp", "not among the arms"),
+        ("baseline=ttr-4x4", "not among the arms"),
         ("synthetic.rows.wrods=5", "unknown kind"),
     ],
 )
@@ -127,6 +130,18 @@ def test_a_slip_in_any_arm_is_refused_before_anything_runs(study, tmp_path, chan
 def test_no_arm_is_scored_on_its_training_rows(study, mixed):
     with pytest.raises(ValueError, match="scored on its training rows"):
         study("synthetic=null", f"base.stages.stage2.data={mixed}")
+
+
+def test_nor_on_those_rows_in_another_order(study, mixed, media, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(reversed(mixed.with_name("rows.jsonl").read_text().splitlines())))
+    cli("data", "prepare", tmp_path / "rows.jsonl", "--media-root", media, "--out", tmp_path / "again")
+    with pytest.raises(ValueError, match="100% of the questions"):
+        study("synthetic=null", f"base.stages.stage2.data={mixed}", f"base.eval.data={tmp_path / 'again'}")
+
+
+def test_an_elastic_arm_as_the_baseline_stands_for_its_default_size(study, tmp_path):
+    study("base.model.sizes=3,4", "base.model.merger=ttr_multi", "base.model.size=4", "baseline=ttr")
+    assert read_json(tmp_path / "out/results.json")["baseline"] == "ttr-4x4"
 
 
 def test_the_shipped_studies(tmp_path):

@@ -81,6 +81,12 @@ def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_p
     assert process.wait(120) == 0, process.log.read_text()
     assert find_checkpoint(one).step == len(metrics(one)) < 100
 
+    stopped = len(metrics(one))
+    process = start(ROOT / "train/stage1.sh", *first, until=lambda: len(read_metrics(one)) > stopped, NPROC="2", **cpu)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(120) == 130 and "Traceback" not in process.log.read_text(), process.log.read_text()
+    assert stopped < find_checkpoint(one).step == len(metrics(one)) < 100
+
     deepspeed = Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", "--master_addr=127.0.0.1"
     done = run(
         *deepspeed,

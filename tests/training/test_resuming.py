@@ -26,7 +26,7 @@ def stop(stage, monkeypatch):
 
         def interrupted(self, metrics):
             record(self, metrics)
-            if metrics["step"] == 2:
+            if metrics["step"] == 1:
                 os.kill(os.getpid(), signal.SIGINT)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -95,7 +95,7 @@ def test_a_run_without_optimizer_files_is_exported_and_never_restarted(stage, st
     assert find_checkpoint(stage(f"model={tmp_path / 'run/checkpoint-2'}", "steps=1", out="new").out).finished
 
 
-def test_a_changed_byte_is_named_and_the_advice_works(stage, stop, trained, tmp_path):
+def test_a_changed_byte_is_named_and_the_advice_works(stage, stop, tmp_path):
     stop("save_every=1")
     content = bytearray((file := next((tmp_path / "run").glob("checkpoint-2/weights*"))).read_bytes())
     content[-100] ^= 1

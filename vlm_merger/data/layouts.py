@@ -39,6 +39,10 @@ def rounds_of(row: Fields, keys: list[str], unanswered: bool) -> list[Message]:
     question, prompt = row.take(*ROLES["question"]), row.reading.prompt
     asked = [question] if question is not None else [row.take("instruction"), row.take("input")]
     if all(text is None for text in asked):
+        if prompt is None and not {"query", "instruction"}.isdisjoint(keys):  # a picture alone, in ms-swift's layouts
+            prompt = row.notes["the question is empty"] = ""
+        if prompt is None and not set(ROLES["question"]).isdisjoint(keys):
+            raise BadRow("empty question", "--prompt TEXT gives such rows one")
         if prompt is None:
             raise BadRow(
                 "unknown layout",

@@ -37,7 +37,7 @@ class Origin(ModelSource):
         """The changed parameters are left for resuming to fill."""
         assert self.checkpoint
         model = self.family.load(self.folder(weights=True), self.config, dtype or self.dtype)
-        return model, set(map(plain_name, self.checkpoint.record.tensors))
+        return model, {plain_name(name) for name in self.checkpoint.record.tensors if ".lora_" not in name}
 
 
 def began_with(config: StageConfig, key: str) -> bool:
