@@ -105,7 +105,7 @@ class Sample:
 
     @property
     def characters(self) -> int:
-        return sum(len(turn.text) for turn in self.turns)
+        return sum(len(part) for turn in self.turns for part in turn.parts if part)
 
     @property
     def answers(self) -> list[int]:
