@@ -111,7 +111,7 @@ def test_compare_groups_seeds_and_names_what_is_unfair(lm_run, tmp_path):
         "Score against length" in page
         and "51.44" in page
         and "visual" not in page
-        and "merger" not in page.lower().replace(str(tmp_path).lower(), "")
+        and "merger" not in page.lower().replace(str(tmp_path).lower(), "").replace("vlm-merger", "")
     )
     assert (tmp_path / "report/accuracy.png").exists()
     with pytest.raises(ValueError, match="needs its result: vlm-merger lm eval"):

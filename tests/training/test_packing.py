@@ -101,7 +101,7 @@ def test_no_tensor_is_square_in_the_pack_or_has_logits_for_all_of_it(model, enco
             return result
 
     calls = []
-    packed.vlm.model.visual.register_forward_hook(lambda *_: calls.append(1))
+    packed.vlm.model.visual.patch_embed.register_forward_hook(lambda *_: calls.append(1))
     with Shapes():
         packed(whole).backward()
     length, vocabulary = len(whole.input_ids), packed.vlm.config.text_config.vocab_size

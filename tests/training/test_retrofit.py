@@ -104,7 +104,7 @@ def test_rows_without_answers_get_the_teachers(retrofit, teacher, media, tmp_pat
         cli("eval", teacher, "--data", root / "asked", "--out", tmp_path / "eval.json")
 
     answer = "data", "answer", root / "asked", "--model", teacher, "--max-new-tokens", 5, "--out"
-    with pytest.raises(ValueError, match="holds another data set"):
+    with pytest.raises(ValueError, match="is not part of a set of `data answer`"):
         cli(*answer, root / "asked")
     assert "3 rows are model-labelled, 1 left out" in " ".join(cli(*answer, root / "answered").split())
     with monkeypatch.context() as patch:

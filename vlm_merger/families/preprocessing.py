@@ -50,7 +50,7 @@ def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -
     if not (folder / "tokenizer.json").exists():
         raise UserError(f"{folder} has no tokenizer.json.")
     # The file as it stands. AutoTokenizer would rebuild it from its class's rules, which SmolLM2's does not follow.
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")  # for batched generation
     tokenizer.init_kwargs.pop("auto_map", None)  # it would be saved again, without the code that it names
     tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in control_tokens], special_tokens=True)
     pieces = [control_tokens[0], "user\nOne, two", turn_end]
@@ -59,7 +59,6 @@ def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -
         raise UserError(f"The tokenizer of {folder} puts a space before text. Only byte-level ones are supported.")
     tokenizer.eos_token = turn_end
     tokenizer.pad_token = tokenizer.pad_token or turn_end
-    tokenizer.padding_side = "left"  # batched generation needs it
     older = read_optional(folder / "chat_template.json").get("chat_template")
     tokenizer.chat_template = older or (tokenizer.chat_template and tokenizer.get_chat_template())
     return tokenizer

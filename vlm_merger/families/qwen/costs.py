@@ -35,6 +35,9 @@ def layers_of(text: PreTrainedConfig) -> Layers:
     )
     linear = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
     states = sum(layer.value_dim * layer.head_k_dim for layer in linear)
+    ngrams = [layer.ple for layer in layers if getattr(layer, "ple", None)]
+    convolved = sum(layer.conv_dim * layer.conv_kernel_size for layer in linear)
+    convolved += sum(layer.conv1d.in_channels * layer.short_conv_state_len for layer in ngrams)
     # Each chunk keeps its state, its square matrices, and some ten float32 copies of the keys and values.
     kept = sum(
         layer.num_v_heads * (7 * layer.head_k_dim + 7 * layer.head_v_dim + 6 * DELTA_CHUNK)
@@ -46,6 +49,6 @@ def layers_of(text: PreTrainedConfig) -> Layers:
         weights=weights + 3 * states,  # a state is read twice and written once
         attention=len(layers) - len(linear),
         index_width=(getattr(text, "indexer_head_dim", 0) or 0) // (getattr(text, "indexer_compress_ratio", 1) or 1),
-        state_bytes=4 * states + 2 * sum(layer.conv_dim * layer.conv_kernel_size for layer in linear),
+        state_bytes=4 * states + 2 * convolved,
         extra_activations=4 * kept // len(layers),
     )
