@@ -55,7 +55,7 @@ def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family,
 
 @pytest.fixture(scope="module")
 def cases(chosen, model_of, media, tmp_path_factory):
-    """For each family a stock export, one with code, and an elastic one; each with its question and block sizes."""
+    """For each family a stock export, one with code, and an elastic heir; each with its question and block sizes."""
     folder, cases = tmp_path_factory.mktemp("families-exported"), {}
     pictures = question_about("What is this?", [media / "b.png", media / "c.png"])
     with_video = question_about("What is this?", [media / "c.png"], [media / "clip.mp4"])
@@ -63,7 +63,7 @@ def cases(chosen, model_of, media, tmp_path_factory):
         for kind, assembly, sample, sizes in [
             ("stock", {"merger": "mlp", "size": 8}, pictures, {}),
             ("code", {}, with_video, {}),
-            ("elastic", {"sizes": (2, 3, 4)}, with_video, {"size": 2, "video_size": 4}),
+            ("elastic", {"sizes": (2, 3, 4), "inherit": True}, with_video, {"size": 2, "video_size": 4}),
         ]:
             cli("export", source := model_of(family, **assembly), "--out", export := folder / f"{family}-{kind}")
             cases[family, kind] = source, export, sample, sizes

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ from pydantic import Field, field_validator
 from vlm_merger import moved
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.hub import model_folder, stored_type
+from vlm_merger.checkpoints.inheritance import CannotInherit, heir, inheritance_of
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
 from vlm_merger.errors import UserError
@@ -20,11 +21,12 @@ from vlm_merger.families.family import require_layers
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.families.qwen3_vl import towers
 from vlm_merger.families.qwen3_vl.pouring import join
-from vlm_merger.families.vlm import VLM
+from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.files import require_empty
 from vlm_merger.model.compressors import build_compressor
 from vlm_merger.model.merger import MergerSpec, ProjectorInit
 from vlm_merger.settings import Settings, Words
+from vlm_merger.terminal import log
 
 ANY_WIDTH = 9216  # a multiple of the usual towers' widths
 SWITCHES = dict.fromkeys(("true", "yes", "on"), "true") | dict.fromkeys(("false", "no", "off"), "false")
@@ -45,6 +47,7 @@ class Assembly(Settings):
     deepstack: bool = True  # False leaves only the main merger
     llm_layers: int | None = Field(None, gt=0)  # keeps the LM's first layers, for cheap trials
     seed: int = 0
+    inherit: bool | None = None  # starts the mergers as the source's own; unset, only a stage with a teacher does
     trust_remote_code: bool = Field(False, exclude=True)  # runs a source's own compressor; no part of the result
 
     @field_validator("options")
@@ -64,6 +67,8 @@ class Assembly(Settings):
     def check(self) -> None:
         """Refuses a bad merger before any download."""
         spec = self.spec()
+        if self.inherit and self.llm:
+            raise CannotInherit("A merger can be inherited only with the LM that it was trained for. Drop llm.")
         if spec.sizes and self.size not in spec.sizes:
             raise UserError(f"size is the elastic model's default, so it must be among sizes. It is {self.size}.")
         for size in spec.sizes or [self.size]:
@@ -79,7 +84,26 @@ def assemble(assembly: Assembly, out: Path) -> None:
     model, preprocessing = joined(assembly) if assembly.llm else with_own_lm(assembly)
     caps = {"max_frames": min(preprocessing.pixels.resolution.max_frames, 64)}
     caps |= assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
-    save_model(model, preprocessing.at(**caps), out, history=None)
+    inheritance = inheritance_of(model, source_of(assembly).config) if assembly.inherit else None
+    save_model(model, preprocessing.at(**caps), out, history=None, inheritance=inheritance)
+
+
+def source_of(assembly: Assembly) -> ModelSource:
+    source = ModelSource(assembly.vision, assembly.trust_remote_code)
+    if not source.checkpoint and stored_type(assembly.vision) in towers.SIGLIP:
+        raise UserError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
+    return source
+
+
+def inheriting_if_possible(assembly: Assembly) -> Assembly:
+    inheriting = assembly.model_copy(update={"inherit": True})
+    try:
+        inheriting.check()
+        config_of(inheriting, source_of(inheriting))
+    except CannotInherit as obstacle:
+        log.print(f"The mergers start from noise. {obstacle}")
+        return assembly
+    return inheriting
 
 
 def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
@@ -94,25 +118,31 @@ def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     )
 
 
-def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
-    source = ModelSource(assembly.vision, assembly.trust_remote_code)
-    if not source.checkpoint and stored_type(assembly.vision) in towers.SIGLIP:
-        raise UserError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
+def config_of(assembly: Assembly, source: ModelSource) -> MergerConfig:
     family, config = source.family, deepcopy(source.config)
-    config.merger = asdict(assembly.spec())
+    config.merger = assembly.spec().stored()
     config.set_block_size(assembly.size)
+    if assembly.inherit:
+        config.merger = heir(config, source.config).stored()
     if not assembly.deepstack and family.deepstack_layers(config):
         config.vision_config.deepstack_visual_indexes = []
     if assembly.llm_layers:
         require_layers(assembly.llm_layers, len(family.deepstack_layers(config)), config.text_config.num_hidden_layers)
         family.keep_layers(config, assembly.llm_layers)
+    return config
+
+
+def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
+    source = source_of(assembly)
+    family, config = source.family, config_of(assembly, source)
     preprocessing = replace(source.preprocessing, size=assembly.size, elastic_sizes=config.spec.elastic_sizes)
 
     model = source.load()
     config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
     del model.lm.layers[config.text_config.num_hidden_layers :]
     weights = {name: tensor for name, tensor in model.state_dict().items() if family.part_of(name) != "mergers"}
-    return family.with_new_mergers(config, weights, assembly.seed), preprocessing
+    stock = model.mergers if assembly.inherit else ()
+    return family.with_new_mergers(config, weights, assembly.seed, stock=stock), preprocessing
 
 
 if not TYPE_CHECKING:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from jinja2 import Template
 
+from vlm_merger.checkpoints.inheritance import Inheritance
 from vlm_merger.checkpoints.loading import block_sizes, merger_name
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.families import family_of
@@ -21,6 +22,7 @@ def model_card(
     remote_code: bool,
     authors: bool,
     preprocessing: Preprocessing | None = None,
+    inheritance: Inheritance | None = None,
 ) -> str:
     return Template(TEMPLATE.read_text(encoding="utf-8"), keep_trailing_newline=True).render(
         family=family_of(model.config.model_type),
@@ -32,6 +34,7 @@ def model_card(
         sizes=block_sizes(model.config),
         resolution=resolution,
         history=history,
+        inheritance=inheritance,
         remote_code=remote_code,
         authors=authors,
     )

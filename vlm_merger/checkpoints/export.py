@@ -14,7 +14,7 @@ def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, lay
     require_empty(out)
     if source.checkpoint:
         source.checkpoint.warn_if_unfinished("Exporting")
-    save_model(source.load(dtype), source.preprocessing, out, source.history, layout, source.seen)
+    save_model(source.load(dtype), source.preprocessing, out, source.history, layout, source.seen, source.inheritance)
 
 
 def upload(folder: Path, repository: str, private: bool = True) -> str:

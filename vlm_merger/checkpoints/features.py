@@ -8,8 +8,8 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -124,6 +124,17 @@ def cache_features(
     tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
 ) -> None:
     tower.unmerged = CachedViT(tower, cache, hints)  # type: ignore[assignment]
+
+
+@contextmanager
+def uncached(tower: Tower) -> Iterator[None]:
+    """For timing the ViT."""
+    standing = tower.unmerged
+    tower.unmerged = getattr(standing, "compute", standing)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        tower.unmerged = standing  # type: ignore[method-assign]
 
 
 if not TYPE_CHECKING:

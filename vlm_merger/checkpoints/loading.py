@@ -14,6 +14,7 @@ from vlm_merger import moved
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.base import BASE_ADVICE, difference
 from vlm_merger.checkpoints.hub import model_folder, settings_fingerprint, stored_type, weights_fingerprint
+from vlm_merger.checkpoints.inheritance import Inheritance, read_inheritance
 from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history, read_seen
@@ -124,6 +125,10 @@ class ModelSource:
     def history(self) -> list[Stage]:
         """The stages that trained it here: their settings, data and losses."""
         return self.checkpoint.record.history if self.checkpoint else read_history(self.folder(weights=False))
+
+    @cached_property
+    def inheritance(self) -> Inheritance | None:
+        return read_inheritance(self.folder(weights=False))
 
     @cached_property
     def fingerprint(self) -> str:

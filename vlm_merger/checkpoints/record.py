@@ -18,6 +18,7 @@ class Stage(TypedDict):
     lr: float
     settings: dict[str, Any]  # the run's identity
     losses: list[tuple[int, float]]
+    held_out_losses: NotRequired[list[tuple[int, float]]]  # the mean of the sources'
 
 
 class Base(BaseModel):

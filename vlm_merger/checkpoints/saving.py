@@ -13,6 +13,7 @@ from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.card import model_card
 from vlm_merger.checkpoints.carried import carry
 from vlm_merger.checkpoints.hub import add_card
+from vlm_merger.checkpoints.inheritance import Inheritance, write_inheritance
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import write_history, write_seen
 from vlm_merger.errors import UserError
@@ -40,6 +41,7 @@ def save_model(
     history: list[Stage] | None,
     layout: Layout = "auto",
     seen: np.ndarray | None = None,
+    inheritance: Inheritance | None = None,
 ) -> None:
     """`history` describes the training stages; None says that the mergers are new."""
     config, family = model.config, family_of(model.config.model_type)
@@ -69,10 +71,11 @@ def save_model(
             write_json(path := folder / "tokenizer_config.json", their_tokenizer_config(read_json(path)))
         write_history(folder, history)
         write_seen(folder, seen)
+        write_inheritance(folder, inheritance)
         end, pad = preprocessing.encoder().end, preprocessing.tokenizer.pad_token_id
         GenerationConfig(eos_token_id=end, pad_token_id=pad).save_pretrained(folder)
         resolution, theirs = preprocessing.pixels.resolution, layout == "authors"
-        add_card(folder, model_card(model, resolution, history, remote_code, theirs, preprocessing))
+        add_card(folder, model_card(model, resolution, history, remote_code, theirs, preprocessing, inheritance))
 
 
 def write_code(folder: Path, kind: str, model_type: str = "qwen3_vl") -> dict[str, Any]:

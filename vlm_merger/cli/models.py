@@ -47,6 +47,7 @@ def assemble(
     shrink: Annotated[float | None, Option(help="Divide pictures' sides: 1.5 gives 2×2 the tokens of 3×3.")] = None,
     seed: int = 0,
     trust_remote_code: Trust = False,
+    inherit: Annotated[bool, Option("--inherit", help="Start as the source's own mergers, not from noise.")] = False,
 ) -> None:
     """Join a vision tower, a language model and new mergers into one checkpoint."""
     from vlm_merger.checkpoints import assemble as assembling
@@ -55,7 +56,7 @@ def assemble(
     settings = shared.given(
         vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
         projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
-        sizes=sizes, trust_remote_code=trust_remote_code,
+        sizes=sizes, inherit=inherit, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)
     terminal.print(f"Wrote {out}.")

@@ -15,6 +15,7 @@ class ModelFacts(TypedDict):
     family: str
     merger: str
     merger_spec: dict[str, Any] | None
+    inherited: bool
     size: int
     stock_size: int
     patches_per_token: float

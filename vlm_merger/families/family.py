@@ -133,16 +133,25 @@ class Family(ABC):
         """The names of the stacked ones, which are not linear layers."""
         return []
 
-    def with_new_mergers(self, config: MergerConfig, weights: Weights, seed: int, norm: Weights | None = None) -> VLM:
+    def with_new_mergers(
+        self,
+        config: MergerConfig,
+        weights: Weights,
+        seed: int,
+        norm: Weights | None = None,
+        stock: Sequence[nn.Module] = (),
+    ) -> VLM:
         """A model that is good for saving only: its rotary buffers stay on the meta device.
 
-        `weights` are all the others. The main merger's first norm starts from `norm`.
+        `weights` are all the others. The main merger's first norm starts from `norm`. The mergers inherit `stock`.
         """
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             mergers = self.new_mergers(config)
         if norm:
             next(iter(mergers.values())).first_norm.load_state_dict(norm)  # type: ignore[union-attr]
+        for merger, inherited in zip(mergers.values(), stock, strict=False):  # DeepStack's may be left out
+            merger.inherit(inherited)  # type: ignore[operator]
         dtype = weights["lm_head.weight"].dtype
         for place, merger in mergers.items():
             weights = weights | merger.to(dtype).state_dict(prefix=f"{place}.")

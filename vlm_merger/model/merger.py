@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from inspect import signature
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from .compressors import build_compressor
+from .resampling import folded, resampled
 
 ProjectorInit = Literal["torch", "fan_in"]
 
@@ -22,6 +24,15 @@ class MergerSpec:
     projector_init: ProjectorInit | None = None
     options: dict[str, Any] = field(default_factory=dict)
     sizes: Sequence[int] | None = None  # the block sizes that its weights serve; every first norm then spans one patch
+    stock: dict[str, Any] | None = None  # the `size` and `projector_width` of an inherited MLP that runs beside it
+
+    @property
+    def stock_spec(self) -> "MergerSpec":
+        return MergerSpec("mlp", (self.stock or {}).get("projector_width"))
+
+    def stored(self) -> dict[str, Any]:
+        """For a config. Without an inherited MLP it is as the first release wrote it."""
+        return {key: value for key, value in asdict(self).items() if key != "stock" or value}
 
     @property
     def elastic_sizes(self) -> Sequence[int]:
@@ -38,8 +49,11 @@ class FanInLinear(nn.Linear):
 class Merger(nn.Module):
     """Tensor names are stock Qwen3-VL's, so `mlp` loads its weights and the stock class refuses the others' shapes."""
 
-    def __init__(self, spec: MergerSpec, dim: int, size: int, out_dim: int, deepstack: bool) -> None:
+    def __init__(
+        self, spec: MergerSpec, dim: int, size: int, out_dim: int, deepstack: bool, stock: nn.Module | None = None
+    ) -> None:
         super().__init__()
+        self.size, self.stock = size, stock
         self.pooled = spec.kind != "mlp"
         self.norm_width = dim * size * size if deepstack and not spec.sizes else dim
         if self.pooled:
@@ -85,10 +99,32 @@ class Merger(nn.Module):
         if grid_thw is None:
             return x
         compressor, sized = self.compressor_at(size)
-        x = compressor(self.normed(x), grid_thw, **shared, **sized)
-        if self.pooled:
-            x = self.norm(x)
-        return self.linear_fc2(self.act_fn(self.linear_fc1(x)))
+        summary = compressor(self.normed(x), grid_thw, **shared, **sized)
+        tokens = self.linear_fc2(self.act_fn(self.linear_fc1(self.norm(summary) if self.pooled else summary)))
+        if self.stock is None:
+            return tokens
+        return tokens + self.stock(resampled(x, size or self.size, self.stock.size), grid_thw)  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def inherit(self, stock: "Merger") -> None:
+        """Begins to compute what the MLP `stock` does on blocks that are resampled to its size.
+
+        A compressor's own path starts at zero beside a copy of it. An MLP takes the resampling into its first linear;
+        hidden units that `stock` lacks keep their random inputs and start with no output.
+        """
+        self.linear_fc2.weight.zero_()
+        self.linear_fc2.bias.zero_()
+        if self.stock is not None:
+            self.stock.load_state_dict(stock.state_dict())
+            return
+        weight, bias = stock.linear_fc1.weight.float(), stock.linear_fc1.bias.float()
+        if self.norm_width == stock.norm_width:
+            self.norm.load_state_dict(stock.norm.state_dict())
+        else:  # it spans the block, so its scale and shift belong to the resampled cells
+            weight, bias = weight * stock.norm.weight, bias + weight @ stock.norm.bias.float()
+        units = len(weight)
+        self.linear_fc1.weight[:units], self.linear_fc1.bias[:units] = folded(weight, self.size, stock.size), bias
+        self.linear_fc2.weight[:, :units], self.linear_fc2.bias[:] = stock.linear_fc2.weight, stock.linear_fc2.bias
 
 
 class VisionWidths(Protocol):
@@ -104,9 +140,14 @@ class VisionWidths(Protocol):
 
 def build_mergers(spec: MergerSpec, vision: VisionWidths) -> list[Merger]:
     """The main merger, then one for each DeepStack layer."""
-    shape = (vision.hidden_size, vision.spatial_merge_size, vision.out_hidden_size)
+    dim, size, out_dim = vision.hidden_size, vision.spatial_merge_size, vision.out_hidden_size
+
+    def build(deepstack: bool) -> Merger:
+        stock = Merger(spec.stock_spec, dim, spec.stock["size"], out_dim, deepstack) if spec.stock else None
+        return Merger(spec, dim, size, out_dim, deepstack, stock)
+
     places = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
-    return [Merger(spec, *shape, deepstack=place > 0) for place in range(places)]
+    return [build(deepstack=place > 0) for place in range(places)]
 
 
 def merge(mergers: Sequence[nn.Module], features: Sequence[Tensor], grid_thw: Tensor, size: int | None) -> list[Tensor]:

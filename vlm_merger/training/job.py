@@ -120,6 +120,7 @@ class Job(BaseJob):
             **self.store.identity,
             **recipe | {"steps": self.steps, "train": sorted(set(self.config.train))},
             "resolution": asdict(pixels.resolution),
+            "inheritance": self.source.inheritance,
             "merger_options": sorted(map(list, self.source.config.spec.options.items())),
             "model_settings": digest(self.source.settings_fingerprint, pixels.mean, pixels.std),
             "teacher_settings": self.teacher

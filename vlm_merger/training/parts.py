@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from vlm_merger import moved
+from vlm_merger.checkpoints.inheritance import USUAL_SCALE, Inheritance, is_inherited
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.engine.optimizer import adamw
 from vlm_merger.families import family_of
@@ -24,9 +25,17 @@ def choose_trainable(vlm: VLM, recipe: Recipe) -> None:
         parameter.requires_grad_(wanted and family.learns(name))
 
 
-def build_optimizer(vlm: VLM, recipe: Recipe) -> torch.optim.AdamW:
+def build_optimizer(vlm: VLM, recipe: Recipe, inheritance: Inheritance | None = None) -> torch.optim.AdamW:
+    """Adam's step does not follow a weight's size, so a rate for new weights would soon wipe out inherited ones."""
     family = family_of(vlm.config.model_type)
-    return adamw(vlm, recipe, lambda name: getattr(recipe.part_lr, family.part_of(name)))
+
+    def rate(name: str) -> float | None:
+        own = getattr(recipe.part_lr, part := family.part_of(name))
+        if not own and inheritance and part == "mergers" and is_inherited(name, vlm.config.spec):
+            return recipe.lr * inheritance["scale"] / USUAL_SCALE
+        return own
+
+    return adamw(vlm, recipe, rate)
 
 
 if not TYPE_CHECKING:

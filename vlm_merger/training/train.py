@@ -48,7 +48,7 @@ def train(config: StageConfig) -> None:
             keep_base(config)
         else:
             trusted = config.trust_remote_code or config.model.trust_remote_code
-            model_in(base.parent, config.model.model_copy(update={"trust_remote_code": trusted}))
+            model_in(base.parent, config.model.model_copy(update={"trust_remote_code": trusted}), bool(config.teacher))
 
     def plan(ranks: Ranks) -> Job:
         job = Job(config, config.model if isinstance(config.model, str) else str(base), ranks.count)

@@ -22,7 +22,7 @@ class StageTrainer(StepTrainer):
     job: Job
 
     def new_optimizer(self) -> torch.optim.AdamW:
-        return build_optimizer(self.model.vlm, self.job.config)
+        return build_optimizer(self.model.vlm, self.job.config, self.job.source.inheritance)
 
     def loader(
         self, store: Store, rows_of: Callable[[int], list[int]], scale_of: Callable[[int], SizedRows], numbers: range

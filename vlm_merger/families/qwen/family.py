@@ -38,7 +38,7 @@ def has_qwen_shapes(config: MergerConfig) -> bool:
     spec, vision = config.spec, config.vision_config
     width = vision.hidden_size * (vision.spatial_merge_size**2 if spec.kind == "mlp" else 1)
     towers = getattr(config, "vision_rope", True) and getattr(config, "qk_norm", True)
-    return towers and spec.projector_width in (None, width) and not spec.sizes
+    return towers and spec.projector_width in (None, width) and not spec.sizes and not spec.stock
 
 
 def is_stock(config: MergerConfig) -> bool:

@@ -85,6 +85,7 @@ class QwenTower(Tower):
         def resize(size: int) -> None:
             self.spatial_merge_size = self.config.spatial_merge_size = size
             for merger in self.mergers:
+                merger.size = size
                 if getattr(merger.compressor, "elastic", False):
                     merger.compressor.size = size  # type: ignore[assignment]
 

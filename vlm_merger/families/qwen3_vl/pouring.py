@@ -1,6 +1,5 @@
 """A tower and a language model from different sources, poured into Qwen3-VL."""
 
-from dataclasses import asdict
 from functools import reduce
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int
         vision_config=vision.config | merged,
         text_config=language.config | {"tie_word_embeddings": language.head is None},
         tie_word_embeddings=language.head is None,
-        merger=asdict(spec),
+        merger=spec.stored(),
         vision_rope=vision.rope,
         qk_norm=language.qk_norm,
         **token_ids,

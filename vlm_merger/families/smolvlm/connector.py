@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from vlm_merger.errors import UserError
 from vlm_merger.model.merger import Merger, MergerSpec
+from vlm_merger.model.resampling import area_weights, folded
 
 
 class LinearMerger(nn.Module):
@@ -14,7 +15,7 @@ class LinearMerger(nn.Module):
 
     def __init__(self, spec: MergerSpec, dim: int, size: int, out_dim: int) -> None:
         super().__init__()
-        self.width = dim * size * size
+        self.size, self.width = size, dim * size * size
         linear = nn.Linear(self.width, out_dim, bias=False)
         if spec.projector_init != "torch":
             nn.init.normal_(linear.weight, std=self.width**-0.5)
@@ -24,6 +25,11 @@ class LinearMerger(nn.Module):
         """As `Merger`."""
         return x if grid_thw is None else self.modality_projection(x.reshape(-1, self.width))
 
+    @torch.no_grad()
+    def inherit(self, stock: "LinearMerger") -> None:
+        weight = folded(stock.get_parameter("modality_projection.proj.weight"), self.size, stock.size)
+        self.load_state_dict({"modality_projection.proj.weight": weight})
+
 
 def is_linear(spec: MergerSpec) -> bool:
     """With a projector's width, `mlp` has two layers here too."""
@@ -31,13 +37,10 @@ def is_linear(spec: MergerSpec) -> bool:
 
 
 def build_connector(spec: MergerSpec, dim: int, size: int, out_dim: int) -> nn.Module:
-    return LinearMerger(spec, dim, size, out_dim) if is_linear(spec) else Merger(spec, dim, size, out_dim, False)
-
-
-def area_weights(old: int, new: int, device: torch.device) -> Tensor:
-    """[new,old]: the share of each new cell that each old one covers."""
-    edges, cells = torch.arange(new + 1, device=device).unsqueeze(1) * (old / new), torch.arange(old, device=device)
-    return (edges[1:].minimum(cells + 1) - edges[:-1].maximum(cells)).clamp_min(0) * (new / old)
+    if is_linear(spec):
+        return LinearMerger(spec, dim, size, out_dim)
+    stock = build_connector(spec.stock_spec, dim, spec.stock["size"], out_dim) if spec.stock else None
+    return Merger(spec, dim, size, out_dim, False, stock)
 
 
 def tiles_in_blocks(x: Tensor, size: int) -> tuple[Tensor, int]:
