@@ -76,6 +76,7 @@ PREPARED_SET = Kind(
     {"manifest.json": record("splits", "parts", without="answered_by"), "report.json": record("sources", "rejected")},
 )
 ANSWERED_SET = Kind("a set of `data answer`", {"manifest.json": record("splits", "parts", "answered_by")})
+ANY_SET = Kind("a prepared set", {"manifest.json": record("splits", "parts")})
 RUN = Kind(
     "a run",
     {"run.json": record("identity", "config")},
@@ -91,6 +92,8 @@ COMPARISON = Kind(
     },
 )
 STUDY = Kind("a study", {"study.json": record("arms"), **COMPARISON.files}, ["[!.]*"])
+SWEEP = Kind("a sweep", {"sweep.json": record("curves"), "sweep.png": is_signed}, ["evaluations", "asked", "answered"])
+RETROFIT = Kind("a retrofit", {"retrofit.json": record("identity"), **COMPARISON.files}, ["[!.]*"])
 
 
 def is_foreign(path: Path, test: Test) -> bool:

@@ -7,6 +7,7 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.helpers import cli, metrics
+from vlm_merger.data.store import Store
 from vlm_merger.evaluation.paper import PAPER_SCORES
 from vlm_merger.files import InUse, read_json
 from vlm_merger.study import run as seed_run
@@ -23,6 +24,7 @@ SMALL = {
         "eval": {"max_new_tokens": 2},
     },
     "arms": {"ttr": None},
+    "sweep": False,
 }
 
 
@@ -46,7 +48,10 @@ def test_the_tiny_study(tiny_study):
     assert all(steps[arm, "seed-0"] == steps["mlp-2x2", "seed-0"] for arm in arms)
     assert steps["ttr_conv-3x3", "seed-1"] == steps["mlp-2x2", "seed-1"] != steps["mlp-2x2", "seed-0"]
     pictures = len({path.read_bytes() for path in tiny_study.glob("data/*/media/*")})
-    assert len(list(tiny_study.rglob("features/*/*/*.safetensors"))) == 2 * pictures  # whole and shrunk
+    (curve,) = read_json(tiny_study / "results.json")["smaller_pictures"]
+    assert curve["points"][0]["score"] == arms["mlp-2x2"]["runs"][0]["score"] and len(curve["points"]) > 3
+    swept = (len(curve["points"]) - 1) * len(Store(tiny_study / "data/all", "held_out").marks)
+    assert 2 * pictures <= len(list(tiny_study.rglob("features/*/*/*.safetensors"))) <= 2 * pictures + swept
 
 
 def test_a_broken_study_resumes_to_the_same_weights_and_passes_over_what_is_done(study, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The commands that compare mergers: budget, study, compare and inspect."""
+"""The commands that compare: budget, sweep, retrofit, study, compare and inspect."""
 
 from dataclasses import replace
 from enum import StrEnum
@@ -76,6 +76,73 @@ def budget(
         terminal.print(budget_views.render_equal_tokens(rows))
 
 
+def sweep(
+    models: Annotated[list[str], Argument(help="Models' folders, runs or hub ids. Each gets a curve.")],
+    data: Annotated[str, Option(help="A prepared set, with or without answers. Its held-out rows, if it has any.")],
+    out: OutFolder,
+    keep: Annotated[float, Option(min=0.01, max=1, help="The share of the score to keep.")] = 0.95,
+    metric: Metric = Metric.word_f1,
+    tokens: Annotated[list[int] | None, Option(min=1, help="A budget to try, for a sample. May be repeated.")] = None,
+    limit: Annotated[int, Option(min=1, help="The most rows to ask.")] = 500,
+    batch_size: Annotated[int, Option(min=1)] = 16,
+    max_new_tokens: shared.AnswerLimit = None,
+    max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    media_root: shared.MediaRoot = None,
+    dtype: shared.Dtype = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Find how small a model's pictures can be, with no training."""
+    from vlm_merger.comparison import sweep as sweeping
+    from vlm_merger.comparison.sweep_views import table
+    from vlm_merger.evaluation.scoring import Protocol, evaluation_split
+
+    caps, protocol = (
+        shared.given(max_pixels=max_pixels, max_frames=max_frames),
+        Protocol(batch_size, max_new_tokens, limit),
+    )
+    settings = sweeping.Sweep(metric.value, keep, tokens or (), caps, protocol, shared.torch_dtype(dtype))
+    sources = [shared.open_model(model, trust_remote_code) for model in dict.fromkeys(models)]
+    result = sweeping.sweep(sources, evaluation_split(data, None, media_root), out, settings)
+    for shown in (table(curve, result) for curve in result["curves"]):
+        for text in (shown.title, shown.plain(), shown.note, ""):
+            terminal.print(text)
+    for line in [*(f"Warning: {text}" for text in result["warnings"]), f"Open {out / 'sweep.png'}."]:
+        terminal.print(line)
+
+
+def retrofit(
+    model: Annotated[str, Argument(help="The model that you have: a folder or a hub id.")],
+    data: Annotated[str, Argument(help="A prepared set, an annotation file, or a folder of pictures with --prompt.")],
+    size: Annotated[int, Option(help="The new blocks' side in patches: above 2 for Qwen, above 4 for SmolVLM.")],
+    out: OutFolder,
+    overrides: Annotated[list[str] | None, Argument(help="key=value for the training, such as epochs=2.")] = None,
+    prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
+    held_out: Annotated[float | None, Option(help="Rows to hold out, or a share. The default is a tenth.")] = None,
+    metric: Metric = Metric.word_f1,
+    limit: Annotated[int, Option(min=1, help="The most held-out rows to score.")] = 500,
+    max_new_tokens: shared.AnswerLimit = None,
+    max_pixels: MaxPixels = None,
+    media_root: shared.MediaRoot = None,
+    ranks: Annotated[int | None, Option(min=1, help="Processes for the training. The default is one a GPU.")] = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Give your model fewer tokens, and see whether that paid."""
+    from vlm_merger.settings import validate
+    from vlm_merger.study import retrofit as retrofitting
+
+    settings = shared.given(
+        model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric.value, limit=limit,
+        max_new_tokens=max_new_tokens, max_pixels=max_pixels, media_root=media_root, overrides=overrides,
+        trust_remote_code=trust_remote_code,
+    )  # fmt: skip
+    summary = retrofitting.retrofit(validate(retrofitting.Retrofit, settings, "retrofit"), out, ranks)
+    show(summary, out)
+    terminal.print("\n" + summary["verdict"][0], style="bold")
+    for reason in summary["verdict"][1:]:
+        terminal.print(reason)
+
+
 def study(
     config: Annotated[str, Argument(help="A YAML file, or study/paper, study/cpu or study/tiny.")],
     out: OutFolder,
@@ -91,7 +158,7 @@ def study(
 
 
 def compare(
-    runs: Annotated[list[str], Argument(help="Studies, runs, models or result files. NAME=PATH names an arm.")],
+    runs: Annotated[list[str], Argument(help="Studies, runs, models, results or sweeps. NAME=PATH names an arm.")],
     out: OutFolder,
     data: Annotated[str | None, Option(help="Evaluate the runs and models on this prepared set.")] = None,
     baseline: Annotated[

@@ -24,7 +24,9 @@ app.add_typer(language.app, name="lm")
 for command in (models.demo, models.assemble, models.train, models.export, usage.ask):
     app.command()(command)
 app.command("eval")(usage.evaluate)
-for command in (comparing.budget, comparing.study, comparing.compare, comparing.inspect):  # type: ignore[assignment]
+for command in (comparing.sweep, comparing.retrofit, comparing.budget):  # type: ignore[assignment]
+    app.command()(command)
+for command in (comparing.study, comparing.compare, comparing.inspect):  # type: ignore[assignment]
     app.command()(command)
 for group in (app, data.app, language.app):
     for registered in group.registered_commands:

@@ -72,7 +72,7 @@ def recipe(result: Result) -> str:
 def default_name(result: Result) -> str:
     shrunk = result.facts.get("resolution", {}).get("shrink", 1) != 1
     name = next(filter(None, map(result.facts.get, ("merger", "attention", "model_name"))), result.path)
-    return str(name) + ", shrunk" * shrunk
+    return str(name) + ", inherited" * result.facts.get("inherited", False) + ", shrunk" * shrunk
 
 
 def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
@@ -149,6 +149,18 @@ NEEDLES: dict[str, Callable[[Result], Any]] = {
 }
 
 
+def caveats_of(facts: dict[str, Any]) -> list[str]:
+    """Of one result, whatever it is compared with."""
+    unreadable = facts.get("unreadable")
+    return [f"{unreadable} unreadable questions count as wrong."] * bool(unreadable) + warnings_of(facts)
+
+
+def by_arms(caveats: dict[str, list[str]]) -> list[str]:
+    """What holds for every arm is said once."""
+    shared = [text for text in next(iter(caveats.values())) if all(text in own for own in caveats.values())]
+    return shared + [f"{name}: {text}" for name, own in caveats.items() for text in own if text not in shared]
+
+
 def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
     """How each arm's conditions differ from the reference's."""
     first, found = reference.results[0], []
@@ -159,9 +171,7 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
             checks = checks | (NEEDLES if result.lengths and first.lengths else {})
             faults = [fault for fault, fact in checks.items() if fact(result) != fact(first)]
             found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
-            if result.facts.get("unreadable"):
-                found.append(f"{arm.name}: {result.facts['unreadable']} unreadable questions count as wrong.")
-            found += [f"{arm.name}: {warning}" for warning in warnings_of(result.facts)]
+            found += [f"{arm.name}: {caveat}" for caveat in caveats_of(result.facts)]
             if len({r.facts.get("media_fingerprint") for r in (result, first)} - {None}) > 1 and not faults:
                 found.append(f"{arm.name} was evaluated on other pictures than {reference.name}.")
             if any(stage["step"] < stage["steps"] for stage in result.training):

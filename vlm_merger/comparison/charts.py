@@ -1,5 +1,6 @@
 """A comparison's charts. An arm has the same colour in all of them."""
 
+from itertools import cycle
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,8 @@ from vlm_merger.comparison.summary import Comparison
 
 Cost = Literal["visual_tokens", "prefill_ms"]
 COSTS: dict[Cost, str] = {"visual_tokens": "visual tokens a question", "prefill_ms": "measured prefill time, ms"}
+Losses = Literal["losses", "held_out_losses"]
+LOSSES: dict[Losses, str] = {"losses": "training loss", "held_out_losses": "held-out loss"}
 MARKERS = "osD^vP"
 
 
@@ -35,7 +38,9 @@ def against_cost(summary: Comparison, cost: Cost, suffix: str = ".svg") -> bytes
     if not arms:
         return None
     points = {arm["name"]: (arm[cost] or 0, arm["score"]) for _, arm in arms}
-    front, widest = pareto_front(points), max(x for x, _ in points.values())
+    curves = summary.get("smaller_pictures", [])
+    front = pareto_front(points)
+    widest = max([x for x, _ in points.values()] + [p[cost] or 0 for curve in curves for p in curve["points"]])
     with figure(8.6, max(4.4, 0.26 * len(arms))) as drawn:
         axes, drawn_at = drawn.subplots(), side_by_side({name: x for name, (x, _) in points.items()}, widest * 0.016)
         nudged = any(drawn_at[name] != x for name, (x, _) in points.items())
@@ -43,6 +48,10 @@ def against_cost(summary: Comparison, cost: Cost, suffix: str = ".svg") -> bytes
             x, seeds = drawn_at[arm["name"]], [run["score"] for run in arm["runs"]]
             axes.plot([x] * len(seeds), seeds, "_-", linewidth=1, **style(place))
             axes.plot(x, arm["score"], MARKERS[place % len(MARKERS)], ms=7, label=short(arm["name"]), **style(place))
+        for curve, dashes in zip(curves, cycle(["-", ":", "-."])):
+            line = [(point[cost], point["score"]) for point in curve["points"] if point[cost]]
+            label = " smaller pictures, no training" + f":\n{short(curve['model'])}" * (len(curves) > 1)
+            axes.plot(*zip(*line, strict=True), marker=".", linestyle=dashes, color="#999", zorder=1, label=label)
         xs, ys = zip(*sorted((drawn_at[name], points[name][1]) for name in front), strict=True)
         axes.plot(xs, ys, "o--", color="#444", mfc="none", ms=15, linewidth=1, zorder=1, label=" Pareto front")
         axes.set(xlabel=COSTS[cost] + " (arms that tie stand side by side)" * nudged, xlim=(0, widest * 1.12))
@@ -94,25 +103,27 @@ def intervals(summary: Comparison) -> bytes | None:
         return encoded(drawn, ".svg")
 
 
-def losses(arms: list[Arm]) -> bytes | None:
-    stages = max(len(result.training) for arm in arms for result in arm.results)
-    if not stages:
+def losses(arms: list[Arm], kind: Losses = "losses") -> bytes | None:
+    results = [result for arm in arms for result in arm.results]
+    numbers = sorted({n for result in results for n, stage in enumerate(result.training) if stage.get(kind)})
+    if not numbers:
         return None
     with figure(8.6, max(4, 0.26 * len(arms))) as drawn:
-        panels = drawn.subplots(1, stages, squeeze=False)[0]
-        for number, axes in enumerate(panels):
-            draw_stage(axes, arms, number)
-            axes.set_title(f"stage {number + 1}" * (stages > 1))
+        panels = drawn.subplots(1, len(numbers), squeeze=False)[0]
+        for number, axes in zip(numbers, panels, strict=True):
+            draw_stage(axes, arms, number, kind)
+            axes.set_title(f"stage {number + 1}" * (numbers != [0]))
         drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
         return encoded(drawn, ".svg")
 
 
-def draw_stage(axes: Axes, arms: list[Arm], number: int) -> None:
+def draw_stage(axes: Axes, arms: list[Arm], number: int, kind: Losses = "losses") -> None:
     for place, arm in enumerate(arms):
-        curves = [result.training[number]["losses"] for result in arm.results if len(result.training) > number]
+        curves = [result.training[number].get(kind) for result in arm.results if len(result.training) > number]
         for seed, curve in enumerate(filter(None, curves)):
-            axes.plot(*np.transpose(curve), linewidth=1, label=None if seed else short(arm.name), **style(place))
-    axes.set(xlabel="step", ylabel="training loss", yscale="log")
+            label, marker = None if seed else short(arm.name), "." if len(curve) < 12 else ""
+            axes.plot(*np.transpose(curve), linewidth=1, marker=marker, label=label, **style(place))
+    axes.set(xlabel="step", ylabel=LOSSES[kind], yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
     low, high = axes.get_ylim()
     axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")

@@ -5,12 +5,14 @@ from pathlib import Path
 from statistics import mean, stdev
 
 from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
+from vlm_merger.comparison.curves import read_curves, score_at
 from vlm_merger.comparison.report_wording import ATTENTION, PAPER_NEEDLES
 from vlm_merger.comparison.results import Result, read_result
 from vlm_merger.comparison.sources import Scoring, all_result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
 from vlm_merger.comparison.summary import ArmSummary, Comparison
 from vlm_merger.errors import UserError
+from vlm_merger.evaluation.metrics import METRICS
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
 
 FORMAT_VERSION = 1
@@ -75,6 +77,24 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     if lengths:
         summary |= {"metric": "substring match", "lengths": lengths, "paper": PAPER_NEEDLES if paper else None}
     return summary
+
+
+def add_curves(summary: Comparison, arms: list[Arm], folder: Path) -> None:
+    """A sweep's, if it asked the arms' questions."""
+
+    def questions(result: Result) -> dict[str, list[str]]:
+        return {name: [answer.reference for answer in task.answers.values()] for name, task in result.tasks.items()}
+
+    asked, metric = arms[0].results[0], summary["metric"]
+    for curve in read_curves(folder, metric) if metric in METRICS else []:
+        swept = read_result(folder / curve["points"][0]["file"], metric)
+        if questions(swept) == questions(asked) and swept.facts["data_fingerprint"] == asked.facts["data_fingerprint"]:
+            summary.setdefault("smaller_pictures", []).append(curve)
+    if not (found := summary.get("smaller_pictures")):
+        summary["warnings"].append(f"The sweep {folder} is left out, since it has not answered the arms' questions.")
+        return
+    for row in summary["arms"]:
+        row["smaller_pictures"] = score_at(found[0], row["visual_tokens"] or 0)
 
 
 def describe(arm: Arm, baseline: Arm, tasks: list[str]) -> ArmSummary:

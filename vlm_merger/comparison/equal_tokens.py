@@ -59,7 +59,7 @@ def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution)
     return found
 
 
-def for_set(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
+def for_set(workload: Workload, tokens: float, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """The highest cap on pictures and frames under which a sample has `tokens` on average. Nothing is enlarged."""
     area, samples = (shapes.vision.patch_size * shapes.vision.spatial_merge_size) ** 2, workload.samples.total()
 

@@ -14,8 +14,9 @@ from PIL import Image
 
 from vlm_merger.comparison import charts, tables
 from vlm_merger.comparison.arms import Arm
-from vlm_merger.comparison.compare import read_arms, summarise
+from vlm_merger.comparison.compare import add_curves, read_arms, summarise
 from vlm_merger.comparison.report_wording import subject_of
+from vlm_merger.comparison.sources import is_sweep, sweep_in
 from vlm_merger.comparison.summary import Comparison
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
@@ -36,24 +37,32 @@ def compare(
     max_new_tokens: int | None = None,
     trust_remote_code: bool = False,
 ) -> Comparison:
+    sweeps = [folder for source in sources if (folder := sweep_in(source))]
     with claimed(out, COMPARISON):
-        arms = read_arms(sources, out, data, metric, max_new_tokens, trust_remote_code)
+        others = [source for source in sources if not is_sweep(source)]
+        arms = read_arms(others, out, data, metric, max_new_tokens, trust_remote_code)
         summary = summarise(arms, metric, baseline, paper)
-        files = {
-            "results.md": sealed(tables.markdown(summary).encode(errors="backslashreplace")),
-            "report.html": sealed(page(summary, arms).encode(errors="backslashreplace")),
-            "accuracy.png": charts.against_length(summary, ".png")
-            or charts.against_cost(summary, "visual_tokens", ".png"),
-        }
-        for name, content in files.items():
-            if content:
-                with atomic_file(out / name) as scratch:
-                    scratch.write_bytes(content)
-            else:
-                (out / name).unlink(missing_ok=True)
-        summary["reports"] = [name for name in files if files[name]]
-        write_json(out / "results.json", summary)
+        for folder in sweeps:
+            add_curves(summary, arms, folder)
+        write_report(summary, arms, out)
     return summary
+
+
+def write_report(summary: Comparison, arms: list[Arm], out: Path) -> None:
+    """The caller has claimed `out`."""
+    files = {
+        "results.md": sealed(tables.markdown(summary).encode(errors="backslashreplace")),
+        "report.html": sealed(page(summary, arms).encode(errors="backslashreplace")),
+        "accuracy.png": charts.against_length(summary, ".png") or charts.against_cost(summary, "visual_tokens", ".png"),
+    }
+    for name, content in files.items():
+        if content:
+            with atomic_file(out / name) as scratch:
+                scratch.write_bytes(content)
+        else:
+            (out / name).unlink(missing_ok=True)
+    summary["reports"] = [name for name in files if files[name]]
+    write_json(out / "results.json", summary)
 
 
 def data_url(content: bytes, kind: str) -> str:
@@ -62,7 +71,8 @@ def data_url(content: bytes, kind: str) -> str:
 
 def page(summary: Comparison, arms: list[Arm]) -> str:
     drawn: dict[str, bytes | None] = {cost: charts.against_cost(summary, cost) for cost in charts.COSTS}
-    drawn |= {"intervals": charts.intervals(summary), "losses": charts.losses(arms)}
+    drawn |= {"intervals": charts.intervals(summary)}
+    drawn |= {str(kind): charts.losses(arms, kind) for kind in charts.LOSSES}
     drawn |= {"lengths": charts.against_length(summary)}
     return Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True).render(
         summary=summary,

@@ -50,6 +50,17 @@ def all_result_files(sources: Sequence[str], scoring: Scoring, out: Path) -> lis
     return [(name, file if isinstance(file, Path) else file()) for name, file in found]
 
 
+def is_sweep(source: str) -> bool:
+    return (Path(source).expanduser() / "sweep.json").is_file()
+
+
+def sweep_in(source: str) -> Path | None:
+    """The source itself, or the one that a study made of its baseline."""
+    folder = Path(source).expanduser()
+    own = (folder / STUDY).is_file() and is_sweep(str(folder / "sweep"))
+    return folder / "sweep" if own else folder if is_sweep(source) else None
+
+
 def find_results(source: str, scoring: Scoring, out: Path) -> Iterator[tuple[str | None, Path | Pending]]:
     name, place = source.split("=", 1) if "=" in source and not Path(source).exists() else (None, source)
     path = Path(place).expanduser()

@@ -40,6 +40,24 @@ class ArmSummary(TypedDict):
     runs: list[Run]
     difference: Difference | None  # from the baseline
     pareto: NotRequired[bool]
+    smaller_pictures: NotRequired[float | None]  # the first curve's score at its tokens
+
+
+class Point(TypedDict):
+    settings: dict[str, Any]  # the fields of Resolution that differ from the full size
+    visual_tokens: float
+    prefill_ms: float | None
+    score: float
+    share: float | None  # of the full size's score, unless that is 0
+    share_interval: list[float] | None
+    kl: float | None
+    file: str  # its result, from the sweep's folder
+
+
+class Curve(TypedDict):
+    model: str
+    points: list[Point]  # from the full size down
+    smallest: int | None  # the place of the smallest point that keeps enough
 
 
 class Comparison(TypedDict):
@@ -53,4 +71,6 @@ class Comparison(TypedDict):
     arms: list[ArmSummary]
     paper: Mapping[str, Any] | None
     lengths: NotRequired[list[int]]  # of the needle tasks
+    smaller_pictures: NotRequired[list[Curve]]
+    verdict: NotRequired[list[str]]  # a retrofit's: its conclusion, and then the reasons
     reports: NotRequired[list[str]]  # the files beside it

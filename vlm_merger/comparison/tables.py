@@ -98,6 +98,25 @@ def differences(summary: Comparison) -> Table:
     return Table("Differences", note, ["arm", "difference", "over questions", "with seeds", ""], rows)
 
 
+def against_smaller(summary: Comparison) -> Table:
+    rows = [
+        [
+            arm["name"],
+            shown(arm["visual_tokens"], ",.0f"),
+            *map(shown, (arm["score"], rival)),
+            shown(arm["score"] - rival, "+.1f"),
+        ]
+        for arm in summary["arms"]
+        if (rival := arm.get("smaller_pictures")) is not None
+    ]
+    note = "".join(
+        f"Smaller pictures are those of {curve['model']}, with no training for them. Between two sizes that were "
+        "tried, their score is read off a straight line."
+        for curve in summary.get("smaller_pictures", [])[:1]
+    )
+    return Table("Against smaller pictures", note, ["arm", "tokens", "score", "smaller pictures", "difference"], rows)
+
+
 def by_task(summary: Comparison) -> Table:
     rows = [[arm["name"], *map(shown, arm["tasks"].values())] for arm in summary["arms"]]
     counts = ", ".join(f"{count:,} in {task_title(task)}" for task, count in summary["questions"].items() if count)
@@ -145,7 +164,8 @@ def papers(summary: Comparison) -> Table:
 
 
 def all_tables(summary: Comparison) -> dict[str, Table]:
-    tables = {make.__name__: make(summary) for make in (overview, differences, by_task, by_seed, search, papers)}
+    makers = overview, differences, against_smaller, by_task, by_seed, search, papers
+    tables = {make.__name__: make(summary) for make in makers}
     return {name: table for name, table in tables.items() if table.rows}
 
 
@@ -153,4 +173,6 @@ def markdown(summary: Comparison) -> str:
     warnings = "".join(f"- {escaped(warning)}\n" for warning in summary["warnings"])
     tables = [table.markdown() for table in all_tables(summary).values()]
     title = f"# {subject_of(summary).title}\n"
-    return "\n".join([title, tables[0], *[f"## Warnings\n\n{warnings}"] * bool(warnings), *tables[1:]])
+    ending = [f"{escaped(text)}\n" for text in summary.get("verdict", [])]
+    sections = [title, tables[0], *[f"## Warnings\n\n{warnings}"] * bool(warnings), *tables[1:]]
+    return "\n".join([*sections, *["## Verdict\n"] * bool(ending), *ending])

@@ -48,6 +48,10 @@ class Workload:
         first = next(iter(self.samples), ())
         return media_of(first[0]) if self.samples.total() == len(first) == 1 else None
 
+    @property
+    def has_media(self) -> bool:
+        return any(self.samples)
+
     def measure(self, shapes: Shapes, resolution: Resolution) -> Cost:
         """Totals. The prefill covers the ViT, the mergers and the LM on the visual tokens."""
         patch = shapes.vision.patch_size

@@ -19,7 +19,7 @@ from vlm_merger.data.mixture import Mixture, Source, read_mixture
 from vlm_merger.data.report import Counts, Note, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
 from vlm_merger.data.splitting import Earlier, Splitter, settings_of
-from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, read_part
+from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, positions_of, read_part
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, digest, read_json, remember, stamp, write_json
 from vlm_merger.ownership import PREPARED_SET, claimed
@@ -227,16 +227,18 @@ def usable_rows(path: Path, part: int) -> np.ndarray:
     return np.stack([np.full_like(offsets, part), offsets], axis=1).astype(np.int32)
 
 
+def count_unanswered(parts: list[Path], splits: Mapping[Any, np.ndarray]) -> int:
+    tables = list(map(read_part, parts))
+    flags = np.concatenate([table["unanswered"].fill_null(False).to_numpy() for table in tables])
+    return int(flags[np.unique(positions_of(np.concatenate(list(splits.values())), tables))].sum())
+
+
 def manifest_of(scanned: Scanned, splits: dict[str, np.ndarray], out: Path) -> dict[str, Any]:
-    used = np.concatenate(list(splits.values()))
-    flags = [read_part(part)["unanswered"].fill_null(False).to_numpy() for part in scanned.parts]
-    starts = np.cumsum([0, *map(len, flags)])
-    unanswered = np.concatenate(flags)[np.unique(starts[used[:, 0]] + used[:, 1])]
     parts = [{"name": part.name, "file": file} for part, file in zip(scanned.parts, scanned.file_of_part, strict=True)]
     return {
         "format_version": FORMAT_VERSION,
         "splits": describe_splits(scanned.parts, splits, out),
-        "unanswered": int(unanswered.sum()),
+        "unanswered": count_unanswered(scanned.parts, splits),
         "files": scanned.files,
         "parts": parts,
     }

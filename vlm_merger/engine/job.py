@@ -10,7 +10,7 @@ from vlm_merger.checkpoints.record import Record, Stage
 from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.engine.config import RunConfig
 from vlm_merger.engine.devices import GIB
-from vlm_merger.engine.run_folder import loss_curve
+from vlm_merger.engine.run_folder import held_out_curve, loss_curve
 from vlm_merger.errors import UserError
 
 CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
@@ -41,7 +41,7 @@ class BaseJob(ABC):
 
     def history_entry(self, step: int) -> Stage:
         config, losses = self.config, loss_curve(self.out)
-        return Stage(
+        entry = Stage(
             step=step,
             steps=self.steps,
             batch_size=config.batch_size,
@@ -49,6 +49,9 @@ class BaseJob(ABC):
             settings=self.identity,
             losses=losses,
         )
+        if curve := held_out_curve(self.out):
+            entry["held_out_losses"] = curve
+        return entry
 
     def disk_needed(self, trained_parameters: int) -> float:
         """A new checkpoint is whole before an old one goes. The last one has no optimizer state."""

@@ -81,6 +81,12 @@ def loss_curve(out: Path, points: int = 100) -> list[tuple[int, float]]:
     return [(span[-1]["step"], round(mean(line["loss"] for line in span), 5)) for span in spans]
 
 
+def held_out_curve(out: Path) -> list[tuple[int, float]]:
+    """Steps, each with the mean of the sources' validation losses."""
+    found = [(line["step"], [*line.get("validation", {}).values()]) for line in read_metrics(out)]
+    return [(step, round(mean(losses), 5)) for step, losses in found if losses and None not in losses]
+
+
 def rewind_metrics(out: Path, step: int) -> None:
     """Drops the steps that will be run again."""
     with atomic_file(out / "metrics.jsonl") as scratch:

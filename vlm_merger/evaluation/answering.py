@@ -1,6 +1,7 @@
 """Greedy answers to conversations, in batches."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -87,6 +88,13 @@ class Answerer:
         self.model.generation_config = GenerationConfig(
             eos_token_id=self.end, pad_token_id=self.encoder.tokenizer.pad_token_id
         )
+
+    def at(self, **resolution: Any) -> "Answerer":
+        """The same weights, with some fields of the resolution changed."""
+        other = copy(self)
+        other.preprocessing, other.meter = self.preprocessing.at(**resolution), Meter()
+        other.encoder = other.preprocessing.encoder()
+        return other
 
     def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
         return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)

@@ -1,6 +1,5 @@
 """Has a model write the answers that a prepared set lacks. The result is a prepared set too."""
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from vlm_merger.data.derived import write_manifest
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.prepare import describe_splits
 from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.data.store import FORMAT_VERSION, Store, read_part, row_name, sample_at, write_table
+from vlm_merger.data.store import Store, read_part, row_name, sample_at, write_table
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, batches
-from vlm_merger.files import digest, remember, write_json
+from vlm_merger.files import digest
 from vlm_merger.ownership import ANSWERED_SET, claimed, require_ours
 from vlm_merger.terminal import log, progress_bar
 
@@ -56,20 +55,10 @@ class Labeller:
                 progress.advance(task, len(offsets))
 
             kept = {s.split: s.index[[tuple(row) not in failed for row in s.index.tolist()]] for s in splits}
-            if not len(kept["train"]):
-                raise UserError(f"No training row of {store.folder} could be answered.")
-            if (store.folder / "downloads").is_dir():
-                shutil.copytree(store.folder / "downloads", out / "downloads", dirs_exist_ok=True)
-            files = [
-                file
-                | {"path": remember(roots.rows / Path(file["path"]["absolute"]).name, out)}
-                | {"media_root": remember(roots.media, out)}
-                for file, roots in zip(store.files, store.roots, strict=True)
-            ]
-            manifest = store.manifest | {"format_version": FORMAT_VERSION, "unanswered": 0, "answered_by": source.name}
-            manifest["turns_marked"] = True  # in format 1, nothing says which answers are a model's
-            manifest["parts"] = [part | {"name": path.name} for part, path in zip(store.parts, parts, strict=True)]
-            write_json(out / "manifest.json", manifest | {"files": files, "splits": describe_splits(parts, kept, out)})
+            if not len(kept["train" if len(store) else "held_out"]):
+                raise UserError(f"No {'training ' * bool(len(store))}row of {store.folder} could be answered.")
+            # In format 1, nothing says which answers are a model's.
+            write_manifest(store, parts, kept, out, answered_by=source.name, turns_marked=True)
         return len(failed)
 
     def answered(self, table: pa.Table, offsets: list[int], file: str, roots: Roots) -> pa.Table:

@@ -13,6 +13,7 @@ from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.families.vlm import VLM
 
 TIMED_PROMPTS, REPEATS = 8, 3
+ENOUGH_SECONDS = 20  # after which a warm-up no longer shows, and no further round begins
 
 
 class Timing(TypedDict):
@@ -53,5 +54,7 @@ def time_prefill(model: VLM, first_token: Callable[[Encoded], object], prompts: 
         first_token(prompt)
         return time.perf_counter() - began
 
-    rounds = [[seconds(prompt) for prompt in prompts] for _ in range(REPEATS)]
+    rounds: list[list[float]] = []
+    while len(rounds) < REPEATS and sum(map(sum, rounds)) < ENOUGH_SECONDS:
+        rounds.append([seconds(prompt) for prompt in prompts])
     return {"ms": 1000 * mean(map(min, zip(*rounds, strict=True))), "machine": machine(model.device)}

@@ -51,6 +51,10 @@ def evaluation_split(folder: str, split: Split | None = None, media_root: str | 
     return store if split or len(store) else Store(folder, "train", media_root)
 
 
+def asked_positions(store: Store, limit: int | None) -> list[int]:
+    return spread(len(store), min(len(store), limit or len(store)))
+
+
 def describe_model(answerer: Answerer) -> ModelFacts:
     source, (size, video_size) = answerer.source, answerer.encoder.size_of.values()
     merger, shapes = merger_name(source.config), source.shapes
@@ -62,6 +66,7 @@ def describe_model(answerer: Answerer) -> ModelFacts:
         family=source.family.name,
         merger=merger,
         merger_spec=source.config.merger,
+        inherited=bool(source.inheritance),
         size=size,
         stock_size=shapes.stock_size,
         patches_per_token=shapes.with_merger(shapes.merger, size).patches_per_token(answerer.encoder.resolution),
@@ -79,7 +84,7 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation
         raise UserError(f"{store.folder} has no {store.split} rows.")
     store.require_answers()
     store.require_media()
-    positions = spread(len(store), min(len(store), protocol.limit or len(store)))
+    positions = asked_positions(store, protocol.limit)
     rows = {position: store[position] for position in positions}
     answers = answer_all(answerer, rows, protocol, "Answering")
     trained = dict(zip(positions, trained_rows(answerer.source, store, positions), strict=True))

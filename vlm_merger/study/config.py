@@ -13,6 +13,7 @@ from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS
 from vlm_merger.data.synth import KINDS
 from vlm_merger.errors import UserError
+from vlm_merger.evaluation.metrics import Metric
 from vlm_merger.settings import Location, Settings, Words, find_config, merge, override, read_yaml, validate
 from vlm_merger.training.config import StageConfig
 
@@ -70,8 +71,9 @@ class Study(Settings):
     cache_gb: float = Field(0, ge=0)
     keep: Literal["all", "exports"] = "all"
     baseline: str | None = None
-    metric: Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"] = "exact_match"
+    metric: Metric = "exact_match"
     paper: bool = False
+    sweep: bool = True  # draws the baseline's score at smaller pictures, where it is scored on a prepared set
 
     @model_validator(mode="after")
     def baseline_is_an_arm(self) -> Self:

@@ -13,7 +13,7 @@ import torch
 
 from vlm_merger.checkpoints.assemble import assemble
 from vlm_merger.checkpoints.export import export
-from vlm_merger.checkpoints.features import cache_features
+from vlm_merger.checkpoints.features import FeatureCache, cache_features
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import checkpoint_folders, discard
 from vlm_merger.comparison.sources import STUDY_VERSION, result_name, seed_folder
@@ -59,6 +59,7 @@ class SeedRun:
             for name, stage in self.arm.stages.items()
         }
         model: dict[str, Any] = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
+        model["inherit"] = bool(model["inherit"])
         model["options"] = sorted(map(list, model["options"].items()))  # as a list, so that a new key is a difference
         for tower in ("vision", "llm"):  # the study's folder may move
             model[tower] = model[tower] and model[tower].removeprefix(f"{self.study}/")
@@ -75,11 +76,22 @@ class SeedRun:
     def questions(self) -> Store:
         return scoring.evaluation_split(self.arm.eval.data or "", None, self.arm.eval.media_root)
 
+    @property
+    def protocol(self) -> scoring.Protocol:
+        return scoring.Protocol(self.arm.eval.batch_size, self.arm.eval.max_new_tokens, self.arm.eval.limit)
+
+    @property
+    def feature_cache(self) -> FeatureCache | None:
+        """None once any stage has trained the ViT."""
+        caches = [stage.feature_cache for stage in self.arm.stages.values()]
+        return caches[0] if all(caches) else None
+
     def claim(self) -> None:
         """Refuses other settings once an arm has anything to lose."""
         home = self.folder.parent
         note = home / "arm.json"
         before = read_versioned(note, STUDY_VERSION, "identity")["identity"] if note.exists() else self.identity
+        before["model"].setdefault("inherit", False)  # the first release could not
         if changed := differences(before, self.identity):
             if any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export")):
                 raise UserError(
@@ -160,11 +172,9 @@ class SeedRun:
             include = Path(settings.include_path) if settings.include_path else None
             options = include, settings.limit, settings.batch_size, settings.max_new_tokens
             return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.results[size], *options)
-        caches = [stage.feature_cache for stage in self.arm.stages.values()]
-        if all(caches) and caches[0]:
-            cache_features(answerer.model.tower, caches[0])
-        protocol = scoring.Protocol(settings.batch_size, settings.max_new_tokens, settings.limit)
-        return scoring.evaluate(answerer, self.questions(), protocol)
+        if self.feature_cache:
+            cache_features(answerer.model.tower, self.feature_cache)
+        return scoring.evaluate(answerer, self.questions(), self.protocol)
 
     def time_prefill(self) -> None:
         """Without the cache, on the same prompts for every arm."""

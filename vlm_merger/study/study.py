@@ -7,10 +7,14 @@ import numpy as np
 import torch
 
 from vlm_merger import ownership
+from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS, write_random_model
+from vlm_merger.comparison.arms import choose_baseline
+from vlm_merger.comparison.compare import read_arms
 from vlm_merger.comparison.report import compare
 from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
 from vlm_merger.comparison.summary import Comparison
+from vlm_merger.comparison.sweep import Sweep, sweep
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.errors import UserError
@@ -43,10 +47,24 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
         if not all(run.done for run in runs):
             log.print("Other processes have the remaining runs. The last to finish writes the report.")
             return None
+        if study.sweep:
+            sweep_baseline(study, runs[: len(arms)], out)
         log.print("\nTiming every arm's prefill", style="bold")
         for run in runs[: len(arms)]:
             run.time_prefill()
         return compare([str(out)], out, metric=study.metric, baseline=baseline_of(study, arms), paper=study.paper)
+
+
+def sweep_baseline(study: Study, first_seeds: list[SeedRun], out: Path) -> None:
+    arms = read_arms([str(out)], out, metric=study.metric)
+    baseline = choose_baseline(arms, baseline_of(study, [run.arm for run in first_seeds])) or arms[0]
+    for run in first_seeds:
+        for size, file in run.results.items():
+            if file == baseline.results[0].path and run.arm.eval.data and baseline.visual_tokens:
+                log.print(f"\nSmaller pictures for {baseline.name}", style="bold")
+                model = ModelSource(str(run.folder / "export"), trust_remote_code=True, size=size)
+                settings = Sweep(study.metric, protocol=run.protocol, cache=run.feature_cache)
+                sweep([model], run.questions(), out / "sweep", settings)
 
 
 def set_up(study: Study, arms: list[Arm], out: Path) -> None:

@@ -1,0 +1,135 @@
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.helpers import cli, metrics, noise, prepared, write_rows
+from vlm_merger.comparison import scorer
+from vlm_merger.comparison.arms import Arm
+from vlm_merger.comparison.results import Answer, Result, Task
+from vlm_merger.data.store import Store
+from vlm_merger.families import family_of
+from vlm_merger.files import read_json
+from vlm_merger.study import retrofit as retrofitting
+from vlm_merger.study.verdict import how_to, verdict
+from vlm_merger.training.trainer import StageTrainer
+
+SHORT = "--max-new-tokens", 3, "--held-out", 2, "steps=3", "dtype=float32", "workers=0"
+
+
+def write_pictures(folder, count=8):
+    folder.mkdir(exist_ok=True)
+    for seed in range(count):
+        noise(192, 192, seed).save(folder / f"{seed}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def finished(teacher, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("retrofit")
+    command = "retrofit", teacher, write_pictures(folder / "pictures"), "--prompt", "What?", "--size", 3, *SHORT
+    return folder / "out", command, cli(*command, "--out", folder / "out")
+
+
+def test_a_folder_of_pictures_becomes_a_stock_export_and_a_verdict(finished):
+    out, _, printed = finished
+    summary = read_json(out / "results.json")
+    tokens = {arm["name"]: arm["visual_tokens"] for arm in summary["arms"]}
+    assert tokens == {"stock": 36, "retrofit": 16, "smaller pictures, capped": 16, "smaller pictures, shrunk": 16}
+    assert summary["arms"][0]["score"] == 100 and len(summary["smaller_pictures"][0]["points"]) > 3
+    assert summary["verdict"][0] == "Just make your pictures smaller."  # two rows can show nothing else
+    assert summary["verdict"][0] in printed and "references are model-written" in printed
+    assert "trained on" not in printed and (len(Store(out / "answered")), summary["questions"].popitem()[1]) == (6, 2)
+    for name in ("results.md", "report.html"):
+        assert summary["verdict"][1] in (out / name).read_text().replace("&#39;", "'").rpartition("Verdict")[2]
+    assert not any((out / "export").glob("*.py")) and (out / "export/inheritance.json").exists()
+    assert not (out / "features").exists()
+    assert read_json(out / "export/training.json")["stages"][0]["held_out_losses"][-1][0] == 3
+
+
+def test_a_stopped_one_resumes_with_its_own_rows_to_the_same_weights(finished, teacher, tmp_path, monkeypatch):
+    command = "retrofit", teacher, write_pictures(tmp_path / "pictures"), *finished[1][3:], "--out", tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="The same command resumes"):
+        patch.setattr(StageTrainer, "restore", lambda _: signal.raise_signal(signal.SIGTERM))
+        cli(*command)
+    assert len(metrics(tmp_path / "out/train")) == 1
+    write_pictures(tmp_path / "pictures", 12)
+    cli(*command)
+    found, expected = (load_file(out / "export/model.safetensors") for out in (tmp_path / "out", finished[0]))
+    assert all(found[name].equal(expected[name]) for name in expected)
+
+    monkeypatch.setattr(retrofitting, "run_stage", None)
+    monkeypatch.setattr(scorer, "evaluate", None)
+    cli(*command, "--metric", "anls", "zero=2")
+    for change, named in [(["lr=0.5"], "lr"), (["--size", 4], "size was 3"), (["--prompt", "Who?"], "prompt")]:
+        with pytest.raises(ValueError, match=f"cannot be resumed: .*{named}"):
+            cli(*command, *change)
+
+
+def test_rows_about_one_picture_stay_together_and_written_answers_are_kept(tmp_path):
+    family_of("idefics3").write_random(tmp_path / "model")
+    write_pictures(tmp_path)
+    rows = [{"image": f"{n // 2}.png", "question": f"Q{n}?", "answer": f"A{n}"} for n in range(16)]
+    prepared(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "set")
+    keys = "teacher=null", "model.merger=ttr_conv", "--max-pixels", 1
+    printed = cli(
+        "retrofit", tmp_path / "model", tmp_path / "set", "--size", 5, *SHORT, *keys, "--out", tmp_path / "out"
+    )
+    train, held = (Store(tmp_path / "out/data", split) for split in ("train", "held_out"))
+    assert (len(train), len(held)) == (14, 2) and not set(train.marks) & set(held.marks)
+    assert "learned your answers" in printed and "model-written" not in printed
+    arms = read_json(tmp_path / "out/results.json")["arms"]
+    assert arms[1]["merger"] == "ttr_conv 5×5" and arms[1]["visual_tokens"] == arms[2]["visual_tokens"]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--size", 2], "--size must be above 2"),
+        (["--size", 9], "8"),
+        (["--size", 3, "learning_rate=1"], "Did you mean 'lr'"),
+        (["--size", 3, "model.size=4"], "the command's own arguments"),
+    ],
+)
+def test_a_slip_is_refused_before_anything_is_written(teacher, tmp_path, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        cli("retrofit", teacher, tmp_path, *arguments, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_the_users_is_refused(finished, tmp_path):
+    (tmp_path / "features").mkdir()
+    with pytest.raises(ValueError, match="is not part of a retrofit"):
+        cli(*finished[1], "--out", tmp_path)
+
+
+def test_the_advice_on_shrinking_gives_the_model_that_was_scored(finished, tmp_path):
+    out = finished[0]
+    file = Path(read_json(out / "results.json")["arms"][3]["runs"][0]["file"])
+    advice = how_to({"shrink": 1.5}, Arm("", [Result(file, scored := read_json(file), {})]))
+    cli(*shlex.split(advice.partition("vlm-merger ")[2])[:-1], tmp_path / "model")
+    cli("eval", tmp_path / "model", "--data", out / "answered", "--max-new-tokens", 3, "--out", tmp_path / "eval.json")
+    assert read_json(tmp_path / "eval.json")["rows"] == scored["rows"]
+
+
+def arm(name, right, tokens=16):
+    answers = {(row, 1): Answer(float(row < right), "", "", "") for row in range(100)}
+    return Arm(name, [Result(Path(), {"visual_tokens": tokens}, {"task": Task(right, answers)})])
+
+
+@pytest.mark.parametrize(
+    "stock, ours, rivals, conclusion, reason",
+    [
+        (80, 78, (50, 60), "The retrofit beats smaller pictures.", "+18.0 points"),
+        (80, 60, (30, 40), "The retrofit beats smaller pictures.", "costs 25% of the score"),
+        (80, 78, (50, 76), "Just make your pictures smaller.", "shows no difference"),
+        (80, 50, (78, 40), "Just make your pictures smaller.", "Set max_pixels=0."),
+        (0, 5, (0, 0), "This shows nothing.", "scores 0"),
+    ],
+)
+def test_the_verdict_needs_a_lead_over_the_best_rival(stock, ours, rivals, conclusion, reason):
+    arms = [arm("stock", stock, 36), arm("retrofit", ours), *(arm(str(n), right) for n, right in enumerate(rivals))]
+    found = verdict(arms, ["task"], {str(n): {"max_pixels": n} for n in range(2)}, "export")
+    assert found[0] == conclusion and reason in " ".join(found)
