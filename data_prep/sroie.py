@@ -166,6 +166,7 @@ def main(
         int | None, typer.Option(min=2, help="Use only about this many, on both sides together.")
     ] = None,
     seed: int = 0,
+    fields: Annotated[bool, typer.Option(help="Whether to ask for the four fields too.")] = True,
 ) -> None:
     """Bands of about five printed rows to transcribe, and the four fields, held out by company."""
     try:
@@ -176,7 +177,7 @@ def main(
                 write_side(side, own, folder)
         sources = [
             Source.model_validate({"path": str(out / f"{task}-{side}.jsonl"), "name": task, "split": side})
-            for task in ("bands", "fields")
+            for task in ["bands", "fields"][: 1 + fields]
             for side in sides
         ]
         terminal.print(render(prepare(Mixture(sources=sources, seed=seed, overlap="drop"), Path(), out)))

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
+from tests.families.test_conformance import assert_alike, packed_and_plain
 from tests.helpers import cli, metrics
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.families.smolvlm.connector import tiles_in_blocks
 from vlm_merger.files import read_json, write_json
 from vlm_merger.model.compressors import COMPRESSORS
 from vlm_merger.model.merger import Merger, MergerSpec
@@ -134,6 +136,8 @@ def test_a_retrofit_inherits_unless_it_began_without(stock_of, mixed, tmp_path):
         ("qwen3_vl", None, {"llm": "other"}, "Drop llm"),
         ("qwen3_vl", None, {"merger": "mlp", "projector_width": 8}, "at least the source's"),
         ("idefics3", None, {"merger": "mlp", "projector_width": 8}, "Drop projector_width"),
+        ("idefics3", None, {"merger": "drop", "size": 3}, "cannot add tokens"),
+        ("qwen3_vl", None, {"merger": "drop"}, "is for SmolVLM"),
     ],
 )
 def test_what_cannot_be_inherited_is_refused(stock_of, model_of, tmp_path, kind, source, changes, message):
@@ -141,3 +145,18 @@ def test_what_cannot_be_inherited_is_refused(stock_of, model_of, tmp_path, kind,
     with pytest.raises(ValueError, match=message):
         assemble(Assembly(vision=str(vision), inherit=True, **changes), tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("assembly", [{"size": 5}, {"size": 8, "sizes": (4, 8)}])
+def test_drop_keeps_the_stock_tokens_that_stand_out(stock_of, model_of, mixed, media, assembly):
+    folder = model_of("idefics3", merger="drop", inherit=True, **assembly)
+    assert_alike(*packed_and_plain(folder, mixed, [0, 7, 2]))
+    stock, ours = (ModelSource(str(source)).load().mergers[0] for source in (stock_of("idefics3"), folder))
+    x, grid = torch.randn(2, 20, 20, 32), torch.tensor([[2, 20, 20]])
+    expected = []
+    for tile in stock(tiles_in_blocks(x, 4)[0], grid).split(25):
+        ranked = sorted(range(25), key=lambda n: -(tile[n] - tile.mean(0)).norm())
+        expected.append(tile[sorted(ranked[: (20 // assembly["size"]) ** 2])])
+    torch.testing.assert_close(ours(x.flatten(0, 2), grid), torch.cat(expected))
+    if "sizes" in assembly:
+        torch.testing.assert_close(logits(folder, media, 4), logits(stock_of("idefics3"), media))

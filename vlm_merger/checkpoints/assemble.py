@@ -24,7 +24,7 @@ from vlm_merger.families.qwen3_vl.pouring import join
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.files import require_empty
 from vlm_merger.model.compressors import build_compressor
-from vlm_merger.model.merger import MergerSpec, ProjectorInit
+from vlm_merger.model.merger import DROP, MergerSpec, ProjectorInit
 from vlm_merger.settings import Settings, Words
 from vlm_merger.terminal import log
 
@@ -71,9 +71,13 @@ class Assembly(Settings):
             raise CannotInherit("A merger can be inherited only with the LM that it was trained for. Drop llm.")
         if spec.sizes and self.size not in spec.sizes:
             raise UserError(f"size is the elastic model's default, so it must be among sizes. It is {self.size}.")
+        if spec.kind == DROP and (self.llm or self.options or self.projector_width):
+            raise UserError("The merger drop keeps the source's own, so it takes no llm, option or projector_width.")
         for size in spec.sizes or [self.size]:
             with torch.device("meta"):
-                compressor = build_compressor(spec.kind, ANY_WIDTH, size, **spec.options)
+                compressor = build_compressor(
+                    "mean" if spec.kind == DROP else spec.kind, ANY_WIDTH, size, **spec.options
+                )
             if spec.sizes and not getattr(compressor, "elastic", False):
                 raise UserError(f"The merger {self.merger} cannot take sizes: its weights serve one block size.")
 
@@ -118,10 +122,21 @@ def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     )
 
 
+def require_droppable(assembly: Assembly, source: ModelSource) -> None:
+    if not source.family.drops_tokens:
+        raise UserError(f"The merger drop is for SmolVLM. {source.family.title} places its tokens on a full grid.")
+    if not assembly.inherit:
+        raise UserError("The merger drop keeps some of the source's own tokens, so it needs --inherit.")
+    if min(assembly.sizes or [assembly.size]) < (own := source.config.block_size):
+        raise UserError(f"The merger drop cannot add tokens, so its size must be at least the source's {own}.")
+
+
 def config_of(assembly: Assembly, source: ModelSource) -> MergerConfig:
     family, config = source.family, deepcopy(source.config)
     config.merger = assembly.spec().stored()
     config.set_block_size(assembly.size)
+    if config.spec.kind == DROP:
+        require_droppable(assembly, source)
     if assembly.inherit:
         config.merger = heir(config, source.config).stored()
     if not assembly.deepstack and family.deepstack_layers(config):

@@ -15,7 +15,7 @@ from vlm_merger.errors import UserError
 from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
 
-MERGERS = "mlp, ttr, ttr_conv, ttr_multi, mean, attention, ldp, or FILE.py:CLASS."
+MERGERS = "mlp, ttr, ttr_conv, ttr_multi, mean, attention, ldp, drop, or FILE.py:CLASS."
 
 
 class Layout(StrEnum):

@@ -44,6 +44,7 @@ class Family(ABC):
     lora_targets: ClassVar[str]  # a pattern for the LM's linear layers
     # Whether the LM can run samples end to end, each as if alone. If not, a forward pass gets one sample.
     packs: ClassVar[bool] = True
+    drops_tokens: ClassVar[bool] = False  # whether it has the merger `drop`, for which tokens need no grid
 
     @property
     def name(self) -> str:

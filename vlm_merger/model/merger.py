@@ -13,6 +13,7 @@ from .compressors import build_compressor
 from .resampling import folded, resampled
 
 ProjectorInit = Literal["torch", "fan_in"]
+DROP = "drop"  # a kind with no compressor, which only some families have
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from vlm_merger.errors import UserError
-from vlm_merger.families.smolvlm.connector import build_connector, tiles_in_blocks
+from vlm_merger.families.smolvlm.connector import block_order, build_connector, tiles_in_blocks
 from vlm_merger.families.vlm import VLM, MergerConfig, Tower, keep_initial_values
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.exact_loading import ExactLoading
@@ -118,7 +118,7 @@ class SmolBody(ExactLoading, PreTrainedModel):
         runs, side = [(size, len(list(run))) for size, run in groupby(sizes)], math.isqrt(features.shape[1])
         for (size, tiles), x in zip(runs, features.split([tiles for _, tiles in runs]), strict=True):
             require_size(size, self.elastic_sizes or [self.config.block_size])
-            x, new = tiles_in_blocks(x.unflatten(1, (side, side)), size)
+            x, new = tiles_in_blocks(x.unflatten(1, (side, side)), block_order(self.connector, size))
             yield from self.connector(x, torch.tensor([[tiles, new, new]], device=x.device), size).chunk(tiles)
 
 

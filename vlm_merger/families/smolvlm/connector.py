@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vlm_merger.errors import UserError
-from vlm_merger.model.merger import Merger, MergerSpec
+from vlm_merger.model.merger import DROP, Merger, MergerSpec
 from vlm_merger.model.resampling import area_weights, folded
 
 
@@ -31,6 +31,35 @@ class LinearMerger(nn.Module):
         self.load_state_dict({"modality_projection.proj.weight": weight})
 
 
+class DropMerger(nn.Module):
+    """The stock connector, of whose tokens a tile keeps those that lie farthest from their mean, in their order."""
+
+    def __init__(self, stock: nn.Module, size: int) -> None:
+        super().__init__()
+        self.stock, self.size = stock, size
+
+    def forward(self, x: Tensor, grid_thw: Tensor | None = None, size: int | None = None) -> Tensor:
+        """x [N,d], row by row → [B,out], as many as blocks of this size would give."""
+        if grid_thw is None:
+            return x
+        side = int(grid_thw[0, 1])
+        tiles = x.unflatten(0, (-1, side, side))
+        tokens = self.stock(tiles_in_blocks(tiles, self.stock.size)[0], grid_thw).unflatten(0, (len(tiles), -1))
+        plain = tokens.detach().float()
+        distances = (plain - plain.mean(1, keepdim=True)).norm(dim=-1)
+        # A stable order, since blank parts can tie.
+        kept = distances.argsort(dim=1, descending=True, stable=True)[:, : (side // (size or self.size)) ** 2]
+        return tokens.take_along_dim(kept.sort().values.unsqueeze(-1), 1).flatten(0, 1)
+
+    def inherit(self, stock: nn.Module) -> None:
+        self.stock.load_state_dict(stock.state_dict())
+
+
+def block_order(connector: nn.Module, size: int) -> int:
+    """The side of the blocks in whose order a connector takes its patches."""
+    return 1 if isinstance(connector, DropMerger) else size
+
+
 def is_linear(spec: MergerSpec) -> bool:
     """With a projector's width, `mlp` has two layers here too."""
     return spec.kind == "mlp" and spec.projector_width is None
@@ -40,6 +69,8 @@ def build_connector(spec: MergerSpec, dim: int, size: int, out_dim: int) -> nn.M
     if is_linear(spec):
         return LinearMerger(spec, dim, size, out_dim)
     stock = build_connector(spec.stock_spec, dim, spec.stock["size"], out_dim) if spec.stock else None
+    if spec.kind == DROP:
+        return DropMerger(stock or LinearMerger(spec, dim, 4, out_dim), size)
     return Merger(spec, dim, size, out_dim, False, stock)
 
 

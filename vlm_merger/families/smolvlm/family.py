@@ -13,7 +13,7 @@ from vlm_merger.data.grids import Grid
 from vlm_merger.errors import UserError
 from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels, open_tokenizer
-from vlm_merger.families.smolvlm.connector import build_connector, is_linear, tiles_in_blocks
+from vlm_merger.families.smolvlm.connector import block_order, build_connector, is_linear, tiles_in_blocks
 from vlm_merger.families.smolvlm.encoder import CONTROL_TOKENS, TURN_END
 from vlm_merger.families.smolvlm.modeling import MergerSmolVLMForConditionalGeneration, stock
 from vlm_merger.families.smolvlm.preprocessing import USUAL_TILES, SmolPreprocessing, read_pixels, read_tiling
@@ -35,6 +35,7 @@ class SmolFamily(Family):
     stock_video: bool  # whether its stock processor takes videos
 
     processor_class = MergerSmolProcessor
+    drops_tokens = True
     lora_targets = r".*text_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj)"
 
     def tidy_config(self, content: dict[str, Any]) -> dict[str, Any]:
@@ -99,6 +100,13 @@ class SmolFamily(Family):
     def in_blocks(self, x: Tensor, grids: Sequence[Grid], size: int) -> tuple[Tensor, Sequence[Grid]]:
         x, side = tiles_in_blocks(x.unflatten(0, (-1, *grids[0][1:])), size)
         return x, [(tiles, side, side) for tiles, _, _ in grids]
+
+    def see(
+        self, vlm: VLM, mergers: Sequence[nn.Module], pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any
+    ) -> list[Tensor]:
+        (connector,), (features,) = mergers, self.unmerged(vlm, pixels, grids, size)
+        x, grids = self.in_blocks(features, grids, block_order(connector, size))
+        return [connector(x, torch.tensor(grids, device=x.device), size)]
 
     def lm_inputs(
         self, input_ids: Tensor, positions: Tensor, visual: Tensor, deepstack: list[Tensor]

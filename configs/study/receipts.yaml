@@ -1,0 +1,23 @@
+# SmolVLM-256M at 36 of its 64 tokens a tile, on bands of real receipts. See docs/real-pictures.md.
+#   python data_prep/sroie.py ROOT --receipts 200 --no-fields --out data/bands
+# On a CPU without bf16 instructions, add base.stages.stage1.dtype=float32.
+metric: word_f1
+baseline: smaller
+cache_gb: 20
+sweep: false # the baseline is smaller pictures, and trained for them
+
+base:
+  model: {vision: HuggingFaceTB/SmolVLM-256M-Instruct, inherit: true, size: 5, max_pixels: 262144}
+  stages:
+    # On a CPU, eager attention is the faster one for samples this short.
+    stage1: {data: data/bands, batch_size: 4, validate_every: 112, attention: eager}
+  search: {lr: [3.0e-4, 1.0e-3, 3.0e-3], steps: 40}
+  eval: {batch_size: 48}
+
+arms:
+  drop: {model: {merger: drop}}
+  mlp: {model: {merger: mlp}}
+  stock: {model: {merger: mlp, size: 4}}
+  smaller: {model: {merger: mlp, size: 4, shrink: 1.25}}
+  ttr_conv: {model: {merger: ttr_conv}}
+  mean: {model: {merger: mean}}
