@@ -32,7 +32,9 @@ def rows_of(file: Path, most: int | None) -> str:
     for number, entry in enumerate(read_json(file)[:most]):
         if not isinstance(entry, dict) or entry.keys() != {"imgname", "query", "label"}:
             raise UserError(f"{file}, row {number}: expected the keys imgname, query and label.")
-        lines.append(json.dumps(entry | {"query": RULES + str(entry["query"])}) + "\n")
+        if not isinstance(entry["query"], str) or not entry["query"].strip():
+            raise UserError(f"{file}, row {number}: the query has no text.")
+        lines.append(json.dumps(entry | {"query": RULES + entry["query"]}) + "\n")
     return "".join(lines)
 
 

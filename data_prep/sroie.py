@@ -62,6 +62,8 @@ def read_boxes(file: Path) -> Iterator[Box]:
         lines = file.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8: {error}") from None
+    if not any(map(str.strip, lines)):
+        raise UserError(f"{file} is empty.")
     for number, line in enumerate(lines, start=1):
         if found := re.fullmatch(r"((?:\s*-?\d+\s*,){8})(.*)", line):
             corners = [int(value) for value in found[1].split(",")[:8]]

@@ -16,8 +16,8 @@ base:
 
 arms:
   drop: {model: {merger: drop}}
+  smaller: {model: {merger: mlp, size: 4, shrink: 1.25}}
   mlp: {model: {merger: mlp}}
   stock: {model: {merger: mlp, size: 4}}
-  smaller: {model: {merger: mlp, size: 4, shrink: 1.25}}
   ttr_conv: {model: {merger: ttr_conv}}
   mean: {model: {merger: mean}}

@@ -68,7 +68,11 @@ def test_the_prepared_sides_share_no_receipt(root):
 
 @pytest.mark.parametrize(
     "file, content, message",
-    [("box/2.csv", "1,2,3,TOTAL", "2.csv, line 1: expected eight"), ("key/3.json", "{}", "3.json must have a company")],
+    [
+        ("box/2.csv", "1,2,3,TOTAL", "2.csv, line 1: expected eight"),
+        ("box/2.csv", "", "2.csv is empty"),
+        ("key/3.json", "{}", "3.json must have a company"),
+    ],
 )
 def test_a_bad_file_is_named_and_nothing_is_written(root, capsys, file, content, message):
     (root / file).write_text(content)

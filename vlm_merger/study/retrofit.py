@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,6 +43,7 @@ FILE, FORMAT_VERSION = "retrofit.json", 1
 HELD_OUT = 0.1
 ENOUGH_SAMPLES, MOST_EPOCHS = 20_000, 4
 CACHE_GB = 20
+DECISIVE = {*Recipe.model_fields, "model", "teacher", "image", "video"}  # the keys that decide the weights
 
 
 class Retrofit(Settings):
@@ -103,6 +105,8 @@ class Steps:
             **schedule(rows),
         }
         config = validate(StageConfig, merge(usual, changes), "retrofit")
+        if isinstance(config.model, Assembly) and config.model.inherit is None:  # with a teacher or without
+            config.model.inherit = self.stock.config.spec.kind == "mlp"
         if config.can_cache and "feature_cache" not in changes and not torch.cuda.is_available():  # the ViT is slow
             config.feature_cache = FeatureCache(folder=str(self.out / "features"), max_gb=CACHE_GB)
         return config
@@ -134,15 +138,10 @@ class Steps:
     def claim(self) -> None:
         """Refuses other settings once there is anything to lose."""
         settings, file = self.settings, self.out / FILE
-        typed = override({}, settings.overrides)
-        decisive = {*Recipe.model_fields.keys() & typed.keys(), "model", "image", "video"}
-        keys = self.typed.model_dump(mode="json", include=decisive, exclude={"model": {"vision"}})
-        identity = settings.model_dump(include={"size", "prompt", "held_out"}) | {
+        identity = settings.model_dump(include={"size", "prompt", "held_out", "max_pixels"}) | {
             "model": self.stock.whole_fingerprint,
-            "DATA": Path(os.path.abspath(settings.data)).name,
-            "the teacher": bool(self.typed.teacher),
-            "the keys": sorted(decisive),
-            "the key": keys,
+            "the data's name": Path(os.path.abspath(settings.data)).name,
+            "the list of keys": [typed for typed in settings.overrides if re.split("[.=]", typed)[0] in DECISIVE],
         }
         before = read_versioned(file, FORMAT_VERSION, "identity")["identity"] if file.exists() else identity
         if self.began and (changed := differences(before, identity)):
