@@ -10,7 +10,7 @@ base:
   model: {vision: HuggingFaceTB/SmolVLM-256M-Instruct, inherit: true, size: 5, max_pixels: 262144}
   stages:
     # On a CPU, eager attention is the faster one for samples this short.
-    stage1: {data: data/bands, batch_size: 4, validate_every: 112, attention: eager}
+    stage1: {data: data/bands, batch_size: 4, validate_every: 56, attention: eager}
   search: {lr: [3.0e-4, 1.0e-3, 3.0e-3], steps: 40}
   eval: {batch_size: 48}
 

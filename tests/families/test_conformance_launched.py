@@ -55,7 +55,7 @@ def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family,
 
 @pytest.fixture(scope="module")
 def cases(chosen, model_of, media, tmp_path_factory):
-    """For each family a stock export, one with code, and an elastic heir; each with its question and block sizes."""
+    """For each family a stock export, one with code, an elastic heir and `drop`; each with its question and sizes."""
     folder, cases = tmp_path_factory.mktemp("families-exported"), {}
     pictures = question_about("What is this?", [media / "b.png", media / "c.png"])
     with_video = question_about("What is this?", [media / "c.png"], [media / "clip.mp4"])
@@ -64,7 +64,10 @@ def cases(chosen, model_of, media, tmp_path_factory):
             ("stock", {"merger": "mlp", "size": 8}, pictures, {}),
             ("code", {}, with_video, {}),
             ("elastic", {"sizes": (2, 3, 4), "inherit": True}, with_video, {"size": 2, "video_size": 4}),
+            ("drop", {"merger": "drop", "size": 5, "inherit": True}, with_video, {}),
         ]:
+            if kind == "drop" and not family_of(family).drops_tokens:
+                continue
             cli("export", source := model_of(family, **assembly), "--out", export := folder / f"{family}-{kind}")
             cases[family, kind] = source, export, sample, sizes
     return cases
@@ -91,7 +94,13 @@ def outside(request, cases, media, tmp_path_factory):
     return torch.load(f"{file}.pt")
 
 
-@pytest.mark.parametrize("kind", ["stock", "code", "elastic"])
+@pytest.mark.parametrize(
+    "family, kind",
+    [
+        *product(FAMILIES, ["stock", "code", "elastic"]),
+        *((family, "drop") for family in FAMILIES if family_of(family).drops_tokens),
+    ],
+)
 def test_an_export_loads_without_our_package(cases, outside, family, kind):
     if not (found := outside.get(f"{family} {kind}")):
         pytest.skip("this transformers is older than the model type")

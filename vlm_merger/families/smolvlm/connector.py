@@ -34,7 +34,7 @@ class LinearMerger(nn.Module):
 class DropMerger(nn.Module):
     """The stock connector, of whose tokens a tile keeps those that lie farthest from their mean, in their order."""
 
-    def __init__(self, stock: nn.Module, size: int) -> None:
+    def __init__(self, stock: LinearMerger | Merger, size: int) -> None:
         super().__init__()
         self.stock, self.size = stock, size
 
@@ -65,10 +65,14 @@ def is_linear(spec: MergerSpec) -> bool:
     return spec.kind == "mlp" and spec.projector_width is None
 
 
+def build_mlp(spec: MergerSpec, dim: int, size: int, out_dim: int) -> LinearMerger | Merger:
+    return LinearMerger(spec, dim, size, out_dim) if is_linear(spec) else Merger(spec, dim, size, out_dim, False)
+
+
 def build_connector(spec: MergerSpec, dim: int, size: int, out_dim: int) -> nn.Module:
-    if is_linear(spec):
-        return LinearMerger(spec, dim, size, out_dim)
-    stock = build_connector(spec.stock_spec, dim, spec.stock["size"], out_dim) if spec.stock else None
+    if spec.kind == "mlp":
+        return build_mlp(spec, dim, size, out_dim)
+    stock = build_mlp(spec.stock_spec, dim, spec.stock["size"], out_dim) if spec.stock else None
     if spec.kind == DROP:
         return DropMerger(stock or LinearMerger(spec, dim, 4, out_dim), size)
     return Merger(spec, dim, size, out_dim, False, stock)
