@@ -21,3 +21,14 @@ arms:
   stock: {model: {merger: mlp, size: 4}}
   ttr_conv: {model: {merger: ttr_conv}}
   mean: {model: {merger: mean}}
+
+  # With LoRA on the LM. All take the mergers' rate that the arms above chose, and one rate for the adapters.
+  mlp-lora: &lora
+    model: {merger: mlp}
+    stages:
+      stage1: {train: [mergers, llm], lora: {rank: 32, alpha: 64}, lr: 3.0e-3, part_lr: {llm: 5.0e-4}}
+    search: null
+  stock-lora: {<<: *lora, model: {merger: mlp, size: 4}}
+  smaller-lora: {<<: *lora, model: {merger: mlp, size: 4, shrink: 1.25}}
+  mlp-lora-25: {<<: *lora, model: {merger: mlp, size: 6}}
+  smaller-lora-25: {<<: *lora, model: {merger: mlp, size: 4, shrink: 1.5}}
