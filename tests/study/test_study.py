@@ -7,6 +7,8 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.helpers import cli, metrics
+from vlm_merger.comparison.arms import unfairness
+from vlm_merger.comparison.compare import read_arms
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.paper import PAPER_SCORES
 from vlm_merger.files import InUse, read_json
@@ -41,6 +43,10 @@ def test_the_tiny_study(tiny_study):
     assert all(arm["prefill_ms"] > 0 for arm in arms.values()) and arms["ttr_conv-3x3"]["difference"]["with_seeds"]
     assert read_json(tiny_study / "results.json")["warnings"] == [
         "mlp-2x2-shrunk saw 44% of the pixels that mlp-2x2 saw, as it shrinks its pictures."
+    ]
+    full, shrunk, *_ = read_arms([str(tiny_study)], tiny_study)
+    assert unfairness([full], shrunk) == [
+        "mlp-2x2 saw 225% of the pixels that mlp-2x2-shrunk saw, as mlp-2x2-shrunk shrinks its pictures."
     ]
     steps = {
         (run.parts[-3], run.parts[-2]): metrics(run, "supervised_tokens") for run in tiny_study.glob("arms/*/*/stage2")

@@ -183,6 +183,7 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
         if arm.visual_tokens and reference.visual_tokens and "size" in arm.facts:
             ratio = arm.visual_tokens / reference.visual_tokens * arm.token_patches / reference.token_patches
             if abs(ratio - 1) > SAME_PIXELS:
-                why = ", as it shrinks its pictures" * (arm.shrink != reference.shrink)
+                who = "it" if arm.shrink > reference.shrink else reference.name
+                why = f", as {who} shrinks its pictures" * (arm.shrink != reference.shrink)
                 found.append(f"{arm.name} saw {ratio:.0%} of the pixels that {reference.name} saw{why}.")
     return list(dict.fromkeys(found))
