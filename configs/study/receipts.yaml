@@ -30,5 +30,3 @@ arms:
     search: null
   stock-lora: {<<: *lora, model: {merger: mlp, size: 4}}
   smaller-lora: {<<: *lora, model: {merger: mlp, size: 4, shrink: 1.25}}
-  mlp-lora-25: {<<: *lora, model: {merger: mlp, size: 6}}
-  smaller-lora-25: {<<: *lora, model: {merger: mlp, size: 4, shrink: 1.5}}

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -95,6 +96,28 @@ def test_the_carried_processor_batches_shrinks_and_refuses_what_it_cannot_do(mod
     for wrong, message in [({"merge_size": 4}, "size 2, not 4"), ({"do_resize": False}, "not do_resize")]:
         with pytest.raises(ValueError, match=message):
             processor(text="<image>", images=noise(), **wrong)
+
+
+def test_a_shrunk_tile_is_seen_as_by_a_stock_vit_with_a_resized_position_table(stock_of):
+    folder, tiles = stock_of("idefics3"), torch.randn(2, 3, 32, 32)
+    stock = transformers.AutoModel.from_pretrained(folder).vision_model
+    weights, table = stock.state_dict(), "embeddings.position_embedding.weight"
+    weights[table] = weights[table].reshape(4, 2, 4, 2, -1).mean((1, 3)).flatten(0, 1)
+    stock.config.image_size = 32
+    (smaller := type(stock)(stock.config)).load_state_dict(weights)
+    tower = ModelSource(str(folder)).load().tower
+    for options in ({}, {"output_hidden_states": True}):
+        torch.testing.assert_close(tower(tiles, **options).last_hidden_state, smaller(tiles).last_hidden_state)
+
+
+def test_a_processor_with_smaller_tiles_than_its_vit_is_refused(stock_of, tmp_path):
+    processor = transformers.AutoProcessor.from_pretrained(
+        folder := shutil.copytree(stock_of("idefics3"), tmp_path / "m")
+    )
+    processor.image_processor.max_image_size = {"longest_edge": 32}
+    processor.save_pretrained(folder)
+    with pytest.raises(ValueError, match="tiles have 32 pixels, and the ViT's 64"):
+        _ = ModelSource(str(folder)).preprocessing
 
 
 def test_an_elastic_model_refuses_the_stock_processor(model_of):

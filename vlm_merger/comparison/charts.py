@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.drawing import COLOURS, encoded, figure
@@ -126,5 +127,6 @@ def draw_stage(axes: Axes, arms: list[Arm], number: int, kind: Losses = "losses"
     axes.set(xlabel="step", ylabel=LOSSES[kind], yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
     low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
     axes.yaxis.set_minor_formatter("{x:g}" if high < 10 * low else "")
     axes.grid()

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
@@ -32,6 +33,16 @@ def to_tiles(patches: Tensor, side: int, patch: int) -> Tensor:
     return tiles.reshape(-1, 3, side * patch, side * patch)
 
 
+def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], stock: Tensor) -> Tensor:
+    """A hook. For a shrunk tile the stock code skips rows of the position table, which reads worse than resizing it."""
+    tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
+    if (side := tiles.shape[-1] // embeddings.patch_size) >= full or tiles.shape[-1] != tiles.shape[-2]:
+        return stock
+    table = embeddings.position_embedding(torch.arange(full**2, device=stock.device)).T.reshape(1, -1, full, full)
+    positions = F.interpolate(table.float(), size=side, mode="bilinear").to(stock.dtype)
+    return (embeddings.patch_embedding(tiles) + positions).flatten(2).mT
+
+
 class SmolConfig(MergerConfig):
     guarded = "num_channels"
 
@@ -51,6 +62,10 @@ class SmolConfig(MergerConfig):
 class SmolTower(Tower):
     decisive_settings = ("num_attention_heads", "hidden_act", "layer_norm_eps")
     spatial_merge_size = 1
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.embeddings.register_forward_hook(with_smooth_positions, with_kwargs=True)
 
     def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
         """All tiles have one side."""

@@ -29,9 +29,10 @@ def video_sampling(folder: Path) -> dict[str, Any]:
 def read_tiling(folder: Path, tile: int, patch: int) -> Tiling:
     """`tile` is the ViT's own size. In an export whose pictures are capped, the videos' size keeps the usual edge."""
     images, _ = processor_parts(folder)
-    tile = longest_edge(images, "max_image_size", tile)
+    if (cut := longest_edge(images, "max_image_size", tile)) < tile:  # we would resize the positions, and stock not
+        raise UserError(f"{folder}: the processor's tiles have {cut} pixels, and the ViT's {tile}. Use the ViT's size.")
     edge = max(longest_edge(images, "size", USUAL_TILES * tile), longest_edge(video_sampling(folder), "video_size", 0))
-    return Tiling(tile, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample), edge)
+    return Tiling(cut, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample), edge)
 
 
 def longest_edge(settings: dict[str, Any], key: str, default: int) -> int:
