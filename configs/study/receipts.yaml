@@ -22,7 +22,7 @@ arms:
   ttr_conv: {model: {merger: ttr_conv}}
   mean: {model: {merger: mean}}
 
-  # With LoRA on the LM. All take the mergers' rate that the arms above chose, and one rate for the adapters.
+  # With LoRA on the LM. All take the rate that their namesakes above chose, and one rate for the adapters.
   mlp-lora: &lora
     model: {merger: mlp}
     stages:
