@@ -26,13 +26,16 @@ def video_sampling(folder: Path) -> dict[str, Any]:
     return images.get("video_sampling") or videos.get("video_sampling") or {}
 
 
-def read_tiling(folder: Path, tile: int, patch: int) -> Tiling:
-    """`tile` is the ViT's own size. In an export whose pictures are capped, the videos' size keeps the usual edge."""
+def read_tiling(folder: Path, native: int, patch: int) -> Tiling:
+    """`native` is the ViT's size. In an export whose pictures are capped, the videos' size keeps the usual edge."""
     images, _ = processor_parts(folder)
-    if (cut := longest_edge(images, "max_image_size", tile)) < tile:  # we would resize the positions, and stock not
-        raise UserError(f"{folder}: the processor's tiles have {cut} pixels, and the ViT's {tile}. Use the ViT's size.")
+    tile = longest_edge(images, "max_image_size", native)
+    if tile < native:  # we would resize the positions, and stock not
+        raise UserError(
+            f"{folder}: the processor's tiles have {tile} pixels, and the ViT's {native}. Use the ViT's size."
+        )
     edge = max(longest_edge(images, "size", USUAL_TILES * tile), longest_edge(video_sampling(folder), "video_size", 0))
-    return Tiling(cut, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample), edge)
+    return Tiling(tile, patch, images.get("do_image_splitting", True), images.get("resample", Tiling.resample), edge)
 
 
 def longest_edge(settings: dict[str, Any], key: str, default: int) -> int:
