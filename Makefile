@@ -3,7 +3,7 @@ BIN := .venv/bin
 OUT ?= runs/demo
 OLDEST := .venv/oldest-transformers
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-vllm lint
 
 install: .venv/.installed
 
@@ -13,6 +13,11 @@ demo: .venv/.installed
 # The models are so small that two processes do more than two threads.
 test: .venv/.developing
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# VLLM is the folder of an environment that has vLLM and the plugin. See docs/serving.md.
+test-vllm: .venv/.developing
+	@test -x "$(VLLM)/bin/vllm" || { echo "Name an environment with vLLM: make test-vllm VLLM=DIR"; exit 1; }
+	OMP_NUM_THREADS=1 VLLM="$(VLLM)" $(BIN)/pytest -m vllm tests/serving $(ARGS)
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

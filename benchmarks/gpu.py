@@ -1,9 +1,10 @@
 """Everything that needs a GPU, with no network: the GPU tests, the operator, both stages at the 4B shapes, and
-sparse attention at the 345M shapes.
+sparse attention at the 345M shapes. Serving too, if the variable VLLM names an environment with vLLM.
 
 Without a GPU it rehearses the training on small models.
 """
 
+import os
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from statistics import mean
 
 import torch
 
-from benchmarks import operator_speed, sparse_attention
+from benchmarks import operator_speed, serving, sparse_attention
 from benchmarks.common import DEVICE, best_times, measured, scaled_4b, scratch, table, write_mix, write_stock
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.engine.loss import HeadLoss
@@ -85,6 +86,8 @@ def main() -> None:
         sparse_attention.main()
         if find_spec("liger_kernel"):
             losses()
+        if os.environ.get("VLLM"):
+            serving.main()
     else:
         print("There is no GPU: this is a rehearsal, and its figures say nothing about one.")
     with scratch() as folder:

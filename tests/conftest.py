@@ -17,6 +17,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    if item.get_closest_marker("vllm") and not os.environ.get("VLLM"):
+        pytest.skip("VLLM does not name an environment with vLLM")
 
 
 @pytest.fixture(autouse=True)

@@ -212,35 +212,11 @@ def test_messages_for_qwen_vl_utils_work_at_3x3(exports, media):
     assert ModelSource(str(exports["ttr"])).load()(**inputs).logits.isfinite().all()
 
 
-def test_what_vllm_asks_of_a_model(exports, media):
-    """Its transformers back end builds with AutoModel, swaps layers for its own, and counts tokens in advance."""
-
-    class CalledOnly(torch.nn.Module):
-        def __init__(self, layer):
-            super().__init__()
-            self.forward = layer.forward
-
-    folder, trust = exports["ttr"], {"trust_remote_code": True}
-    with torch.device("meta"):
-        built = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder, **trust), **trust)
-    assert built.is_backend_compatible() and built.config.vision_config.deepstack_visual_indexes == [0, 1, 2]
-    assert {f"model.{name}" for name in built.state_dict()} == load_file(folder / "model.safetensors").keys()
-    assert not [name for name, _ in built.visual.named_buffers() if "merger" in name]
-
-    base, processor = ModelSource(str(folder)).load().model, transformers.AutoProcessor.from_pretrained(folder, **trust)
+def test_the_processor_counts_tokens_in_advance(exports, media):
+    processor = transformers.AutoProcessor.from_pretrained(exports["ttr"], trust_remote_code=True)
     inputs = processor.image_processor([Image.open(media / "c.png")], return_tensors="pt")
-    expected = base.get_image_features(**inputs, return_dict=True)
-    for parent in list(base.visual.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, torch.nn.Linear | torch.nn.LayerNorm):
-                setattr(parent, name, CalledOnly(child))
-    found = base.get_image_features(**inputs, return_dict=True)
-    torch.testing.assert_close(
-        [found.pooler_output, found.deepstack_features], [expected.pooler_output, expected.deepstack_features]
-    )
-    assert processor._get_num_multimodal_tokens(image_sizes=[(90, 200)]).num_image_tokens == [
-        len(found.pooler_output[0])
-    ]
+    (tokens,) = ModelSource(str(exports["ttr"])).load().model.get_image_features(**inputs).pooler_output
+    assert processor._get_num_multimodal_tokens(image_sizes=[(90, 200)]).num_image_tokens == [len(tokens)]
 
 
 def write_authors_layout(stock, folder, variant):

@@ -22,7 +22,7 @@ from vlm_merger.costs import Shapes
 from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES, family_of, stock_type, supported
 from vlm_merger.families.family import Family
-from vlm_merger.families.preprocessing import Pixels, Preprocessing
+from vlm_merger.families.preprocessing import Pixels, Preprocessing, read_generation
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.exact_loading import require_exact_weights
@@ -119,7 +119,8 @@ class ModelSource:
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
-        return self.family.preprocessing(self.folder(weights=False), self.config, self.pixels)
+        folder = self.folder(weights=False)
+        return replace(self.family.preprocessing(folder, self.config, self.pixels), generation=read_generation(folder))
 
     @property
     def history(self) -> list[Stage]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from huggingface_hub import save_torch_state_dict
-from transformers import GenerationConfig
 
 from vlm_merger import moved
 from vlm_merger.checkpoints import custom
@@ -50,6 +49,8 @@ def save_model(
     weights = model.state_dict()
     # A config may say that they are tied, over weights that are not.
     config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
+    if hasattr(config.text_config, "tie_word_embeddings"):  # vLLM's SmolVLM reads this one
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     shrinks = preprocessing.pixels.resolution.shrink != 1  # which the stock processor cannot do
@@ -72,8 +73,7 @@ def save_model(
         write_history(folder, history)
         write_seen(folder, seen)
         write_inheritance(folder, inheritance)
-        end, pad = preprocessing.encoder().end, preprocessing.tokenizer.pad_token_id
-        GenerationConfig(eos_token_id=end, pad_token_id=pad).save_pretrained(folder)
+        preprocessing.save_generation(folder)
         resolution, theirs = preprocessing.pixels.resolution, layout == "authors"
         add_card(folder, model_card(model, resolution, history, remote_code, theirs, preprocessing, inheritance))
 
@@ -91,6 +91,7 @@ def write_code(folder: Path, kind: str, model_type: str = "qwen3_vl") -> dict[st
         "AutoConfig": f"modeling.{model.config_class.__name__}",
         "AutoModel": f"{entry}.{model.body_class.__name__}",
         "AutoModelForImageTextToText": f"{entry}.{model.__name__}",
+        "AutoModelForMultimodalLM": f"{entry}.{model.__name__}",
     }
     return {"architectures": [model.__name__], "auto_map": auto_map}
 

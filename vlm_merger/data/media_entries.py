@@ -7,8 +7,8 @@ from typing import Any, cast
 from vlm_merger.data import limits
 from vlm_merger.data.keys import INLINE_PICTURE, ROLES, Fields, Located
 from vlm_merger.data.sample import BadRow, Kind, Media, Place
+from vlm_merger.model.sources import STILLS_FPS
 
-STILLS_FPS = 2.0  # the rate of LLaVA-Video's frame folders, and qwen-vl-utils' default
 PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf]|avif)$", re.I)
 VIDEO = re.compile(r"\.(mp4|mkv|webm|avi|mov)$", re.I)
 

@@ -20,6 +20,8 @@ FAMILIES = {
     "idefics3": "SmolVLM",
     "smolvlm": "SmolVLM2",
 }
+# vLLM has no dense Qwen4, and opens Qwen4-MoE only through an adapter for the stock config.
+IN_VLLM = [name for name in FAMILIES if name not in ("qwen4", "qwen4_moe")]
 
 
 def stock_type(model_type: str) -> str:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ from vlm_merger.files import read_json, write_json
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.sizing import Resolution
 
+GENERATION = "generation_config.json"
 FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 
 
@@ -37,6 +38,12 @@ class Pixels:
 
 def read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def read_generation(folder: Path) -> dict[str, Any]:
+    """A model's sampling settings and end tokens."""
+    stated = read_optional(folder / GENERATION)
+    return {key: value for key, value in stated.items() if key not in ("_from_model_config", "transformers_version")}
 
 
 def processor_parts(folder: Path) -> list[dict[str, Any]]:
@@ -66,6 +73,7 @@ def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -
 
 def save_processor(processor: ProcessorMixin, folder: Path, own_class: type | None) -> None:
     """`own_class` is the processor that the export carries, if it carries code."""
+    processor.tokenizer.padding_side = processor.tokenizer.init_kwargs["padding_side"] = "left"  # for batches
     processor.save_pretrained(folder)
     joint = read_json(folder / "processor_config.json")
     for part in FILES.keys() & joint.keys():  # vLLM reads these
@@ -83,6 +91,7 @@ class Preprocessing(ABC):
     size: int
     elastic_sizes: Sequence[int] = ()
     video_size: int | None = None  # where it is not `size`
+    generation: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the source's, which an export keeps
 
     @property
     def sizes(self) -> Sequence[int]:
@@ -99,6 +108,14 @@ class Preprocessing(ABC):
     def at(self, **changes: Any) -> Self:
         """With some fields of the resolution changed."""
         return replace(self, pixels=replace(self.pixels, resolution=replace(self.pixels.resolution, **changes)))
+
+    def save_generation(self, folder: Path) -> None:
+        """An answer ends where training ended it, and wherever the source's did."""
+        theirs = self.generation.get("eos_token_id")
+        ends = [self.encoder().end, *(theirs if isinstance(theirs, list) else [theirs])]
+        ends = [end for end in dict.fromkeys(ends) if end is not None]
+        ours = {"eos_token_id": ends if len(ends) > 1 else ends[0], "pad_token_id": self.tokenizer.pad_token_id}
+        write_json(folder / GENERATION, self.generation | ours)
 
     def model_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]:
         """What the exported processor gives for the same conversations, padded on the left."""

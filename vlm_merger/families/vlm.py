@@ -15,6 +15,10 @@ FORMAT_VERSION = 1
 STOCK_GUARD = "not a stock model: load it with AutoModelForImageTextToText and trust_remote_code=True"
 
 
+def stock_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__.startswith("transformers.models."))
+
+
 class MergerConfig(PreTrainedConfig):
     """It stands before a stock config among a class's bases. The defaults are the stock model."""
 
@@ -32,6 +36,17 @@ class MergerConfig(PreTrainedConfig):
             self.vision_config: Any = self.vision_config | {self.guarded: self.unguarded()}
         self.merger = self.merger or {"kind": "mlp"}
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_dict(cls, *args: Any, **kwargs: Any) -> Any:
+        """Servers choose their ways by the stock `model_type`, so a config that they open answers with it.
+
+        The file keeps its own, which is the class's.
+        """
+        found = super().from_dict(*args, **kwargs)
+        config = found[0] if isinstance(found, tuple) else found
+        config.model_type = stock_base(cls).model_type
+        return found
 
     def to_diff_dict(self) -> dict[str, Any]:
         saved = super().to_diff_dict()
@@ -69,6 +84,15 @@ class Tower(PreTrainedModel):
 def features_of(output: ModelOutput) -> list[Tensor]:
     """A tower's output as one tensor for each merger."""
     return [output.pooler_output, *getattr(output, "deepstack_features", ())]
+
+
+def refuse_other_engines(config: MergerConfig) -> None:
+    """Their transformers back ends rewrite a model's layers by pattern, and then answer wrongly with no warning."""
+    if (engine := config.text_config._attn_implementation) in ("vllm", "sglang"):
+        raise UserError(
+            f"The transformers back end of {engine} cannot run this model. Serve it with vlm-merger's vLLM plugin, "
+            "and without --model-impl. The README.md in the model's folder has the commands."
+        )
 
 
 def keep_initial_values(mergers: Sequence[nn.Module]) -> None:

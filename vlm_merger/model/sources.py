@@ -3,15 +3,21 @@
 import base64
 import io
 import os
+import re
+from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any
 from urllib.request import urlopen
 
+import numpy as np
 from PIL import Image
 
 from .pictures import viewable
 
 if TYPE_CHECKING:
     from .video import Video
+
+STILLS_FPS = 2.0  # the rate of LLaVA-Video's frame folders, and qwen-vl-utils' default
+STILL = re.compile(r"^data:image/(?!gif)|\.(jpe?g|png|webp|bmp|tiff?|hei[cf]|avif)(\?|$)", re.I)  # a GIF is a video
 
 
 def readable(source: str) -> str | IO[bytes]:
@@ -31,7 +37,41 @@ def fetch_images(images: Any) -> Any:
     return viewable(images) if isinstance(images, Image.Image) else images
 
 
-def fetch_video(source: str) -> "Video":
+class Stills(str):
+    """A video that is a list of pictures. It is a string, since transformers then counts it as one video, unread."""
+
+    fps = STILLS_FPS
+    pictures: Sequence[Any]
+
+    @classmethod
+    def of(cls, pictures: Sequence[Any]) -> "Stills":
+        stills = cls(f"{len(pictures)} pictures")
+        stills.pictures = pictures
+        return stills
+
+    @property
+    def times(self) -> list[float]:
+        return [index / self.fps for index in range(len(self.pictures))]
+
+    def frames(self, indices: list[int]) -> Iterator[np.ndarray]:
+        """[H,W,3] uint8 each."""
+        return (np.array(fetch_images(self.pictures[index])) for index in indices)
+
+
+def is_still(item: Any) -> bool:
+    return bool(STILL.search(item)) if isinstance(item, str) else isinstance(item, Image.Image)
+
+
+def with_stills(videos: Any) -> Any:
+    """Every list of pictures, however deep, becomes one video."""
+    if not isinstance(videos, list | tuple):
+        return videos
+    return Stills.of(videos) if videos and all(map(is_still, videos)) else list(map(with_stills, videos))
+
+
+def fetch_video(source: str) -> "Video | Stills":
+    if isinstance(source, Stills):
+        return source
     try:
         from .video import Video
     except ImportError as error:

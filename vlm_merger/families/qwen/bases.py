@@ -11,7 +11,7 @@ from transformers.utils import ModelOutput
 from vlm_merger.errors import UserError
 from vlm_merger.families.qwen.elastic import from_elastic, in_patches
 from vlm_merger.families.qwen.tower import QwenTower
-from vlm_merger.families.vlm import VLM, MergerConfig
+from vlm_merger.families.vlm import VLM, MergerConfig, refuse_other_engines, stock_base
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.exact_loading import ExactLoading
 from vlm_merger.model.merger import Merger
@@ -45,6 +45,7 @@ class QwenBody(ExactLoading, PreTrainedModel):
     _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$", r"^mtp\."]
 
     def __init__(self, config: QwenConfig) -> None:
+        refuse_other_engines(config)
         PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
         self.elastic_sizes = config.spec.elastic_sizes
         rope = getattr(config, "vision_rope", True)
@@ -119,7 +120,3 @@ class QwenVLM(VLM):
             is_image, is_video = ids == self.config.image_token_id, ids == self.config.video_token_id
             kwargs["mm_token_type_ids"] = is_image + 2 * is_video
         return super().generate(*args, **kwargs)
-
-
-def stock_base(kind: type) -> type[PreTrainedModel]:
-    return next(base for base in kind.__mro__ if base.__module__.startswith("transformers.models."))

@@ -16,9 +16,7 @@ TOKEN_KEYS = {
 }
 
 # The processor wraps each pair of frames in vision tokens itself, so a video gets none here.
-TEMPLATE = """\
-{%- for message in messages -%}
-  {{- '<|im_start|>' + message.role + '\\n' -}}
+CONTENT = """\
   {%- if message.content is string -%}
     {{- message.content -}}
   {%- else -%}
@@ -35,12 +33,41 @@ TEMPLATE = """\
       {%- endif -%}
     {%- endfor -%}
   {%- endif -%}
-  {{- '<|im_end|>\\n' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}
-  {{- '<|im_start|>assistant\\n' -}}
-{%- endif -%}
 """
+TURNS = (
+    "{%- for message in messages -%}\n"
+    "  {{- '<|im_start|>' + message.role + '\\n' -}}\n"
+    f"{CONTENT}"
+    "  {{- '<|im_end|>\\n' -}}\n"
+    "{%- endfor -%}\n"
+    "{%- if add_generation_prompt -%}\n"
+    "  {{- '<|im_start|>assistant\\n' -}}\n"
+    "{%- endif -%}\n"
+)
+# Makes every content one string, as a text model's template wants it.
+AS_TEXT = (
+    "{%- set flat = namespace(messages=[]) -%}\n"
+    "{%- for message in messages -%}\n"
+    "  {%- set text -%}{%- if message.content -%}\n"
+    f"{CONTENT}"
+    "  {%- endif -%}{%- endset -%}\n"
+    "  {%- set flat.messages = flat.messages + [dict(message, content=text)] -%}\n"
+    "{%- endfor -%}\n"
+    "{%- set messages = flat.messages -%}\n"
+)
+
+
+def for_tools(template: str) -> str:
+    """Our plain turns, and this template for a conversation with tools."""
+    return "{%- if tools -%}\n" + template + "\n{%- else -%}\n" + TURNS + "{%- endif -%}\n"
+
+
+TEMPLATE = for_tools("{{- raise_exception('This model has no format for tools.') -}}")
+
+
+def from_text_model(source: str | None) -> str:
+    """A text model's template would drop pictures, so it serves only for tools."""
+    return for_tools(AS_TEXT + source) if source and "tools" in source and TURN_START in source else TEMPLATE
 
 
 MEDIA_MARKS = "(?:{})?(?:{}|{})(?:{})?".format(*map(re.escape, (VISION_START, IMAGE, VIDEO, VISION_END)))

@@ -51,7 +51,6 @@ class QwenFamily(Family):
 
     processor_class = MergerVLProcessor
     lora_targets = LORA_TARGETS
-    own_template = True  # whether a source's chat template is kept
 
     @property
     def has_deepstack(self) -> bool:
@@ -69,7 +68,7 @@ class QwenFamily(Family):
         return read_pixels(folder, config.vision_config.patch_size * config.block_size)
 
     def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> QwenPreprocessing:
-        tokenizer = load_tokenizer(folder, self.own_template)
+        tokenizer = load_tokenizer(folder)
         for key, token in chat.TOKEN_KEYS.items():
             if (found := tokenizer.convert_tokens_to_ids(token)) != getattr(config, key):
                 raise UserError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")

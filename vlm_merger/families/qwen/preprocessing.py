@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
@@ -49,9 +50,18 @@ def read_pixels(folder: Path, block: int) -> Pixels:
     return Pixels.of(resolution, images)
 
 
-def load_tokenizer(folder: Path, own_template: bool = False) -> PreTrainedTokenizerFast:
+def shows_pictures(tokenizer: PreTrainedTokenizerFast) -> bool:
+    asked = [{"role": "user", "content": [{"type": "image"}]}]
+    try:
+        return bool(tokenizer.chat_template) and chat.IMAGE in tokenizer.apply_chat_template(asked, tokenize=False)
+    except (TemplateError, TypeError):  # it wants a string
+        return False
+
+
+def load_tokenizer(folder: Path, own_template: bool = True) -> PreTrainedTokenizerFast:
     tokenizer = open_tokenizer(folder, chat.CONTROL_TOKENS, chat.TURN_END)
-    tokenizer.chat_template = (own_template and tokenizer.chat_template) or chat.TEMPLATE
+    if not (own_template and shows_pictures(tokenizer)):
+        tokenizer.chat_template = chat.from_text_model(tokenizer.chat_template if own_template else None)
     return tokenizer
 
 

@@ -17,7 +17,7 @@ from transformers.video_utils import VideoMetadata
 from vlm_merger.families.qwen.elastic import in_patches, to_elastic
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
-from vlm_merger.model.sources import fetch_images, fetch_video
+from vlm_merger.model.sources import fetch_images, fetch_video, with_stills
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
@@ -124,6 +124,8 @@ class MergerVLProcessor(transformers.Qwen3VLProcessor):
 
     def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> Any:
         """Each pair of frames gets vision tokens. transformers 5.17 would keep a template's outer pair too."""
+        if all(given.get("video_metadata") is None for given in (kwargs, kwargs.get("videos_kwargs") or {})):
+            videos = with_stills(videos)
         if videos is not None and text is not None:
             wrapped = self.vision_start_token + self.video_token + self.vision_end_token
             text = [prompt.replace(wrapped, self.video_token) for prompt in ([text] if isinstance(text, str) else text)]

@@ -16,8 +16,6 @@ from vlm_merger.files import read_json
 
 
 class Qwen3VL(QwenFamily):
-    own_template = False  # its LM may come from a text model, whose template drops pictures
-
     def tidy_config(self, content: dict[str, Any]) -> dict[str, Any]:
         content.setdefault("merger", authors.merger_of(content["vision_config"]))
         return super().tidy_config(content)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vlm_merger.families.family import require_layers
+from vlm_merger.families.preprocessing import read_generation
 from vlm_merger.families.qwen.chat import TOKEN_KEYS
 from vlm_merger.families.qwen.preprocessing import QwenPreprocessing, load_tokenizer, read_pixels
 from vlm_merger.families.qwen3_vl.family import FAMILY
@@ -36,7 +37,9 @@ def join(
     config = joint_config(vision, language, spec, size, **token_ids)
     patch = config.vision_config.patch_size
     pixels = read_pixels(vision_folder, patch * vision.config.get("spatial_merge_size", 2))
-    return pour(config, vision, language, seed), QwenPreprocessing(tokenizer, pixels, patch, size, spec.elastic_sizes)
+    kept = {"template": tokenizer.chat_template, "generation": read_generation(language_folder)}
+    preprocessing = QwenPreprocessing(tokenizer, pixels, patch, size, spec.elastic_sizes, **kept)
+    return pour(config, vision, language, seed), preprocessing
 
 
 def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int, **token_ids: int) -> MergerVLConfig:

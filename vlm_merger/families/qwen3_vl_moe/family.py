@@ -1,5 +1,7 @@
 """Qwen3-VL-MoE, whose published files hold the experts transposed."""
 
+from typing import Any
+
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 
 from vlm_merger.families.family import Weights
@@ -18,6 +20,10 @@ register_checkpoint_conversion_mapping(
 
 
 class Qwen3VLMoe(QwenFamily):
+    def portable(self, content: dict[str, Any]) -> dict[str, Any]:
+        content["text_config"]["norm_topk_prob"] = True  # transformers always does so, and vLLM must be told
+        return content
+
     def as_published(self, weights: Weights) -> Weights:
         """transformers tells the two layouts apart by their shapes, so a square matrix stays as it is."""
         turned = {name: w for name, w in weights.items() if ".mlp.experts." in name and w.shape[1] != w.shape[2]}

@@ -13,8 +13,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from vlm_merger.errors import UserError
-from vlm_merger.families.smolvlm.connector import block_order, build_connector, tiles_in_blocks
-from vlm_merger.families.vlm import VLM, MergerConfig, Tower, keep_initial_values
+from vlm_merger.families.smolvlm.connector import build_connector, tile_tokens
+from vlm_merger.families.vlm import VLM, MergerConfig, Tower, keep_initial_values, refuse_other_engines
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.exact_loading import ExactLoading
 
@@ -93,6 +93,7 @@ class SmolBody(ExactLoading, PreTrainedModel):
     _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$"]
 
     def __init__(self, config: SmolConfig) -> None:
+        refuse_other_engines(config)
         PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
         vision, text = config.vision_config, config.text_config
         self.elastic_sizes, self.image_token_id = config.spec.elastic_sizes, config.image_token_id
@@ -130,11 +131,10 @@ class SmolBody(ExactLoading, PreTrainedModel):
 
     def merged(self, features: Tensor, sizes: list[int]) -> Iterator[Tensor]:
         """features [tiles,s²,d] → each tile's tokens [B,h]."""
-        runs, side = [(size, len(list(run))) for size, run in groupby(sizes)], math.isqrt(features.shape[1])
-        for (size, tiles), x in zip(runs, features.split([tiles for _, tiles in runs]), strict=True):
+        runs = [(size, len(list(run))) for size, run in groupby(sizes)]
+        for (size, _), x in zip(runs, features.split([tiles for _, tiles in runs]), strict=True):
             require_size(size, self.elastic_sizes or [self.config.block_size])
-            x, new = tiles_in_blocks(x.unflatten(1, (side, side)), block_order(self.connector, size))
-            yield from self.connector(x, torch.tensor([[tiles, new, new]], device=x.device), size).chunk(tiles)
+            yield from tile_tokens(self.connector, x, size)
 
 
 class SmolVLM(VLM):

@@ -1,5 +1,6 @@
 """From a tile's patches to its tokens."""
 
+import math
 from collections import OrderedDict
 
 import torch
@@ -90,3 +91,10 @@ def tiles_in_blocks(x: Tensor, size: int) -> tuple[Tensor, int]:
         weights = area_weights(side, blocks * size, x.device).to(x.dtype)
         x = weights @ (weights @ x.flatten(2)).unflatten(2, (side, width))
     return x.reshape(tiles, blocks, size, blocks, size, width).transpose(2, 3).reshape(-1, width), blocks * size
+
+
+def tile_tokens(connector: nn.Module, features: Tensor, size: int) -> Tensor:
+    """[tiles,s²,d] → [tiles,B,out]."""
+    tiles, side = len(features), math.isqrt(features.shape[1])
+    x, side = tiles_in_blocks(features.unflatten(1, (side, side)), block_order(connector, size))
+    return connector(x, torch.tensor([[tiles, side, side]], device=x.device), size).unflatten(0, (tiles, -1))

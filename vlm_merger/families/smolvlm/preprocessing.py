@@ -1,5 +1,6 @@
 """The files of SmolVLM's processor, and the tensors that it gives."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,18 @@ from vlm_merger.families.preprocessing import Pixels, Preprocessing, processor_p
 from vlm_merger.families.smolvlm.bases import to_tiles
 from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
 from vlm_merger.families.smolvlm.processing import MergerSmolProcessor, pixel_inputs
-from vlm_merger.families.smolvlm.tiling import Tiling
+from vlm_merger.families.smolvlm.tiling import VIDEO, Tiling
 from vlm_merger.model.sizing import Resolution
 
 USUAL_TILES = 4  # along the longer side
+IMAGE_BRANCH = re.compile(r"\{%(-?) elif (\S+) == (['\"])image\3 (-?)%\}")
+
+
+def with_videos(template: str) -> str:
+    """The published template passes over videos, so it gains a branch for them."""
+    if "video" in template:
+        return template
+    return IMAGE_BRANCH.sub(rf"{{%\1 elif \2 == 'video' \4%}}{{{{ '{VIDEO}' }}}}\g<0>", template)
 
 
 def video_sampling(folder: Path) -> dict[str, Any]:
@@ -113,7 +122,8 @@ class SmolPreprocessing(Preprocessing):
         if remote_code:
             images |= {"patch_size": self.patch, "shrink": resolution.shrink}
             images |= {"merge_size": self.size, "merge_sizes": list(self.elastic_sizes)}
-        text = {"tokenizer": self.tokenizer, "image_seq_len": self.tile_tokens, "chat_template": self.template}
+        template = with_videos(self.template) if remote_code else self.template
+        text = {"tokenizer": self.tokenizer, "image_seq_len": self.tile_tokens, "chat_template": template}
         if self.stock_video and not remote_code:
             videos = transformers.SmolVLMVideoProcessor(size=usual, **shared)
             pictures = transformers.SmolVLMImageProcessor(**images)

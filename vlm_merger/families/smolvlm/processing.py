@@ -1,7 +1,7 @@
 """SmolVLM's processor, made to read media exactly as training does, and to take videos and block sizes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, Idefics3Processor
-from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from vlm_merger.errors import UserError
 from vlm_merger.families.smolvlm.tiling import IMAGE, VIDEO, Tiling, frames_to_read, picture_text, video_text
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.sizing import spread
-from vlm_merger.model.sources import fetch_images, fetch_video
+from vlm_merger.model.sources import fetch_images, fetch_video, with_stills
 
 MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames"}
 Item = tuple[str, Tensor, int]  # a media item's text, its tiles [t,3,S,S] uint8, and their block size
@@ -44,15 +43,8 @@ def flat(items: Any) -> Iterator[Any]:
 class MergerSmolProcessor(Idefics3Processor):
     """Its own settings are attributes of the image processor, which is the stock one."""
 
-    def apply_chat_template(self, conversation: Any, chat_template: str | None = None, **kwargs: Any) -> Any:
-        """The published template passes over videos, so SmolVLM2's stock processor changes it likewise."""
-        parts = flat([message.get("content") for message in flat(conversation)])
-        if chat_template is None and any(isinstance(part, dict) and part.get("type") == "video" for part in parts):
-            chat_template = DEFAULT_CHAT_TEMPLATE
-        return super().apply_chat_template(conversation, chat_template, **kwargs)
-
     def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> BatchFeature:
-        """`videos` are files. MEDIA_OPTIONS may also stand in `images_kwargs` and `videos_kwargs`."""
+        """`videos` are files or lists of pictures. MEDIA_OPTIONS also go in `images_kwargs` and `videos_kwargs`."""
         shared = {key: kwargs.pop(key) for key in MEDIA_OPTIONS & kwargs.keys()}
         for_images, for_videos = (shared | kwargs.pop(key, {}) for key in ("images_kwargs", "videos_kwargs"))
         about_pictures = kwargs.keys() & self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
@@ -60,7 +52,7 @@ class MergerSmolProcessor(Idefics3Processor):
             raise UserError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
         waiting = {
             IMAGE: [self.picture(image, for_images) for image in flat(fetch_images(images))],
-            VIDEO: [self.video(video, for_videos) for video in flat(videos)],
+            VIDEO: [self.video(video, for_videos) for video in flat(with_stills(videos))],
         }
         prompts = [re.split(f"({IMAGE}|{VIDEO})", prompt) for prompt in flat(text)] or [
             ["", IMAGE] * len(waiting[IMAGE])
@@ -105,12 +97,17 @@ class MergerSmolProcessor(Idefics3Processor):
 
     def video(self, file: Any, options: dict[str, Any]) -> Item:
         if not isinstance(file, str):
-            raise UserError("This processor reads a video from its file. Give its path or URL.")
-        tiling, size, side, tokens = self.settings(options)
+            raise UserError("This processor reads a video from its file. Give its path, its URL or a list of pictures.")
         video, sampling = fetch_video(file), self.image_processor.video_sampling
         fps, most = options.get("fps") or sampling["fps"], options.get("num_frames") or sampling["max_frames"]
-        total, edge = len(video.times), sampling["video_size"]["longest_edge"]
+        total, times = len(video.times), video.times
         indices = spread(total, frames_to_read(total, video.fps, fps, sampling["min_frames"], most))
-        frames = (torch.from_numpy(np.ascontiguousarray(frame)).permute(2, 0, 1) for frame in video.frames(indices))
-        tiles = torch.cat([tiling.cut(frame, edge, 1, 1, side) for frame in frames])
-        return video_text([video.times[index] for index in indices], total / video.fps, tokens), tiles, size
+        return self.clip(video.frames(indices), [times[index] for index in indices], total / video.fps, options)
+
+    def clip(self, frames: Iterable[np.ndarray], times: list[float], duration: float, options: dict[str, Any]) -> Item:
+        """The chosen frames of a video, [H,W,3] uint8 each."""
+        tiling, size, side, tokens = self.settings(options)
+        edge = self.image_processor.video_sampling["video_size"]["longest_edge"]
+        pixels = (torch.from_numpy(np.ascontiguousarray(frame)).permute(2, 0, 1) for frame in frames)
+        tiles = torch.cat([tiling.cut(frame, edge, 1, 1, side) for frame in pixels])
+        return video_text(times, duration, tokens), tiles, size

@@ -1,0 +1,54 @@
+"""`vllm serve` on loopback, from the environment that the variable VLLM names."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from openai import APIConnectionError, OpenAI
+
+BIN = Path(os.environ.get("VLLM", "")) / "bin"
+LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+@contextmanager
+def serving(*command: object, **variables: str) -> Iterator[OpenAI]:
+    """A client of the server that `command` starts. If that stops before it answers, the error has its output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=1800)
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile("w+") as log:
+        server = psutil.Popen(arguments, env=os.environ | LOOPBACK | variables, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            while not answers(client):
+                if server.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"The server stopped:\n{log.read()[-20_000:]}")
+                time.sleep(1)
+            yield client
+        finally:
+            started = [*server.children(recursive=True), server] if server.poll() is None else []
+            for process in started:
+                process.kill()
+            psutil.wait_procs(started)
+
+
+def answers(client: OpenAI) -> bool:
+    try:
+        client.models.list()
+    except APIConnectionError:
+        return False
+    return True

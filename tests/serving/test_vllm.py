@@ -1,0 +1,147 @@
+"""Against a real vLLM, in an environment of its own. `make test-vllm VLLM=DIR` runs these."""
+
+import base64
+import json
+import re
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from openai import BadRequestError
+
+from benchmarks.vllm_server import BIN, LOOPBACK, serving
+from tests.helpers import run, write_clip
+from tests.serving.models import Reference, conversations, export_of
+
+pytestmark = pytest.mark.vllm
+KINDS = ("ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp", "custom")
+BF16 = ("qwen3_5", "qwen3_5_moe")  # vLLM's linear attention takes nothing else on a CPU
+EXPORTS = {
+    **{kind: {"vision": "qwen3_vl", "merger": kind} for kind in KINDS},
+    **{name: {"vision": name} for name in ("qwen3_vl_moe", "idefics3", "smolvlm", *BF16)},
+    "no-deepstack": {"vision": "qwen3_vl", "deepstack": False},
+    "inherited-elastic": {"vision": "qwen3_vl", "merger": "ttr_multi", "sizes": [2, 3, 4], "inherit": True},
+    "shrunk": {"vision": "qwen3_vl", "merger": "mlp", "size": 2, "shrink": 1.5},
+    "poured": {"vision": "siglip", "llm": "llama", "max_pixels": 40_000},
+    "smol-mlp": {"vision": "idefics3", "merger": "mlp", "inherit": True},
+    "smol-drop": {"vision": "idefics3", "merger": "drop", "size": 8, "inherit": True},
+    "smol-shrunk": {"vision": "idefics3", "merger": "mlp", "size": 2, "shrink": 2},
+    "smol-elastic": {"vision": "smolvlm", "merger": "ttr_multi", "sizes": [2, 3, 4]},
+}
+STOCK = {
+    "stock-qwen3_vl": {"vision": "qwen3_vl", "merger": "mlp", "size": 3},
+    "stock-qwen3_vl_moe": {"vision": "qwen3_vl_moe", "merger": "mlp", "size": 4},
+    "stock-idefics3": {"vision": "idefics3", "merger": "mlp", "size": 2},
+    "stock-smolvlm": {"vision": "smolvlm", "merger": "mlp", "size": 8},
+}
+
+
+def in_vllm(folder, media, exports, **variables):
+    """Each export's case, and its answers or its traceback."""
+    cases = {
+        name: {
+            "folder": str(export_of(folder / name, **assembly)),
+            "conversations": conversations(media, videos=name not in STOCK),
+            "engine": {
+                "dtype": "bfloat16" if name in BF16 else "float32",
+                "trust_remote_code": name == "custom" or "VLLM_PLUGINS" in variables,
+            },
+        }
+        for name, assembly in exports.items()
+    }
+    (file := folder / "cases").write_text(json.dumps(cases))
+    script, variables = Path(__file__).with_name("in_vllm.py"), LOOPBACK | variables
+    run(BIN / "python", script, file, timeout=3600, VLLM_ENABLE_V1_MULTIPROCESSING=0, **variables)
+    return {name: (case, json.loads((folder / f"{name}.json").read_text())) for name, case in cases.items()}
+
+
+def worst_error(expected, found):
+    """Over each step's 20 likeliest tokens."""
+    steps = zip(expected, found, strict=True)
+    return max(abs(row[int(token)].item() - value) for row, top in steps for token, value in top.items())
+
+
+@pytest.fixture(scope="module")
+def answers(request, media, tmp_path_factory):
+    """One process serves all the exports that were selected, since vLLM is slow to import."""
+    chosen = {item.callspec.params.get("name") for item in request.session.items if hasattr(item, "callspec")}
+    exports = {name: assembly for name, assembly in (EXPORTS | STOCK).items() if name in chosen}
+    return in_vllm(tmp_path_factory.mktemp("served"), media, exports)
+
+
+@pytest.mark.parametrize("name", EXPORTS | STOCK)
+def test_log_probabilities_are_transformers(answers, name):
+    case, found = answers[name]
+    assert isinstance(found, list), found
+    reference, errors = Reference(case["folder"]), []
+    for conversation, answer in zip(case["conversations"] * 2, found, strict=True):
+        prompt, expected = reference.logprobs(conversation, answer["tokens"])
+        assert answer["prompt"] == prompt
+        errors.append(worst_error(expected, answer["logprobs"]))
+    print(f"{name}: {max(errors):.1e}")
+    assert max(errors) < (0.1 if name in BF16 else 1e-3)
+    if name not in STOCK and name not in BF16:  # whose cache has blocks longer than these prompts
+        assert found[-1]["cached"] > 0 and len(found[-1]["prompt"]) > 48
+
+
+def test_without_the_plugin_it_is_refused(media, tmp_path):
+    exports = {name: EXPORTS[name] for name in ("no-deepstack", "idefics3")}
+    for _, found in in_vllm(tmp_path, media, exports, VLLM_PLUGINS="").values():
+        assert "Serve it with vlm-merger's vLLM plugin" in found
+
+
+def inline(conversation):
+    """With its files in the request."""
+
+    def data_url(match):
+        kind = "video/mp4" if match[1].endswith("mp4") else "image/png"
+        return f"data:{kind};base64,{base64.b64encode(Path(match[1]).read_bytes()).decode()}"
+
+    return json.loads(re.sub(r'file://([^"]+)', data_url, json.dumps(conversation)))
+
+
+def cards_command(folder, program):
+    line = re.search(rf"^{program} (serve .*)", (folder / "README.md").read_text(), re.M)[1]
+    return [BIN / program, *shlex.split(line.replace("path/to/this/folder", str(folder)))]
+
+
+@pytest.mark.parametrize("served", ["ttr_conv", "stock-qwen3_vl"])
+def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
+    folder = export_of(tmp_path / "export", **(EXPORTS | STOCK)[served])
+    small = "--dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=4 --max-num-batched-tokens=48"
+    write_clip(tmp_path / "clip.mp4", frames=120)  # longer than the export's `max_frames`
+    for name in "abc":
+        (tmp_path / f"{name}.png").symlink_to(media / f"{name}.png")
+    asked, reference = conversations(tmp_path), Reference(folder)
+
+    with serving(*cards_command(folder, "vllm"), *small.split(), "--return-tokens-as-token-ids") as client:
+
+        def ask(conversation, **extra):
+            options = {"max_tokens": 3, "temperature": 0, "logprobs": True, "top_logprobs": 20, "extra_body": extra}
+            return client.chat.completions.create(model=str(folder), messages=inline(conversation), **options)
+
+        replies = list(ThreadPoolExecutor(len(asked)).map(ask, asked * 2))
+        if served not in STOCK:
+            with pytest.raises(BadRequestError):
+                ask(asked[0], mm_processor_kwargs={"merge_size": 2})
+    for conversation, reply in zip(asked * 2, replies, strict=True):
+        steps = reply.choices[0].logprobs.content
+        prompt, expected = reference.logprobs(conversation, [int(step.token.partition(":")[2]) for step in steps])
+        found = [{top.token.partition(":")[2]: top.logprob for top in step.top_logprobs} for step in steps]
+        assert reply.usage.prompt_tokens == len(prompt) and worst_error(expected, found) < 1e-3
+
+
+@pytest.mark.parametrize("served", ["ttr_conv", "idefics3", "stock-qwen3_vl", "stock-idefics3"])
+def test_transformers_serve_gives_our_answers(served, media, tmp_path):
+    """vLLM's environment has what that server needs."""
+    folder = export_of(tmp_path / "export", **(EXPORTS | STOCK)[served])
+    asked, reference = conversations(media, videos=served not in STOCK), Reference(folder)
+    with serving(*cards_command(folder, "transformers"), HF_MODULES_CACHE=str(tmp_path / "code")) as client:
+        for conversation in asked:
+            reply = client.chat.completions.create(model=str(folder), messages=inline(conversation), max_tokens=6)
+            inputs = reference.inputs(conversation)
+            ids = reference.model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
+            expected = reference.preprocessing.tokenizer.decode(ids, skip_special_tokens=True)
+            assert reply.choices[0].message.content.strip() == expected.strip()
+            assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]
