@@ -25,7 +25,7 @@ LOOPBACK = {
 
 @contextmanager
 def serving(*command: object, **variables: str) -> Iterator[OpenAI]:
-    """A client of the server that `command` starts. If that stops before it answers, the error has its output."""
+    """A client of the server that `command` starts. An error comes with the server's output."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=1800)
@@ -35,10 +35,13 @@ def serving(*command: object, **variables: str) -> Iterator[OpenAI]:
         try:
             while not answers(client):
                 if server.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"The server stopped:\n{log.read()[-20_000:]}")
+                    raise RuntimeError("The server stopped.")
                 time.sleep(1)
             yield client
+        except Exception as error:
+            log.seek(0)
+            error.add_note(log.read()[-20_000:])
+            raise
         finally:
             started = [*server.children(recursive=True), server] if server.poll() is None else []
             for process in started:

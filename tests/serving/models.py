@@ -1,7 +1,10 @@
 """Exports for the engines, and what transformers makes of them."""
 
+import base64
+import json
 import re
 from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -70,6 +73,16 @@ def conversations(media, videos=True):
     asked = [["a.png", "What is this?"], ["What is this?"], ["b.png", "c.png", "What is this?"]]
     asked += [["clip.mp4", "What is this?"], ["clip.mp4", "c.png", "And this?"]] * videos
     return [[{"role": "user", "content": list(map(part, items))}] for items in asked]
+
+
+def inline(conversation):
+    """With its files in the request."""
+
+    def data_url(match):
+        kind = "video/mp4" if match[1].endswith("mp4") else "image/png"
+        return f"data:{kind};base64,{base64.b64encode(Path(match[1]).read_bytes()).decode()}"
+
+    return json.loads(re.sub(r'file://([^"]+)', data_url, json.dumps(conversation)))
 
 
 class Reference:

@@ -1,6 +1,5 @@
 """Against a real vLLM, in an environment of its own. `make test-vllm VLLM=DIR` runs these."""
 
-import base64
 import json
 import re
 import shlex
@@ -12,7 +11,7 @@ from openai import BadRequestError
 
 from benchmarks.vllm_server import BIN, LOOPBACK, serving
 from tests.helpers import run, write_clip
-from tests.serving.models import Reference, conversations, export_of
+from tests.serving.models import Reference, conversations, export_of, inline
 
 pytestmark = pytest.mark.vllm
 KINDS = ("ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp", "custom")
@@ -91,31 +90,18 @@ def test_without_the_plugin_it_is_refused(media, tmp_path):
         assert "Serve it with vlm-merger's vLLM plugin" in found
 
 
-def inline(conversation):
-    """With its files in the request."""
-
-    def data_url(match):
-        kind = "video/mp4" if match[1].endswith("mp4") else "image/png"
-        return f"data:{kind};base64,{base64.b64encode(Path(match[1]).read_bytes()).decode()}"
-
-    return json.loads(re.sub(r'file://([^"]+)', data_url, json.dumps(conversation)))
-
-
-def cards_command(folder, program):
-    line = re.search(rf"^{program} (serve .*)", (folder / "README.md").read_text(), re.M)[1]
-    return [BIN / program, *shlex.split(line.replace("path/to/this/folder", str(folder)))]
-
-
 @pytest.mark.parametrize("served", ["ttr_conv", "stock-qwen3_vl"])
 def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
     folder = export_of(tmp_path / "export", **(EXPORTS | STOCK)[served])
+    line = re.search(r"^vllm (serve .*)", (folder / "README.md").read_text(), re.M)[1]
+    command = shlex.split(line.replace("path/to/this/folder", str(folder)))
     small = "--dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=4 --max-num-batched-tokens=48"
     write_clip(tmp_path / "clip.mp4", frames=120)  # longer than the export's `max_frames`
     for name in "abc":
         (tmp_path / f"{name}.png").symlink_to(media / f"{name}.png")
     asked, reference = conversations(tmp_path), Reference(folder)
 
-    with serving(*cards_command(folder, "vllm"), *small.split(), "--return-tokens-as-token-ids") as client:
+    with serving(BIN / "vllm", *command, *small.split(), "--return-tokens-as-token-ids") as client:
 
         def ask(conversation, **extra):
             options = {"max_tokens": 3, "temperature": 0, "logprobs": True, "top_logprobs": 20, "extra_body": extra}
@@ -130,18 +116,3 @@ def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
         prompt, expected = reference.logprobs(conversation, [int(step.token.partition(":")[2]) for step in steps])
         found = [{top.token.partition(":")[2]: top.logprob for top in step.top_logprobs} for step in steps]
         assert reply.usage.prompt_tokens == len(prompt) and worst_error(expected, found) < 1e-3
-
-
-@pytest.mark.parametrize("served", ["ttr_conv", "idefics3", "stock-qwen3_vl", "stock-idefics3"])
-def test_transformers_serve_gives_our_answers(served, media, tmp_path):
-    """vLLM's environment has what that server needs."""
-    folder = export_of(tmp_path / "export", **(EXPORTS | STOCK)[served])
-    asked, reference = conversations(media, videos=served not in STOCK), Reference(folder)
-    with serving(*cards_command(folder, "transformers"), HF_MODULES_CACHE=str(tmp_path / "code")) as client:
-        for conversation in asked:
-            reply = client.chat.completions.create(model=str(folder), messages=inline(conversation), max_tokens=6)
-            inputs = reference.inputs(conversation)
-            ids = reference.model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
-            expected = reference.preprocessing.tokenizer.decode(ids, skip_special_tokens=True)
-            assert reply.choices[0].message.content.strip() == expected.strip()
-            assert reply.usage.prompt_tokens == inputs["input_ids"].shape[1]

@@ -1,0 +1,26 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.vllm_server import serving
+from tests.serving.models import Reference, conversations, export_of, inline
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    command = Path(sys.executable).with_name("transformers"), "serve", "--trust-remote-code", "--device", "cpu"
+    with serving(*command, HF_MODULES_CACHE=str(tmp_path_factory.mktemp("code"))) as client:
+        yield client
+
+
+@pytest.mark.parametrize("merger, size", [("ttr_conv", 3), ("mlp", 8)])
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_it_gives_our_answers(client, family, merger, size, media, tmp_path):
+    reference = Reference(folder := export_of(tmp_path / "export", family, merger=merger, size=size))
+    for conversation in conversations(media, videos=False):  # it would look for their sound
+        reply = client.chat.completions.create(model=str(folder), messages=inline(conversation), max_tokens=6)
+        inputs = reference.inputs(conversation)
+        ids = reference.model.generate(**inputs, max_new_tokens=6)[0, (length := inputs["input_ids"].shape[1]) :]
+        expected = (tokenizer := reference.preprocessing.tokenizer).decode(ids).removesuffix(tokenizer.eos_token)
+        assert (reply.usage.prompt_tokens, reply.choices[0].message.content.strip()) == (length, expected.strip())
