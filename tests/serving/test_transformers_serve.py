@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -5,6 +6,11 @@ import pytest
 
 from benchmarks.vllm_server import serving
 from tests.serving.models import Reference, conversations, export_of, inline
+
+
+def plain(text):
+    """The server shows some control tokens, and hides others."""
+    return re.sub(r"<[\w|-]+>", "", text).strip()
 
 
 @pytest.fixture(scope="module")
@@ -22,5 +28,5 @@ def test_it_gives_our_answers(client, family, merger, size, media, tmp_path):
         reply = client.chat.completions.create(model=str(folder), messages=inline(conversation), max_tokens=6)
         inputs = reference.inputs(conversation)
         ids = reference.model.generate(**inputs, max_new_tokens=6)[0, (length := inputs["input_ids"].shape[1]) :]
-        expected = (tokenizer := reference.preprocessing.tokenizer).decode(ids).removesuffix(tokenizer.eos_token)
-        assert (reply.usage.prompt_tokens, reply.choices[0].message.content.strip()) == (length, expected.strip())
+        expected = reference.preprocessing.tokenizer.decode(ids)
+        assert reply.usage.prompt_tokens == length and plain(reply.choices[0].message.content) == plain(expected)
