@@ -1,4 +1,5 @@
-# SmolVLM-256M at 36 of its 64 tokens a tile, on bands of real receipts. See docs/real-pictures.md.
+# SmolVLM-256M at 36, 25 and 16 of its 64 tokens a tile, on bands of real receipts.
+# See docs/real-pictures.md.
 #   python data_prep/sroie.py ROOT --receipts 200 --no-fields --out data/bands
 # On a CPU without bf16 instructions, add base.stages.stage1.dtype=float32.
 metric: word_f1
@@ -30,3 +31,14 @@ arms:
     search: null
   stock-lora: {<<: *lora, model: {merger: mlp, size: 4}}
   smaller-lora: {<<: *lora, model: {merger: mlp, size: 4, shrink: 1.25}}
+
+  # Fewer tokens still. Each takes the rate that its namesake above chose.
+  mlp-25: &fewer
+    model: {merger: mlp, size: 6}
+    stages:
+      stage1: {lr: 3.0e-3, min_lr: 3.0e-5}
+    search: null
+    seeds: [0, 1, 2]
+  smaller-25: {<<: *fewer, model: {merger: mlp, size: 4, shrink: 1.5}}
+  mlp-16: {<<: *fewer, model: {merger: mlp, size: 8}, seeds: [0]}
+  smaller-16: {<<: *fewer, model: {merger: mlp, size: 4, shrink: 2}, seeds: [0]}
