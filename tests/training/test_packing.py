@@ -140,11 +140,33 @@ def test_what_is_kept_for_backward(model, encoder, samples, stage):
 def test_the_flop_estimate_is_what_pytorch_counts(model, encoder, samples):
     packed, sample = packed_model(model, backend="eager"), samples[2]
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        packed(pack([sample], encoder))
+        packed.vlm.lm_head(packed.hidden_states(whole := pack([sample], encoder))[whole.predicting])
     flops = Shapes.of(packed.vlm.config).flops(sample.grids, len(sample.input_ids), int(sample.supervised.sum()))
     assert counter.get_total_flops() == pytest.approx(
         flops.forward + flops.attention, rel=0.02
     )  # eager fills the square
+
+
+@pytest.mark.parametrize("recomputed", [0, 4])
+@pytest.mark.parametrize("stage", ["stage1", "stage2"])
+def test_the_work_that_is_left_out_changes_no_gradient(model, encoder, samples, stage, recomputed, monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK", 16)
+    packed, whole = packed_model(model, stage), pack(sorted(samples, key=lambda sample: not sample.grids), encoder)
+    packed.recomputed_layers = recomputed
+
+    def plain(whole):
+        logits = packed.vlm.lm_head(packed.hidden_states(whole)[whole.predicting])
+        return F.cross_entropy(logits, whole.targets, reduction="sum")
+
+    def outcome(forward):
+        packed.zero_grad()
+        with FlopCounterMode(display=False) as counter:
+            (total := forward(whole)).backward()
+        return [total, *(p.grad for p in packed.parameters() if p.requires_grad)], counter.get_total_flops()
+
+    (found, fewer), (expected, flops) = outcome(packed), outcome(plain)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert fewer < (0.9 if stage == "stage1" else 0.95) * flops
 
 
 @pytest.mark.parametrize("frozen", [False, True])

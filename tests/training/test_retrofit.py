@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import chat, cli, metrics, picture_bytes, write_rows
+from tests.helpers import chat, cli, metrics, picture_bytes, prepared, write_rows
 from tests.training.reference import load_plain, step_loss, train_plainly
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.checkpoints.loading import ModelSource
@@ -19,6 +19,7 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import Memory
+from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.train import train
 
 
@@ -43,6 +44,21 @@ def test_it_trains_as_with_a_whole_second_model(retrofit):
     train(config := retrofit("pack_tokens=90"))
     torch.testing.assert_close(metrics(config.out, "loss", "grad_norm"), train_plainly(config)[0], rtol=5e-4, atol=0)
     assert all("merger" in name for name in weights(config.out))
+
+
+def test_what_both_see_alike_is_decoded_and_seen_once(retrofit, talkative, teacher, tmp_path, monkeypatch):
+    """Only sides that are multiples of 96 pixels suit both 2×2 and 3×3."""
+    for name, size in {"alike": (192, 96), "other": (100, 150)}.items():
+        (tmp_path / f"{name}.png").write_bytes(picture_bytes(*size))
+    rows = [chat("<image><image><image>?", "Noise", images=["alike.png", "other.png", "alike.png"]), chat("Hi", "Ho")]
+    prepared(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "data")
+    decode, decoded, features, seen = Reader.decode, [], PackedModel.features, []
+    monkeypatch.setattr(Reader, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    monkeypatch.setattr(PackedModel, "features", lambda *given: seen.append(len(given[2])) or features(*given))
+    monkeypatch.setattr("vlm_merger.training.train.show_first_sample", lambda *_: None)
+    train(config := retrofit(f"data={tmp_path / 'data'}", "steps=2", "image.min_pixels=1024"))
+    assert (len(decoded), seen) == (2 * 4, 2 * [3, 1])
+    torch.testing.assert_close(metrics(config.out, "loss", "grad_norm"), train_plainly(config)[0], rtol=5e-4, atol=0)
 
 
 def test_the_teacher_has_nothing_to_teach_itself(retrofit, teacher):

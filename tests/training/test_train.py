@@ -242,8 +242,8 @@ def test_a_step_that_is_not_finite_stops_the_run_or_is_left_out(stage, model, tm
 def test_a_gradient_that_is_not_finite_is_caught_under_a_finite_loss(stage, monkeypatch):
     hidden_states = PackedModel.hidden_states
 
-    def with_nan_gradient(*arguments):
-        (states := hidden_states(*arguments)).register_hook(lambda gradient: gradient * torch.nan)
+    def with_nan_gradient(*arguments, **options):
+        (states := hidden_states(*arguments, **options)).register_hook(lambda gradient: gradient * torch.nan)
         return states
 
     monkeypatch.setattr(PackedModel, "hidden_states", with_nan_gradient)
@@ -303,3 +303,15 @@ def test_a_dry_run_needs_no_weights_and_counts_what_the_run_then_has(stage, sett
     lines = metrics(stage("steps=3").out)
     assert (one["steps"], one["supervised_tokens"]) == (3, sum(line["supervised_tokens"] for line in lines))
     assert one["trainable_parameters"] == sum(tensor.numel() for tensor in weights(tmp_path / "run").values())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-3)])
+def test_one_rank_takes_deepspeeds_steps_without_it(stage, tmp_path, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr("vlm_merger.engine.alone.SLICE", 10_000)
+    settings = {"zero_optimization": {"stage": 1, "reduce_bucket_size": "auto"}, "train_batch_size": "auto"}
+    (tmp_path / "as-for-trainer.json").write_text(json.dumps(settings | {"bf16": {"enabled": "auto"}}))
+    alone = stage(f"dtype={dtype}", out="alone")
+    zero = stage(f"dtype={dtype}", f"deepspeed={tmp_path / 'as-for-trainer.json'}", out="zero")
+    assert zero.needs_deepspeed(1) and not alone.needs_deepspeed(1)
+    found, expected = (metrics(config.out, "loss", "grad_norm") for config in (alone, zero))
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)

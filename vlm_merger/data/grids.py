@@ -54,3 +54,8 @@ def to_raster(x: Tensor, grid: Grid, size: int) -> Tensor:
 
 def to_blocks(x: Tensor, size: int) -> Tensor:
     return rearrange(x, "... t (h i) (w j) d -> ... (t h w i j) d", i=size, j=size)
+
+
+def in_blocks_of(x: Tensor, grid: Grid, size: int, new_size: int) -> Tensor:
+    """[...,N,d], from one block order to another."""
+    return x if size == new_size else to_blocks(to_raster(x, grid, size), new_size)

@@ -50,3 +50,7 @@ class RunConfig(Schedule):
     validate_every: PositiveInt | None = None
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], Words] = []
     max_bad_steps: NonNegativeInt = 0
+
+    def needs_deepspeed(self, ranks: int) -> bool:
+        """Settings of the user's own may offload, which helps one rank too."""
+        return ranks > 1 or self.zero > 1 or self.deepspeed is not None

@@ -8,13 +8,10 @@ from vlm_merger.errors import UserError
 from vlm_merger.files import read_json
 from vlm_merger.settings import CONFIGS, merge
 
-# Trainer fills each "auto" from the stage's config.
 OURS = {
-    "train_batch_size": "auto",
-    "train_micro_batch_size_per_gpu": "auto",
-    "gradient_accumulation_steps": "auto",
-    "gradient_clipping": "auto",
-    "bf16": {"enabled": "auto", "check_grad_overflow": True},
+    "train_batch_size": None,
+    "train_micro_batch_size_per_gpu": 1,  # the loop says where a step ends
+    "gradient_accumulation_steps": 1,
     "fp16": {"enabled": False},
 }
 
@@ -28,4 +25,5 @@ def deepspeed_settings(config: RunConfig) -> dict[str, Any]:
     for key in ("optimizer", "scheduler", "data_types"):
         if key in settings:
             raise UserError(f"{path} sets {key}, which the stage's config decides. Remove it.")
-    return merge(settings, OURS)
+    bf16 = {"enabled": config.dtype == "bfloat16", "check_grad_overflow": True}
+    return merge(settings, OURS | {"gradient_clipping": config.max_grad_norm, "bf16": bf16})

@@ -1,6 +1,5 @@
 """A run from start to end, on every rank: its lock, its checks, resuming and stopping."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,7 +7,6 @@ from threading import Event
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, complete_checkpoints, set_damaged_aside
 from vlm_merger.engine import run_folder
@@ -61,9 +59,6 @@ def conduct(
                 job.keep_inputs()
         if config.dtype == "bfloat16" and fast_dtype() != "bfloat16":
             say(ranks, "Warning: this device has no bf16 instructions. dtype=float32 may be many times faster.")
-        if "wandb" in config.report_to:
-            os.environ.setdefault("WANDB_RUN_ID", run_folder.tracking_id(out))
-            os.environ.setdefault("WANDB_RESUME", "allow")
         try:
             with gentle_interrupt(stop, "Saving after this step. Ctrl-C again leaves at once." * ranks.first):
                 run(job, ranks, resumed, stop)
@@ -82,23 +77,17 @@ def agreed_checkpoint(out: Path, ranks: Ranks) -> Checkpoint | None:
 
 def announce(trainer: "StepTrainer", what: str) -> None:
     config, ranks = trainer.job.config, trainer.ranks
-    say(
-        ranks,
-        f"{what} for {trainer.job.steps:,} steps of {config.batch_size} on {ranks.count} × {ranks.device.type}, "
-        f"DeepSpeed ZeRO-{config.zero}, {config.dtype}.",
-    )
+    engine = f"DeepSpeed ZeRO-{config.zero}, " * config.needs_deepspeed(ranks.count)
+    steps = f"{trainer.job.steps:,} steps of {config.batch_size}"
+    say(ranks, f"{what} for {steps} on {ranks.count} × {ranks.device.type}, {engine}{config.dtype}.")
     if trainer.resumed:
         say(ranks, f"Resuming from step {trainer.resumed.step:,}.")
 
 
 def see_through(trainer: "StepTrainer") -> None:
     job, ranks = trainer.job, trainer.ranks
-    unset_hf_deepspeed_config()  # or ZeRO-3 would shard the next model that this process loads
-    try:
-        trainer.train()
-    finally:
-        trainer.accelerator.free_memory()  # or DeepSpeed's hooks would keep the model for the life of the process
-    step = trainer.state.global_step
+    trainer.train()
+    step = trainer.step
     if step < job.steps:
         say(ranks, f"Saved step {step:,} and stopped, as asked. The same command resumes.")
     else:

@@ -29,13 +29,15 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     """hidden [S,h], weight [V,h], targets [S] → `scale` × the summed loss.
 
     Where the targets are a teacher's hidden states [S,h], the loss is the KL divergence from its distribution.
-    The gradients are taken in the forward pass, while each chunk's logits are at hand.
+    The gradients are taken in the forward pass, while each chunk's logits are at hand; with `first`, only for so many.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, grad: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, grad: bool, first: int | None = None
+    ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        grad_hidden = torch.empty_like(hidden) if grad else None
+        grad_hidden = torch.zeros_like(hidden) if grad else None
         grad_weight = torch.zeros_like(weight) if grad and weight.requires_grad else None
         for start in range(0, len(hidden), CHUNK):
             states, wanted = hidden[start : start + CHUNK], targets[start : start + CHUNK]
@@ -45,11 +47,12 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             else:
                 loss, grad_logits = cross_entropy(log_p, wanted.unsqueeze(1))
             total += loss
-            if grad_hidden is not None:
-                grad_logits = grad_logits.mul_(scale).to(hidden.dtype)
-                grad_hidden[start : start + CHUNK] = grad_logits @ weight
+            learning = len(states) if first is None else min(first - start, len(states))
+            if grad_hidden is not None and learning > 0:
+                grad_logits = grad_logits[:learning].mul_(scale).to(hidden.dtype)
+                grad_hidden[start : start + learning] = grad_logits @ weight
                 if grad_weight is not None:
-                    grad_weight.addmm_(grad_logits.T, states)
+                    grad_weight.addmm_(grad_logits.T, states[:learning])
         ctx.gradients = grad_hidden, grad_weight
         return total * scale
 
@@ -57,7 +60,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None, None
+        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), *[None] * 4
 
 
 class HeadLoss(nn.Module):
@@ -67,5 +70,5 @@ class HeadLoss(nn.Module):
         super().__init__()
         self.weight = head.weight
 
-    def forward(self, hidden: Tensor, targets: Tensor, scale: float) -> Tensor:
-        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, scale, torch.is_grad_enabled())
+    def forward(self, hidden: Tensor, targets: Tensor, scale: float, first: int | None = None) -> Tensor:
+        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, scale, torch.is_grad_enabled(), first)

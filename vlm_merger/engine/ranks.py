@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import psutil
@@ -16,6 +17,8 @@ import torch.distributed as dist
 
 from vlm_merger.errors import UserError, is_users
 from vlm_merger.processes import EVERY_STOP, available_cores, die_with_parent
+
+WAIT_MINUTES = 120
 
 
 def fast_dtype() -> str:
@@ -47,8 +50,6 @@ class Ranks:
         return self.rank == 0
 
     def connect(self) -> None:
-        import deepspeed
-
         if dist.is_initialized():
             return
         if "RANK" not in os.environ:
@@ -58,19 +59,21 @@ class Ranks:
             os.environ.update(address, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        else:
-            deepspeed.ops.__compatible_ops__ = {}  # or its shared-memory all-reduce would be compiled, for two minutes
-        deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", verbose=False)
+        # The others wait while the first rank downloads and assembles a model.
+        timeout = timedelta(minutes=float(os.environ.get("VLM_MERGER_WAIT_MINUTES", WAIT_MINUTES)))
+        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timeout)
 
     def total(self, *values: Any) -> list[float]:
         """Each number summed over the ranks."""
         numbers = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values])
-        dist.all_reduce(numbers)
+        if self.count > 1:
+            dist.all_reduce(numbers)
         return numbers.tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.count
-        dist.all_gather_object(values, value)
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
         return values
 
     @contextmanager

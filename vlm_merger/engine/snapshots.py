@@ -1,4 +1,4 @@
-"""Saves and restores a DeepSpeed engine as whole, named float32 tensors in safetensors files.
+"""Saves and restores an engine as whole, named float32 tensors in safetensors files.
 
 So a checkpoint holds no pickle, and does not depend on the number of ranks or the ZeRO stage.
 """
@@ -6,51 +6,52 @@ So a checkpoint holds no pickle, and does not depend on the number of ranks or t
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
-import torch.nn.functional as F
-from deepspeed import DeepSpeedEngine
-from deepspeed import utils as zero
-from deepspeed.runtime.zero import GatheredParameters
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from vlm_merger.checkpoints.record import Record, record_of
 from vlm_merger.checkpoints.runs import Checkpoint, checksum, commit, scratch_of
+from vlm_merger.engine.alone import Alone
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.errors import UserError
 from vlm_merger.files import sync
 
+if TYPE_CHECKING:  # DeepSpeed takes seconds to import
+    from deepspeed import DeepSpeedEngine
+
+    from vlm_merger.engine.zero import Sharded
+
+Engine: TypeAlias = "DeepSpeedEngine | Alone"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FILE_BYTES = 2**31  # what a rank holds in host memory at a time
 Parameters = dict[str, nn.Parameter]
 
 
-def adam_states(engine: DeepSpeedEngine) -> list[dict[str, Tensor]]:
-    """Also makes them reachable by parameter, which ZeRO-1 and 2 do for the first parameter group only."""
-    sharded, states = engine.optimizer, engine.optimizer.optimizer.state
-    if engine.zero_optimization_stage() < 3:
-        for parameters, flat in zip(sharded.bit16_groups, sharded.single_partition_of_fp32_groups, strict=True):
-            zero.lazy_init_hp_params_optimizer_state(parameters, flat, states)
-    return [state for state in states.values() if state]
+def keeper_of(engine: "Engine | None") -> "Alone | Sharded":
+    if isinstance(engine, Alone):
+        return engine
+    from vlm_merger.engine.zero import Sharded
+
+    return Sharded(engine)
 
 
-def whole_weights(parameters: Parameters) -> Iterator[tuple[str, Tensor]]:
+def adam_states(engine: Engine) -> list[dict[str, Tensor]]:
+    return keeper_of(engine).adam_states()
+
+
+def whole_weights(parameters: Parameters, engine: "Engine | None" = None) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in parameters.items():
-        if parameter.requires_grad:
-            yield name, zero.safe_get_full_fp32_param(parameter)
-        else:
-            with GatheredParameters(parameter):
-                copy = parameter.detach().clone()
-            yield name, copy
+        yield name, keeper_of(engine).whole(parameter)
 
 
-def whole_moments(parameters: Parameters) -> Iterator[tuple[str, Tensor]]:
+def whole_moments(parameters: Parameters, engine: "Engine | None" = None) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in parameters.items():
         for moment in MOMENTS if parameter.requires_grad else ():
-            yield f"{name}:{moment}", zero.safe_get_full_optimizer_state(parameter, moment)
+            yield f"{name}:{moment}", keeper_of(engine).whole(parameter, moment)
 
 
 def write_share(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], ranks: Ranks) -> str | None:
@@ -81,18 +82,16 @@ def write_share(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], 
     return failure
 
 
-def save(
-    engine: DeepSpeedEngine, parameters: Parameters, folder: Path, info: Record | dict[str, Any], ranks: Ranks
-) -> None:
+def save(engine: Engine, parameters: Parameters, folder: Path, info: Record | dict[str, Any], ranks: Ranks) -> None:
     """`parameters` are those that differ from the base model's. All ranks call this."""
     record, scratch, states = record_of(info), scratch_of(folder), adam_states(engine)
     updates = int(states[0]["step"]) if states and record.step < record.steps else 0  # nothing resumes from the end
     try:
         with ranks.together():
             scratch.mkdir(exist_ok=True)
-        failures = [write_share(scratch, "weights", whole_weights(parameters), ranks)]
+        failures = [write_share(scratch, "weights", whole_weights(parameters, engine), ranks)]
         if updates:
-            failures.append(write_share(scratch, "optimizer", whole_moments(parameters), ranks))
+            failures.append(write_share(scratch, "optimizer", whole_moments(parameters, engine), ranks))
         with ranks.together():
             if any(failures):
                 raise UserError(next(filter(None, failures)))
@@ -117,30 +116,14 @@ def load_weights(parameters: Parameters, checkpoint: Checkpoint) -> None:
         parameters[name].copy_(tensor)
 
 
-def load_optimizer(engine: DeepSpeedEngine, parameters: Parameters, checkpoint: Checkpoint, ranks: Ranks) -> None:
+def load_optimizer(engine: Engine, parameters: Parameters, checkpoint: Checkpoint, ranks: Ranks) -> None:
     """After one idle step, which makes Adam create the states that this overwrites."""
-
-    def put(name: str, tensor: Tensor, moment: str | None = None) -> None:
-        parameter, tensor = parameters[name], tensor.to(ranks.device)
-        if hasattr(parameter, "ds_tensor"):  # ZeRO-3's own setter fails on a shard that is padded
-            size = parameter.ds_tensor.numel()
-            shard = F.pad(tensor.flatten(), (0, size * ranks.count - tensor.numel())).view(ranks.count, size)[
-                ranks.rank
-            ]
-            if moment:
-                zero.safe_set_local_optimizer_state(parameter, shard, moment)
-            else:
-                zero.safe_set_local_fp32_param(parameter, shard)
-        elif moment:
-            zero.safe_set_full_optimizer_state(parameter, tensor, moment)
-        else:
-            zero.safe_set_full_fp32_param(parameter, tensor)
-
-    for state in adam_states(engine):
+    keeper = keeper_of(engine)
+    for state in keeper.adam_states():
         state["step"].fill_(checkpoint.record.updates)
     for name, tensor in checkpoint.tensors("weights"):
         if parameters[name].requires_grad:
-            put(name, tensor)
+            keeper.put(parameters[name], tensor.to(ranks.device))
     for key, tensor in checkpoint.tensors("optimizer"):
         name, _, moment = key.partition(":")
-        put(name, tensor, moment)
+        keeper.put(parameters[name], tensor.to(ranks.device), moment)

@@ -1,56 +1,35 @@
-"""transformers' Trainer, with one item of data a step: this rank's packs."""
+"""The training loop. Its one item of data a step is this rank's packs."""
 
 import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from threading import Event
 from typing import Any
 
 import torch
-from deepspeed import DeepSpeedEngine
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, Dataset
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, prune
 from vlm_merger.engine import snapshots
-from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.alone import Alone
 from vlm_merger.engine.devices import GIB, find_gpu
 from vlm_merger.engine.job import BaseJob
 from vlm_merger.engine.monitor import Monitor
 from vlm_merger.engine.optimizer import lr_factor
 from vlm_merger.engine.ranks import Ranks, start_worker
 from vlm_merger.engine.share import Packed, Share
+from vlm_merger.engine.snapshots import Engine
+from vlm_merger.engine.trackers import Tracker, open_trackers, scalars_of
+from vlm_merger.engine.trainer_names import Hooks, TrainerNames, arguments
 from vlm_merger.errors import UserError
 
-
-def arguments(job: BaseJob, ranks: Ranks) -> TrainingArguments:
-    """Saving, evaluating and logging are `StepTrainer`'s own, so the Trainer's schedules for them are off."""
-    config = job.config
-    return TrainingArguments(
-        output_dir=config.out,
-        run_name=job.out.resolve().name,
-        deepspeed=deepspeed_settings(config),
-        use_cpu=ranks.device.type == "cpu",
-        bf16=config.dtype == "bfloat16",
-        max_steps=job.steps,
-        per_device_train_batch_size=1,
-        learning_rate=config.lr,
-        max_grad_norm=config.max_grad_norm,
-        seed=config.seed,
-        report_to=config.report_to or "none",
-        save_strategy="no",
-        logging_strategy="no",
-        logging_nan_inf_filter=False,
-        disable_tqdm=True,
-        log_level="error",
-        log_level_replica="error",
-    )
+__all__ = ["Hooks", "StepTrainer", "arguments"]
 
 
-class StepTrainer(Trainer, ABC):
+class StepTrainer(TrainerNames, ABC):
     """`model(pack, scale)` gives `scale` × the pack's summed loss."""
 
     def __init__(
@@ -62,11 +41,12 @@ class StepTrainer(Trainer, ABC):
         resumed: Checkpoint | None,
         stop: Event,
     ) -> None:
-        super().__init__(model=model, args=arguments(job, ranks), callbacks=[Hooks(self)])
-        self.remove_callback(PrinterCallback)
+        self.model: Any = model
         self.job, self.ranks, self.saved, self.resumed, self.stop = job, ranks, saved, resumed, stop
-        self.first_step = self.saved_step = resumed.step if resumed else 0
+        self.step = self.first_step = self.saved_step = resumed.step if resumed else 0
         self.monitor = Monitor(job, writes=ranks.first)
+        self.trackers: list[Tracker] = []
+        self.stopping = False
         self.gpu = find_gpu(torch.cuda.get_device_name(ranks.device)) if ranks.device.type == "cuda" else None
         self.capacity = min(ranks.gather(ranks.capacity))
 
@@ -88,14 +68,42 @@ class StepTrainer(Trainer, ABC):
     @abstractmethod
     def validation_losses(self) -> dict[str, float | None]: ...
 
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        self.optimizer: torch.optim.Optimizer = self.optimizer or self.new_optimizer()
+    @abstractmethod
+    def get_train_dataloader(self) -> DataLoader[Share]:
+        """From `first_step` on."""
+
+    def train(self) -> None:
+        """Until the last step, or until `stop` is set on any rank."""
+        with ExitStack() as held:
+            self.engine = self.new_engine()
+            held.callback(self.engine.destroy)  # or DeepSpeed's hooks would keep the model for the life of the process
+            self.restore()
+            self.trackers = open_trackers(self.job, held) if self.ranks.first else []
+            shares = iter(self.get_train_dataloader())
+            while self.step < self.job.steps and not self.stopping:
+                (share,), _ = self.get_batch_samples(shares, 1, self.ranks.device)
+                self.training_step(self.engine, share)
+                self.report_latest()
+
+    def new_engine(self) -> Engine:
+        config = self.job.config
+        for parameter in self.model.to(self.ranks.device).parameters():  # buffers, such as RoPE's, keep their digits
+            parameter.data = parameter.data.to(getattr(torch, config.dtype))
+        if not config.needs_deepspeed(self.ranks.count):
+            return Alone(self.model, self.create_optimizer(), config.max_grad_norm)
+        from vlm_merger.engine import zero
+
+        return zero.start(self.model, self.create_optimizer(), config)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.AdamW:
+        self.optimizer = self.new_optimizer()
+        for group in self.optimizer.param_groups:
+            group["initial_lr"] = group["lr"]
         return self.optimizer
 
-    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LambdaLR:
-        job = self.job
-        self.lr_scheduler = LambdaLR(self.optimizer, lambda n: lr_factor(self.first_step + n, job.steps, job.config))
-        return self.lr_scheduler
+    def set_rates(self, factor: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * factor
 
     def loading(self, steps: Dataset[Share]) -> DataLoader[Share]:
         job, ranks = self.job, self.ranks
@@ -123,11 +131,8 @@ class StepTrainer(Trainer, ABC):
         self.waited = time.perf_counter() - self.step_began
         return [share], None
 
-    def floating_point_ops(self, inputs: Any) -> int:
-        return 0
-
-    def training_step(self, engine: DeepSpeedEngine, share: Share, num_items_in_batch: Any = None) -> Tensor:
-        step, config = self.state.global_step + 1, self.job.config
+    def training_step(self, engine: Engine, share: Share, num_items_in_batch: Any = None) -> Tensor:
+        step, config = self.step + 1, self.job.config
         ours = [self.counts(step - 1, pack) for pack in share.packs]
         *totals, skips = self.ranks.total(*(sum(pack[key] for pack in ours) for key in ours[0]), len(share.skipped))
         counts = dict(zip(ours[0], map(int, totals), strict=True))
@@ -140,8 +145,7 @@ class StepTrainer(Trainer, ABC):
         loss = torch.zeros((), device=self.ranks.device)
         if supervised:
             torch.manual_seed(hash((config.seed, step, self.ranks.rank)))  # a resumed run needs no saved generator
-            for group in self.optimizer.param_groups:  # the scheduler lags after a step that was left out
-                group["lr"] = group["initial_lr"] * lr_factor(step - 1, self.job.steps, config)
+            self.set_rates(lr_factor(step - 1, self.job.steps, config))
             # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
             loss = self.update(engine, share.packs, self.ranks.count / supervised)
         sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set())
@@ -171,13 +175,13 @@ class StepTrainer(Trainer, ABC):
         self.finish_step(metrics, stopping=bool(sums[2]))
         return loss
 
-    def update(self, engine: DeepSpeedEngine, packs: list[Packed], scale: float) -> Tensor:
+    def update(self, engine: Engine, packs: list[Packed], scale: float) -> Tensor:
         engine.train()
         total = torch.zeros((), device=self.ranks.device)
         for number, item in enumerate(packs, start=1):
             engine.set_gradient_accumulation_boundary(number == len(packs))
             loss = engine(self.on_device(item), scale)
-            # DeepSpeed leaves out a step whose gradient is not finite. This makes it so wherever the loss is not.
+            # An engine leaves out a step whose gradient is not finite. This makes it so wherever the loss is not.
             engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
             total += loss.detach()
         engine.step()
@@ -194,19 +198,15 @@ class StepTrainer(Trainer, ABC):
         self.latest = metrics
         if stopping or step % config.save_every == 0 or step == self.job.steps:
             self.save(step)
-        self.control.should_training_stop = stopping
+        self.step, self.stopping = step, stopping
 
     def report_latest(self) -> None:
-        """To TensorBoard and W&B."""
-        logs = {key: value for key, value in self.latest.items() if isinstance(value, int | float) and key != "step"}
-        logs |= {
-            f"eval_loss/{name}": loss for name, loss in self.latest.get("validation", {}).items() if loss is not None
-        }
-        self.callback_handler.on_log(self.args, self.state, self.control, logs)
+        for track in self.trackers:
+            track(self.step, scalars_of(self.latest))
 
     @torch.no_grad()
     def mean_loss(self, shares: DataLoader[Share]) -> float | None:
-        engine = self.model_wrapped
+        engine = self.engine
         engine.eval()
         results = [(engine(self.on_device(item)), len(item.targets)) for share in shares for item in share.packs]
         loss, tokens = self.ranks.total(*map(sum, zip(*results, strict=True)))
@@ -214,36 +214,19 @@ class StepTrainer(Trainer, ABC):
 
     def save(self, step: int) -> None:
         folder = checkpoint_folder(self.job.out, step)
-        snapshots.save(self.model_wrapped, self.saved, folder, self.job.record(step, folder), self.ranks)
+        snapshots.save(self.engine, self.saved, folder, self.job.record(step, folder), self.ranks)
         self.saved_step = step
         with self.ranks.together():
             if self.ranks.first:
                 prune(self.job.out, self.job.config.keep)
 
     def give_up(self, fault: str) -> None:
-        if self.state.global_step > self.saved_step:
-            self.save(self.state.global_step)
+        if self.step > self.saved_step:
+            self.save(self.step)
         raise UserError(fault + (f" Step {self.saved_step} is saved." if self.saved_step else ""))
 
     def restore(self) -> None:
-        self.state.global_step = self.first_step
         if self.resumed and self.resumed.record.updates:
-            groups = self.optimizer.param_groups
-            rates = [group["lr"] for group in groups]
-            for group in groups:
-                group["lr"] = 0.0
-            self.update(self.model_wrapped, [self.idle_pack()], scale=0.0)
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate
-            snapshots.load_optimizer(self.model_wrapped, self.saved, self.resumed, self.ranks)
-
-
-class Hooks(TrainerCallback):
-    def __init__(self, trainer: StepTrainer) -> None:
-        self.trainer = trainer
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.trainer.restore()
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.trainer.report_latest()
+            self.set_rates(0.0)
+            self.update(self.engine, [self.idle_pack()], scale=0.0)
+            snapshots.load_optimizer(self.engine, self.saved, self.resumed, self.ranks)

@@ -132,8 +132,10 @@ class Encoder(ABC):
 
     def encode(self, layout: Layout, reader: Reader, prompt: bool = False) -> Encoded:
         """Decodes the media. A prompt ends with the start of an answer."""
-        decoded = [self.decode(m, view, reader) for m, view in zip(layout.sample.media, layout.views, strict=True)]
-        return self.assemble(layout.sample, decoded, prompt, layout.views)
+        return self.assemble(layout.sample, self.decode_all(layout, reader), prompt, layout.views)
+
+    def decode_all(self, layout: Layout, reader: Reader) -> list[Decoded]:
+        return [self.decode(media, view, reader) for media, view in zip(layout.sample.media, layout.views, strict=True)]
 
     def assemble(
         self, sample: Sample, decoded: list[Decoded], prompt: bool, views: list[View] | None = None

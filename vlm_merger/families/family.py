@@ -186,8 +186,18 @@ class Family(ABC):
         self, vlm: VLM, mergers: Sequence[nn.Module], pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any
     ) -> list[Tensor]:
         """Patches [N,P] → each merger's tokens [B,h]."""
-        blocks = [self.in_blocks(x, grids, size) for x in self.unmerged(vlm, pixels, grids, size, **hints)]
-        return merge(mergers, [x for x, _ in blocks], torch.tensor(blocks[0][1], device=pixels.device), size)
+        return self.merged(mergers, self.unmerged(vlm, pixels, grids, size, **hints), grids, size)
+
+    def merged(
+        self, mergers: Sequence[nn.Module], features: list[Tensor], grids: Sequence[Grid], size: int
+    ) -> list[Tensor]:
+        """The ViT's features for each merger, [N,d] → its tokens [B,h]."""
+        blocks = [self.in_blocks(x, grids, size) for x in features]
+        return merge(mergers, [x for x, _ in blocks], torch.tensor(blocks[0][1], device=features[0].device), size)
+
+    def patch_order(self, size: int) -> int:
+        """The side of the blocks in whose order the ViT takes and gives patches, when the mergers' is `size`."""
+        return size
 
     @abstractmethod
     def lm_inputs(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from vlm_merger import moved
 from vlm_merger.costs import Shapes
+from vlm_merger.engine.alone import SLICE
 from vlm_merger.engine.job import CHECKPOINT_BYTES
 from vlm_merger.engine.loss import CHUNK
 from vlm_merger.training.config import StageConfig
@@ -60,7 +61,8 @@ class Memory:
         )
         per_logit = self.width + (16 if self.config.teacher else 8)
         logits = text.vocab_size * (min(tokens, CHUNK) * per_logit + self.width * text.hidden_size)
-        update = (4 + self.width) * self.trainable / self.ranks  # the gradient's float32 copy
+        at_once = self.trainable / self.ranks if self.config.needs_deepspeed(self.ranks) else min(self.trainable, SLICE)
+        update = (4 + self.width) * at_once  # the gradient's float32 copy
         return self.states + max(patch_values * kept_values * self.width + max(tower, layers + logits), update)
 
     def layers_to_recompute(self, tokens: int, capacity: float) -> int:

@@ -1,6 +1,6 @@
 """The model as training runs it: a pack in, its loss out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlm_merger.data.encoding import normalise
-from vlm_merger.data.grids import Grid
+from vlm_merger.data.grids import Grid, in_blocks_of
 from vlm_merger.engine.loss import HeadLoss
 from vlm_merger.engine.recompute import recompute
 from vlm_merger.families import family_of
@@ -18,6 +18,7 @@ from vlm_merger.families.vlm import VLM
 from vlm_merger.training import attention
 from vlm_merger.training.packs import Pack
 from vlm_merger.training.routing import Routing, recompute_routed
+from vlm_merger.training.shortcuts import Needed, Shortcuts
 from vlm_merger.training.teacher import without_lora
 
 
@@ -41,6 +42,9 @@ class PackedModel(nn.Module):
         self.family.take_packs(vlm, attention.NAME)
         routers = [self.family.router_of(layer) for layer in vlm.lm.layers]
         self.routed = any(routers)
+        # A router's loss reads every row.
+        self.shortcuts = Shortcuts(vlm.lm.layers) if self.family.packs and not self.routed else None
+        self.frozen_lm = not any(p.requires_grad for part in (vlm.lm, vlm.lm_head) for p in part.parameters())
         own_weight = getattr(vlm.config.text_config, "router_aux_loss_coef", 0.0)
         self.router_loss = own_weight if router_loss is None else router_loss
         for number, (layer, router) in enumerate(zip(vlm.lm.layers, routers, strict=True)):
@@ -67,18 +71,45 @@ class PackedModel(nn.Module):
         """
         return x.unsqueeze(0) if self.family.packs else pad_sequence(list(x.split(pack.lengths)), batch_first=True)
 
+    def features(self, patches: Tensor, grids: Sequence[Grid], size: int) -> list[Tensor]:
+        """uint8 [N,P] → the ViT's features for each merger, [N,d]."""
+        pixels = normalise(patches, self.pixels.mean, self.pixels.std)
+        return self.family.unmerged(self.vlm, pixels, grids, size, **self.vit_hints(grids))
+
+    def teachers_features(self, pack: Pack, students: list[Tensor]) -> list[Tensor]:
+        """The ViT runs only for the media that the teacher sees otherwise than the student."""
+        seen = pack.teacher
+        assert seen
+        if not any(seen.shared):
+            return self.features(seen.patches, seen.grids, seen.size)
+        own_grids = [grid for grid, shared in zip(seen.grids, seen.shared, strict=True) if not shared]
+        own = by_item(self.features(seen.patches, own_grids, seen.size), own_grids) if own_grids else iter(())
+        orders = self.family.patch_order(pack.size), self.family.patch_order(seen.size)
+        items = [
+            in_blocks_of(item, grid, *orders) if shared else next(own)
+            for item, grid, shared in zip(by_item(students, pack.grids), pack.grids, seen.shared, strict=True)
+        ]
+        return list(torch.cat(items, dim=1))
+
     def hidden_states(
-        self, pack: Pack, mergers: Sequence[nn.Module] | None = None, routing: Routing | None = None
+        self,
+        pack: Pack,
+        mergers: Sequence[nn.Module] | None = None,
+        routing: Routing | None = None,
+        features: list[Tensor] | None = None,
+        needed: Needed | None = None,
     ) -> Tensor:
-        """[L,h], with other mergers than the model's if given."""
+        """[L,h], with other mergers than the model's if given. Only the rows that are `needed` mean anything."""
         vlm, family = self.vlm, self.family
-        pixels, hints = normalise(pack.patches, self.pixels.mean, self.pixels.std), self.vit_hints(pack.grids)
-        seen, *deepstack = family.see(vlm, mergers or vlm.mergers, pixels, pack.grids, pack.size, **hints)
+        features = features or self.features(pack.patches, pack.grids, pack.size)
+        seen, *deepstack = family.merged(mergers or vlm.mergers, features, pack.grids, pack.size)
         embeddings = vlm.lm.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen)
         ids, positions, visual = (self.in_rows(x, pack) for x in (pack.input_ids, pack.positions.T, pack.visual))
         inputs = family.lm_inputs(ids, positions.permute(2, 0, 1), visual, deepstack)
         if family.packs:
             inputs["segments"] = Segments.of(pack.lengths, self.backend, ids.device)
+        if self.shortcuts:
+            inputs["needed"] = needed or Needed()
         if self.routed:
             inputs["routing"] = routing or Routing(self.owners(pack)[1])
         rows = vlm.lm(inputs_embeds=self.in_rows(embeddings, pack), use_cache=False, **inputs).last_hidden_state
@@ -92,18 +123,27 @@ class PackedModel(nn.Module):
         )
         return owners.T, self.in_rows(owners, pack).flatten(0, 1).T
 
+    def predictions(self, pack: Pack, features: list[Tensor], **options: Any) -> Tensor:
+        """[S,h]: the hidden states before the supervised tokens."""
+        needed = Needed(len(pack.input_ids), pack.predicting, pack.seeing if self.frozen_lm else None)
+        return self.hidden_states(pack, features=features, needed=needed, **options).index_select(0, pack.predicting)
+
     def forward(self, pack: Pack, scale: float = 1.0) -> Tensor:
         """`scale` × the loss summed over the supervised tokens. The routers' loss counts in training only."""
-        targets = pack.targets
+        targets, features = pack.targets, self.features(pack.patches, pack.grids, pack.size)
         if pack.teacher:
             with torch.no_grad(), without_lora(self.vlm):
                 mergers = list(self.teacher or ())
-                targets = self.hidden_states(pack.teacher, mergers).index_select(0, pack.teacher.predicting)
+                targets = self.predictions(pack.teacher, self.teachers_features(pack, features), mergers=mergers)
+        learning = pack.seeing_targets if self.frozen_lm else None
         if not (self.routed and self.training):
-            return self.head_loss(self.hidden_states(pack).index_select(0, pack.predicting), targets, scale)
+            return self.head_loss(self.predictions(pack, features), targets, scale, learning)
         in_pack, in_rows = self.owners(pack)
-        hidden = self.hidden_states(pack, None, routing := Routing(in_rows))
+        hidden = self.predictions(pack, features, routing=(routing := Routing(in_rows)))
         balance = (routing.losses() * in_pack[:, pack.predicting].sum(1)).sum()
-        return (
-            self.head_loss(hidden.index_select(0, pack.predicting), targets, scale) + scale * self.router_loss * balance
-        )
+        return self.head_loss(hidden, targets, scale, learning) + scale * self.router_loss * balance
+
+
+def by_item(features: list[Tensor], grids: Sequence[Grid]) -> Iterator[Tensor]:
+    """Each merger's [N,d] → each media item's [mergers,n,d]."""
+    return iter(torch.stack(features).split([t * h * w for t, h, w in grids], dim=1))

@@ -24,6 +24,9 @@ class Pack:
     grids: list[Grid]
     size: int  # of the blocks
     teacher: "Pack | None" = None  # the same samples, as the teacher sees them
+    seeing: Tensor | None = None  # the positions from each sample's first visual token on
+    seeing_targets: int | None = None  # no target after this many is predicted from one of those
+    shared: Sequence[bool] = ()  # for each media item: whether its patches are only in the student's pack
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
         tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -43,6 +46,7 @@ def pack(samples: Sequence[Encoded], encoder: Encoder) -> Pack:
         samples = [*samples, filler(encoder)]
     input_ids = torch.cat([sample.input_ids for sample in samples])
     supervised = torch.cat([sample.supervised for sample in samples]).nonzero().flatten()
+    seeing = torch.cat([(sample.types != TEXT).cumsum(0) > 0 for sample in samples])
     return Pack(
         input_ids=input_ids,
         positions=torch.cat([sample.positions for sample in samples], dim=1),
@@ -53,4 +57,7 @@ def pack(samples: Sequence[Encoded], encoder: Encoder) -> Pack:
         lengths=[len(sample.input_ids) for sample in samples],
         grids=[grid for sample in samples for grid in sample.grids],
         size=encoder.size,
+        seeing=seeing.nonzero().flatten(),
+        seeing_targets=max(seeing[supervised - 1].nonzero().flatten().tolist(), default=-1) + 1,
+        shared=[not len(patches) for sample in samples for patches in sample.patches],
     )

@@ -52,11 +52,27 @@ class SizedRows:
         return replace(layout, teacher=seen)
 
     def encode(self, layout: Layout, reader: Reader) -> list[Encoded]:
-        """For the model, and then for its teacher."""
-        taught = self.teacher.encode(layout.teacher, reader) if self.teacher and layout.teacher else []
-        return [self.encoder.encode(layout, reader), *taught]
+        """For the model, and then for its teacher, which gets no patches of what both see alike."""
+        decoded = self.encoder.decode_all(layout, reader)
+        encoded = [self.encoder.assemble(layout.sample, decoded, False, layout.views)]
+        if self.teacher and (seen := layout.teacher):
+            items = zip(seen.sample.media, seen.views, self.alike(layout), decoded, strict=True)
+            theirs = [
+                (patches[:0], grid, times) if alike else self.teacher.encoder.decode(media, view, reader)
+                for media, view, alike, (patches, grid, times) in items
+            ]
+            encoded.append(self.teacher.encoder.assemble(seen.sample, theirs, False, seen.views))
+        return encoded
+
+    def alike(self, layout: Layout) -> list[bool]:
+        """Which media the teacher takes from the student. Under ZeRO-3, all ranks must run the ViT equally often."""
+        assert layout.teacher
+        views = zip(layout.views, layout.teacher.views, strict=True)
+        return [self.config.zero < 3 and ours == theirs for ours, theirs in views]
 
     def pack(self, encoded: Sequence[list[Encoded]]) -> Pack:
+        """Samples without media come last, where a frozen head takes no gradient for them."""
+        encoded = sorted(encoded, key=lambda views: not views[0].grids)
         whole = pack([views[0] for views in encoded], self.encoder)
         if self.teacher:
             whole.teacher = self.teacher.pack([views[1:] for views in encoded])

@@ -101,11 +101,14 @@ class SmolFamily(Family):
         x, side = tiles_in_blocks(x.unflatten(0, (-1, *grids[0][1:])), size)
         return x, [(tiles, side, side) for tiles, _, _ in grids]
 
-    def see(
-        self, vlm: VLM, mergers: Sequence[nn.Module], pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any
+    def patch_order(self, size: int) -> int:
+        return 1
+
+    def merged(
+        self, mergers: Sequence[nn.Module], features: list[Tensor], grids: Sequence[Grid], size: int
     ) -> list[Tensor]:
-        (connector,), (features,) = mergers, self.unmerged(vlm, pixels, grids, size)
-        x, grids = self.in_blocks(features, grids, block_order(connector, size))
+        (connector,) = mergers
+        x, grids = self.in_blocks(features[0], grids, block_order(connector, size))
         return [connector(x, torch.tensor(grids, device=x.device), size)]
 
     def lm_inputs(

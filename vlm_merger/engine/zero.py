@@ -1,0 +1,60 @@
+"""DeepSpeed's engine, and the way to the tensors that ZeRO shares out among the ranks."""
+
+from dataclasses import dataclass
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed import DeepSpeedEngine
+from deepspeed import utils as zero
+from deepspeed.runtime.zero import GatheredParameters
+from torch import Tensor, nn
+
+from vlm_merger.engine.config import RunConfig
+from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+
+
+def start(model: nn.Module, optimizer: torch.optim.Optimizer, config: RunConfig) -> DeepSpeedEngine:
+    if not torch.cuda.is_available():
+        deepspeed.ops.__compatible_ops__ = {}  # or its shared-memory all-reduce would be compiled, for two minutes
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=deepspeed_settings(config))[0]
+
+
+@dataclass
+class Sharded:
+    """All ranks make the same calls of it."""
+
+    engine: DeepSpeedEngine
+
+    def adam_states(self) -> list[dict[str, Tensor]]:
+        """Also makes them reachable by parameter, which ZeRO-1 and 2 do for the first parameter group only."""
+        sharded, states = self.engine.optimizer, self.engine.optimizer.optimizer.state
+        if self.engine.zero_optimization_stage() < 3:
+            for parameters, flat in zip(sharded.bit16_groups, sharded.single_partition_of_fp32_groups, strict=True):
+                zero.lazy_init_hp_params_optimizer_state(parameters, flat, states)
+        return [state for state in states.values() if state]
+
+    @staticmethod
+    def whole(parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        """The master weight, or one of Adam's moments."""
+        if moment:
+            return zero.safe_get_full_optimizer_state(parameter, moment)
+        if parameter.requires_grad:
+            return zero.safe_get_full_fp32_param(parameter)
+        with GatheredParameters(parameter):
+            return parameter.detach().clone()
+
+    @staticmethod
+    def put(parameter: nn.Parameter, tensor: Tensor, moment: str | None = None) -> None:
+        if hasattr(parameter, "ds_tensor"):  # ZeRO-3's own setter fails on a shard that is padded
+            size, ranks = parameter.ds_tensor.numel(), dist.get_world_size()
+            shard = F.pad(tensor.flatten(), (0, size * ranks - tensor.numel())).view(ranks, size)[dist.get_rank()]
+            if moment:
+                zero.safe_set_local_optimizer_state(parameter, shard, moment)
+            else:
+                zero.safe_set_local_fp32_param(parameter, shard)
+        elif moment:
+            zero.safe_set_full_optimizer_state(parameter, tensor, moment)
+        else:
+            zero.safe_set_full_fp32_param(parameter, tensor)

@@ -1,0 +1,83 @@
+"""Leaves out the LM's work that cannot reach the loss, or a weight that trains. Losses and gradients stay the same."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+LEAST_SAVING = 0.1  # the share of a pack's rows below which picking out the others costs more than it saves
+ROW_WISE = ("self_attn.q_proj", "self_attn.o_proj", "mlp")  # no other row reads what these give
+
+
+@dataclass
+class Needed:
+    """Some of a pack's rows. None stands for all."""
+
+    length: int = 0
+    outputs: Tensor | None = None  # where the last layer's result is read
+    gradients: Tensor | None = None  # whose gradient can reach a weight that trains
+
+
+def spread_out(x: Tensor, rows: Tensor, length: int) -> Tensor:
+    """[1,R,d] → [1,L,d], with zeros between."""
+    return x.new_zeros(1, length, x.shape[-1]).index_copy_(1, rows, x)
+
+
+class FrozenLinear(torch.autograd.Function):
+    """x [1,L,d], which gets its gradient only at `rows`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, linear: nn.Linear, rows: Tensor) -> Tensor:
+        ctx.linear, ctx.rows = linear, rows  # the module, since ZeRO-3 gathers its weight anew
+        return F.linear(x, linear.weight, linear.bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return spread_out(grad.index_select(1, ctx.rows) @ ctx.linear.weight, ctx.rows, grad.shape[1]), None, None
+
+
+class Shortcuts:
+    """Makes the layers obey the keyword `needed`. As a keyword, it reaches a layer that is recomputed later."""
+
+    def __init__(self, layers: nn.ModuleList) -> None:
+        self.needed = Needed()
+        for linear in layers.modules():
+            if type(linear) is nn.Linear:
+                self.shorten_backward(linear)
+        for name, module in layers[-1].named_modules():
+            if name in ROW_WISE:
+                self.shorten_forward(module)
+        for layer in layers:
+            self.listen(layer)
+
+    def listen(self, layer: nn.Module) -> None:
+        stock = layer.forward
+
+        def forward(*args: Any, needed: Needed, **kwargs: Any) -> Tensor:
+            self.needed = needed
+            return stock(*args, **kwargs)
+
+        layer.forward = forward
+
+    def shorten_forward(self, module: nn.Module) -> None:
+        stock = module.forward
+
+        def forward(x: Tensor) -> Tensor:
+            if (rows := self.needed.outputs) is None:
+                return stock(x)
+            return spread_out(stock(x.index_select(1, rows)), rows, x.shape[1])
+
+        module.forward = forward
+
+    def shorten_backward(self, linear: nn.Linear) -> None:
+        stock = linear.forward
+
+        def forward(x: Tensor) -> Tensor:
+            rows, length = self.needed.gradients, self.needed.length
+            if rows is None or x.shape[:-1] != (1, length) or len(rows) > (1 - LEAST_SAVING) * length:
+                return stock(x)
+            return FrozenLinear.apply(x, linear, rows)
+
+        linear.forward = forward  # type: ignore[assignment]
