@@ -1,10 +1,12 @@
 """One epoch over the same samples on the CPU: against other trainers, and TTR+conv 3×3 against MLP 2×2.
 
-Usage: python -m benchmarks.training_speed (mergers | rivals [PYTHON_OF_MS_SWIFT])
+Usage: python -m benchmarks.training_speed (mergers | profile | rivals [PYTHON_OF_MS_SWIFT])
 """
 
 import json
+import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -12,18 +14,30 @@ import torch
 from benchmarks.common import CLI, measured, scaled_4b, scratch, table, write_mix, write_stock
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.engine.run_folder import read_metrics
+from vlm_merger.training.config import load_config
+from vlm_merger.training.train import train
 
 ROWS, BATCH = 24, 8
 SHAPES = scaled_4b(narrower=4, shallower=6)
 STAGES = ("stage1", "stage2")
+USEFUL = re.compile(r"::(add|b|badd)?b?mm_?$|attention|convolution")
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": torch.get_num_threads(), "THP_MEM_ALLOC_ENABLE": 1}
+
+
+def keys(model: Path, data: Path, out: Path) -> list[str]:
+    settings = f"model={model}", f"data={data}", f"out={out}", f"batch_size={BATCH}", "dtype=float32"
+    return [
+        *settings,
+        "image.max_pixels=1000000",
+        "video.max_frame_pixels=1000000",
+        "checkpoint_layers=0",
+        "pack_tokens=640",
+    ]
 
 
 def ours(stage: str, model: Path, data: Path, *changes: str) -> dict[str, float]:
     with scratch() as out:
-        settings = f"model={model}", f"data={data}", f"out={out}", f"batch_size={BATCH}", "dtype=float32"
-        caps = "image.max_pixels=1000000", "video.max_frame_pixels=1000000", "checkpoint_layers=0", "pack_tokens=640"
-        _, memory = measured(*CLI, "train", stage, *settings, *caps, *changes, **ENVIRONMENT)
+        _, memory = measured(*CLI, "train", stage, *keys(model, data, out), *changes, **ENVIRONMENT)
         lines = read_metrics(out)
     totals = {key: sum(line[key] for line in lines) for key in ("seconds", "tokens", "visual_tokens")}
     return totals | {"memory": memory, "flops": sum(line["tflops"] * line["seconds"] for line in lines)}
@@ -74,7 +88,21 @@ def mergers(folder: Path, data: Path) -> None:
     table(rows)
 
 
+def profile(folder: Path, data: Path) -> None:
+    """Each operator's own time, as a share of the steps' whole time, which includes decoding and Python."""
+    for stage in STAGES:
+        with scratch() as out, torch.profiler.profile() as profiler:
+            train(load_config(stage, keys(folder / "stock", data, out)))
+            seconds = sum(line["seconds"] for line in read_metrics(out))
+        shares = Counter({event.key: event.self_cpu_time_total / 1e6 / seconds for event in profiler.key_averages()})
+        useful = sum(shares.pop(name) for name in list(shares) if USEFUL.search(name))
+        parts = [("matrix products and attention", useful), *shares.most_common(12)]
+        table([{stage: name, "share of a step": f"{share:.1%}"} for name, share in parts])
+
+
 if __name__ == "__main__":
     with scratch() as work:
         write_stock(work / "stock", SHAPES, torch.float32)
-        {"rivals": rivals, "mergers": mergers}[sys.argv[1]](work, write_mix(work / "data", ROWS), *sys.argv[2:])
+        {"rivals": rivals, "mergers": mergers, "profile": profile}[sys.argv[1]](
+            work, write_mix(work / "data", ROWS), *sys.argv[2:]
+        )
