@@ -1,20 +1,24 @@
 #!/usr/bin/env bash
-# Usage: data_prep/download.sh (stage1 | stage2 | lists) ROOT
+# Usage: data_prep/download.sh (stage1 | stage2 | weekend | lists) ROOT
 # Fetches the paper's data into ROOT. It can be run again after a break. docs/data.md gives the disk needs.
 set -euo pipefail
 shopt -s nullglob
 PATH=$(dirname "$0")/../.venv/bin:$PATH
-root=${2:?give stage1, stage2 or lists, and a folder}
+root=${2:?give stage1, stage2, weekend or lists, and a folder}
 
 fetch() { hf download --repo-type dataset --local-dir "$root/${1#*/}" "$@"; }
 
 case $1 in
 stage1) fetch liuhaotian/LLaVA-Pretrain ;;
+weekend)
+  fetch liuhaotian/LLaVA-Pretrain --include blip_laion_cc_sbu_558k.json --include images.zip
+  fetch lmms-lab/LLaVA-NeXT-Data --include 'data/*[0257]-of-*.parquet'
+  ;;
 lists) fetch sihany/ttr_vl_data_jsonl ;;
 stage2)
   fetch lmms-lab/LLaVA-NeXT-Data --include 'data/*'
   fetch lmms-lab/M4-Instruct-Data
-  fetch lmms-lab/LLaVA-Video-178K
+  fetch lmms-lab/LLaVA-Video-178K --exclude 'llava_hound/*' # it has rows, and no videos
   # Plain zips and parquet are read in place. A split zip has to be joined, and a tar.gz unpacked.
   for first in "$root"/M4-Instruct-Data/*.z01; do
     joined=${first%.z01}-joined.zip
@@ -24,5 +28,5 @@ stage2)
     [[ -e $archive.unpacked ]] || { tar -xf "$archive" -C "$(dirname "$archive")" && touch "$archive.unpacked"; }
   done
   ;;
-*) echo "Give stage1, stage2 or lists, not $1." >&2 && exit 1 ;;
+*) echo "Give stage1, stage2, weekend or lists, not $1." >&2 && exit 1 ;;
 esac

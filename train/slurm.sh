@@ -14,4 +14,6 @@ set -euo pipefail
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR NNODES=$SLURM_JOB_NUM_NODES MASTER_PORT=${MASTER_PORT:-29500}
 # sbatch runs a copy of this file from elsewhere, so launch.sh is found from the folder of submission.
-srun --kill-on-bad-exit=1 bash -c 'NODE_RANK=$SLURM_NODEID exec "$0" "$@"' "$SLURM_SUBMIT_DIR/train/launch.sh" "$@"
+# Slurm 22.05 to 23.11 does not pass the cores on to srun by itself.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  bash -c 'NODE_RANK=$SLURM_NODEID exec "$0" "$@"' "$SLURM_SUBMIT_DIR/train/launch.sh" "$@"

@@ -1,14 +1,18 @@
 """One writer for each place. Forked workers do not inherit this kind of lock, so it ends with its process."""
 
+import errno
 import fcntl
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from threading import get_ident
+from typing import IO
 
 from vlm_merger.errors import UserError
+from vlm_merger.terminal import log
 
 # The system's locks tell only processes apart. By lock file, the thread that holds it.
 holders: dict[tuple[int, Path], int] = {}
@@ -22,6 +26,23 @@ def in_use(place: Path) -> InUse:
     return InUse(f"{place} is in use by another run. Stop that one, or choose another place.")
 
 
+@cache
+def warn_of_no_locks() -> None:
+    log.print("Warning: this file system has no locks, so nothing keeps a second run out of the same folder.")
+
+
+def lock_file(file: IO[str], wait: bool = True) -> bool:
+    """False where the file system has no locks, as on some Lustre and NFS mounts."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        warn_of_no_locks()
+        return False
+    return True
+
+
 @contextmanager
 def holding(lock: Path, place: Path, wait: bool) -> Iterator[None]:
     key = os.getpid(), lock
@@ -33,7 +54,7 @@ def holding(lock: Path, place: Path, wait: bool) -> Iterator[None]:
         lock.parent.mkdir(parents=True, exist_ok=True)
         with lock.open("a") as file:
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock_file(file, wait)
                 if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last holder has just removed it
                     raise in_use(place)
             except (BlockingIOError, PermissionError, FileNotFoundError):

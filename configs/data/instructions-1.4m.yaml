@@ -8,5 +8,6 @@ sources:
     path: M4-Instruct-Data/m4_instruct_annotations.json
     count: 200000
   - name: LLaVA-Video
-    path: LLaVA-Video-178K/*/*_processed.json  # each file's folder is its media root
+    # Each file's folder is its media root. The digit leaves out llava_hound, whose videos are not in this set.
+    path: LLaVA-Video-178K/[0-9]*/*_processed.json
     count: 400000

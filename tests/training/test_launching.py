@@ -105,12 +105,15 @@ def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_p
     # Slurm's two commands, as far as the script uses them: srun starts one task on each "node".
     (tools := tmp_path / "bin").mkdir()
     (tools / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1\necho 127.0.0.2\n")
-    (tools / "srun").write_text('#!/bin/sh\nshift\nSLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@" && wait $!\n')
+    (tools / "srun").write_text(
+        '#!/bin/sh\n[ "$2" = --cpus-per-task=3 ] || exit 1\nshift 2\nSLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@" && wait $!\n'
+    )
     for tool in tools.iterdir():
         tool.chmod(0o755)
     slurm = {
         "SLURM_JOB_NODELIST": "n[0-1]",
         "SLURM_JOB_NUM_NODES": 2,
+        "SLURM_CPUS_PER_TASK": 3,
         "SLURM_SUBMIT_DIR": ROOT,
         "MASTER_PORT": free_port(),
     }

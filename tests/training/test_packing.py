@@ -54,6 +54,7 @@ def gpu_kernels_as_documented(monkeypatch):
         given = real.bind(*arguments, **options).arguments
         starts = given["cu_seq_q"]
         assert starts.dtype == torch.int32 and given["max_q"] == given["max_k"] == starts.diff().max()
+        assert given["window_size"] in [(-1, 0), (given["max_q"],) * 2]
         return dense_attention(*arguments[:3], starts, given["window_size"] == (-1, 0), given["scale"])
 
     def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_q, max_k, softmax_scale, causal):

@@ -86,10 +86,14 @@ def assemble(assembly: Assembly, out: Path) -> None:
     require_empty(out)
     assembly.check()
     model, preprocessing = joined(assembly) if assembly.llm else with_own_lm(assembly)
-    caps = {"max_frames": min(preprocessing.pixels.resolution.max_frames, 64)}
-    caps |= assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
+    caps = caps_of(assembly, preprocessing)
     inheritance = inheritance_of(model, source_of(assembly).config) if assembly.inherit else None
     save_model(model, preprocessing.at(**caps), out, history=None, inheritance=inheritance)
+
+
+def caps_of(assembly: Assembly, preprocessing: Preprocessing) -> dict[str, Any]:
+    frames = {"max_frames": min(preprocessing.pixels.resolution.max_frames, 64)}
+    return frames | assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
 
 
 def source_of(assembly: Assembly) -> ModelSource:
@@ -99,11 +103,11 @@ def source_of(assembly: Assembly) -> ModelSource:
     return source
 
 
-def inheriting_if_possible(assembly: Assembly) -> Assembly:
+def inheriting_if_possible(assembly: Assembly, source: ModelSource | None = None) -> Assembly:
     inheriting = assembly.model_copy(update={"inherit": True})
     try:
         inheriting.check()
-        config_of(inheriting, source_of(inheriting))
+        config_of(inheriting, source or source_of(inheriting))
     except CannotInherit as obstacle:
         log.print(f"The mergers start from noise. {obstacle}")
         return assembly

@@ -4,7 +4,6 @@ An entry's key is the ViT's weights and settings, and the very pixels that enter
 normalisation, decoder or media file can meet a stale entry. Entries are in raster order, and serve every block size.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -23,6 +22,7 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDe
 from vlm_merger import moved
 from vlm_merger.data.grids import Grid, to_blocks, to_raster
 from vlm_merger.families.vlm import Tower, features_of
+from vlm_merger.locks import lock_file
 from vlm_merger.settings import Settings
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ class CachedViT:
     """Stands in for a tower's `unmerged`. `hints` gives the ViT's keyword arguments for some grids."""
 
     def __init__(self, tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]]) -> None:
-        self.tower, self.compute, self.hints = tower, tower.unmerged, hints
+        self.tower, self.compute, self.hints, self.cache = tower, tower.unmerged, hints, cache
         self.root, self.limit = Path(cache.folder).expanduser(), cache.max_gb * 1e9
         self.folder = self.root / tower_key(tower)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -111,7 +111,7 @@ class CachedViT:
     def reserve(self, size: int) -> bool:
         """All processes count in one file. The cache also leaves as much free disk as it takes, for checkpoints."""
         with open(os.open(self.root / "bytes", os.O_RDWR | os.O_CREAT, 0o666), "r+") as ledger:
-            fcntl.lockf(ledger, fcntl.LOCK_EX)
+            lock_file(ledger)
             used = int(ledger.read() or 0) + size
             if used > min(self.limit, shutil.disk_usage(self.root).free):
                 return False
@@ -124,6 +124,10 @@ def cache_features(
     tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
 ) -> None:
     tower.unmerged = CachedViT(tower, cache, hints)  # type: ignore[assignment]
+
+
+def cache_of(tower: Tower) -> FeatureCache | None:
+    return tower.unmerged.cache if isinstance(tower.unmerged, CachedViT) else None
 
 
 @contextmanager

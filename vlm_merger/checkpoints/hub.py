@@ -18,13 +18,14 @@ from vlm_merger.terminal import log
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "trained_on.npy", "tokenizer.model"]
 DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME]
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 say_once = cache(log.print)
 
 
 def fetch(source: str | Path, patterns: list[str]) -> Path:
     folder = Path(source).expanduser()
     if not folder.exists():
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)):
+        if not HUB_ID.fullmatch(str(source)):
             raise UserError(f"{source} does not exist. Give a model's folder, or its hub id.")
         from huggingface_hub import snapshot_download
 

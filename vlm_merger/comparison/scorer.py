@@ -14,6 +14,7 @@ from vlm_merger.comparison.smaller import Changes, in_words
 from vlm_merger.comparison.workload import Workload
 from vlm_merger.data.store import Row, Store
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.asking import progress_beside
 from vlm_merger.evaluation.divergence import Reference
 from vlm_merger.evaluation.scoring import Protocol, asked_positions, evaluate
 from vlm_merger.files import digest, write_json
@@ -26,17 +27,20 @@ class Loader:
 
     dtype: torch.dtype | None = None
     cache: FeatureCache | None = None
+    ranks: int | None = None  # one for each GPU
     held: Answerer | None = field(default=None, init=False)
 
     def __call__(self, source: ModelSource, changes: Changes) -> Answerer:
         if not self.held or self.held.source is not source:
             self.release()
-            self.held = Answerer(source, self.dtype)
+            self.held = Answerer(source, self.dtype, ranks=self.ranks)
             if self.cache:
                 cache_features(self.held.model.tower, self.cache)
         return self.held.at(**changes)
 
     def release(self) -> None:
+        if self.held:
+            self.held.stop_workers()
         self.held = None
         gc.collect()
         torch.cuda.empty_cache()
@@ -69,10 +73,11 @@ class Scorer:
         if not file.exists():
             log.print(f"Evaluating {source.name}, {in_words(changes)}.")
             reference, answerer = self.loaded_reference, self.load(source, changes)
-            result = evaluate(answerer, self.store, self.protocol)
-            with uncached(answerer.model.tower):
-                result["prefill"] = result["prefill"] or answerer.prefill(answerer.meter.kept)
-            write_json(file, {**result, "kl": reference and reference.divergence(answerer)})
+            with progress_beside(file) as progress:
+                result = evaluate(answerer, self.store, self.protocol, progress)
+                with uncached(answerer.model.tower):
+                    result["prefill"] = result["prefill"] or answerer.prefill(answerer.meter.kept)
+                write_json(file, {**result, "kl": reference and reference.divergence(answerer)})
         return file
 
     def identity(self, source: ModelSource, changes: Changes) -> list[object]:

@@ -24,7 +24,7 @@ OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([
 HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:/(.+))?")
 
 
-def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE) -> list[tuple[Path, Path]]:
+def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE, fetch: bool = True) -> list[tuple[Path, Path]]:
     """The files of a path, folder, glob or hub id, each with the folder that its media paths start from by default."""
     pattern = os.path.expanduser(source)
     path = start / pattern
@@ -39,6 +39,8 @@ def find_files(source: str, start: Path, kinds: Kinds = PREFERENCE) -> list[tupl
     hub = HUB_ID.fullmatch(source)
     beside = (start / source.partition("/")[0]).exists()
     if hub and (source.startswith("hf://") or not (beside or source.endswith(sum(kinds, ())))):
+        if not fetch:
+            raise UserError(f"{source} is not a local path, so its size is unknown. Prepare it first.")
         folder = download(hub[1], hub[2])
         return [(file, folder) for file, _ in find_files(f"./{hub[2] or ''}", folder, kinds)]
     raise UserError(f"{path} does not exist." + f" For the hub's, write hf://datasets/{source}" * bool(hub and beside))

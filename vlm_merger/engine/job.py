@@ -16,6 +16,12 @@ from vlm_merger.errors import UserError
 CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
 
 
+def checkpoint_disk(config: RunConfig, steps: int, trained_parameters: int) -> float:
+    """A new checkpoint is whole before an old one goes. The last one has no optimizer state."""
+    with_optimizer = (steps - 1) // config.save_every
+    return CHECKPOINT_BYTES * trained_parameters * min(config.keep + 1, with_optimizer + 1 / 3)
+
+
 class BaseJob(ABC):
     config: RunConfig
     out: Path
@@ -54,9 +60,7 @@ class BaseJob(ABC):
         return entry
 
     def disk_needed(self, trained_parameters: int) -> float:
-        """A new checkpoint is whole before an old one goes. The last one has no optimizer state."""
-        with_optimizer = (self.steps - 1) // self.config.save_every
-        return CHECKPOINT_BYTES * trained_parameters * min(self.config.keep + 1, with_optimizer + 1 / 3)
+        return checkpoint_disk(self.config, self.steps, trained_parameters)
 
     def require_disk(self, needed: float) -> None:
         """`needed` counts the checkpoints that are there already."""

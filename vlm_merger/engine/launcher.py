@@ -10,6 +10,12 @@ from torch.distributed.run import parse_args, run
 from vlm_merger.processes import EVERY_STOP, handling
 
 
+def on_this_node(ranks: int) -> list[str]:
+    """The start of a command that runs a module on that many ranks."""
+    where = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    return [sys.executable, "-m", "vlm_merger.engine.launcher", *where, "--nproc-per-node", str(ranks)]
+
+
 def pass_on(number: int, frame: object) -> None:
     ranks = psutil.Process().children()
     if not ranks:

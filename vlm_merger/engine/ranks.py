@@ -15,6 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from vlm_merger.engine.devices import usable_gpus
 from vlm_merger.errors import UserError, is_users
 from vlm_merger.processes import EVERY_STOP, available_cores, die_with_parent
 
@@ -41,9 +42,7 @@ class Ranks:
             int(os.environ.get(key, n)) for key, n in [("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", 1)]
         )
         on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-        return cls(
-            rank, count, on_node, torch.device("cuda", local) if torch.cuda.is_available() else torch.device("cpu")
-        )
+        return cls(rank, count, on_node, torch.device("cuda", local) if usable_gpus() else torch.device("cpu"))
 
     @property
     def first(self) -> bool:

@@ -1,7 +1,8 @@
-"""Greedy answers to conversations, in batches."""
+"""A loaded model, which answers conversations in batches."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -10,16 +11,21 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from vlm_merger import moved
-from vlm_merger.checkpoints.features import CachedViT
+from vlm_merger.checkpoints.features import cache_of
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.encoding import Encoded
+from vlm_merger.data.encoding import TEXT, Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import Kind, Media, Sample, Turn
+from vlm_merger.data.sample import BadRow, Kind, Media, Sample, Turn
+from vlm_merger.engine.devices import usable_gpus
 from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.errors import UserError
+from vlm_merger.evaluation.decoding import Decoder
 from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
+from vlm_merger.evaluation.questions import Outcome, Question, SharedMedia
+from vlm_merger.evaluation.workers import Worker
 from vlm_merger.families.preprocessing import Preprocessing
+from vlm_merger.files import digest
 from vlm_merger.terminal import log
 
 BATCH_TOKENS = 32_768  # padding included
@@ -75,11 +81,18 @@ class Answerer:
         device: str | None = None,
         size: int | None = None,
         video_size: int | None = None,
+        ranks: int | None = 1,
         **resolution: Any,
     ) -> None:
+        """`ranks` processes share long lists of questions; None is one for each GPU."""
         self.source, self.preprocessing = source, source.preprocessing.at(**resolution).sized(size, video_size)
         self.encoder = self.preprocessing.encoder()
-        self.model = source.load(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        gpus = 0 if device == "cpu" else usable_gpus()
+        self.ranks = ranks or gpus or 1
+        if 0 < gpus < self.ranks:
+            raise UserError(f"{self.ranks} ranks need as many GPUs, and this machine has {gpus}.")
+        self.model = source.load(dtype).to(device or ("cuda" if gpus else "cpu")).eval()
+        self.started: list[Worker] = []  # shared with the copies that `at` makes
         if self.model.dtype == torch.bfloat16 and fast_dtype() != "bfloat16":
             log.print("Warning: this device has no bf16 instructions. --dtype float32 may be many times faster.")
         self.meter = Meter()
@@ -96,6 +109,25 @@ class Answerer:
         other.encoder = other.preprocessing.encoder()
         return other
 
+    @property
+    def identity(self) -> str:
+        """What decides its answers."""
+        source, encoder = self.source, self.encoder
+        weights = source.whole_fingerprint, source.settings_fingerprint, self.model.dtype
+        return digest(weights, self.preprocessing.pixels, encoder.size_of)
+
+    def workers(self, wanted: int) -> list[Worker]:
+        """The other ranks, which start only once there is work for them."""
+        own = self.model.device
+        gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count()) if number != own.index]
+        devices = (gpus if own.type == "cuda" else ["cpu"] * self.ranks)[: min(max(wanted, 0), self.ranks - 1)]
+        self.started.extend(map(Worker, devices[len(self.started) :]))
+        return self.started[: len(devices)]
+
+    def stop_workers(self) -> None:
+        while self.started:
+            self.started.pop().stop()
+
     def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
         return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)
 
@@ -110,21 +142,47 @@ class Answerer:
 
     def prefill(self, prompts: Sequence[Encoded]) -> Timing | None:
         """The time from pixels to the first token. With cached features there is none to report."""
-        if not prompts or isinstance(self.model.tower.unmerged, CachedViT):
+        if not prompts or cache_of(self.model.tower):
             return None
         return time_prefill(self.model, lambda prompt: self.generate([prompt], 1), prompts)
 
-    def generate(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
-        return [reply.text for reply in self.write(prompts, [max_new_tokens] * len(prompts))]
-
     @torch.inference_mode()
-    def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[Reply]:
-        """As `reply`, unmetered."""
+    def generate(self, prompts: Sequence[Encoded], max_new_tokens: int, **options: Any) -> list[str]:
+        """Through transformers' own loop, which takes `options`."""
         inputs = {key: value.to(self.model.device) for key, value in model_inputs(prompts, self.preprocessing).items()}
-        written = self.model.generate(**inputs, max_new_tokens=max(limits), do_sample=False)
-        rows = written[:, inputs["input_ids"].shape[1] :].tolist()
-        answers = [ids[:limit] for ids, limit in zip(rows, limits, strict=True)]
+        written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **{"do_sample": False} | options)
+        return [self.encoder.written(ids) for ids in written[:, inputs["input_ids"].shape[1] :].tolist()]
+
+    def decoder(self) -> Decoder:
+        return Decoder(self.model, self.source.family, self.preprocessing, self.end)
+
+    def write(self, prompts: Sequence[Encoded], limits: Sequence[int], decoder: Decoder | None = None) -> list[Reply]:
+        """As `reply`, unmetered. A `decoder` that is given again knows the pictures that it has seen."""
+        answers = (decoder or self.decoder()).write(prompts, limits)
         return [Reply(self.encoder.written(ids), self.end not in ids) for ids in answers]
+
+    def answer_unit(self, questions: list[Question], batch_size: int) -> list[Outcome]:
+        """Each picture is decoded once and seen once, and prompts of like length share a batch."""
+        shared, decoder, prompts, outcomes = SharedMedia(self.encoder), self.decoder(), {}, {}
+        for number, question in enumerate(questions):
+            try:
+                prompts[number] = shared.encode(question)
+            except BadRow as fault:
+                outcomes[number] = Outcome(fault=fault)
+        longest_first = sorted(prompts.items(), key=lambda item: -len(item[1].input_ids))
+        for batch in batches(iter(longest_first), batch_size):
+            try:
+                replies = self.write([p for _, p in batch], [questions[number].limit for number, _ in batch], decoder)
+            except torch.OutOfMemoryError:
+                raise UserError(f"{self.model.device} ran out of memory. Lower --batch-size or --max-pixels.") from None
+            for (number, prompt), reply in zip(batch, replies, strict=True):
+                outcomes[number] = Outcome(*reply, int((prompt.types != TEXT).sum()))
+        return [outcomes[number] for number in range(len(questions))]
+
+    def meter_all(self, questions: Sequence[Question], outcomes: Sequence[Outcome]) -> None:
+        for question, outcome in zip(questions, outcomes, strict=True):
+            if not outcome.fault:
+                self.meter.note_later(partial(SharedMedia(self.encoder).encode, question), outcome.visual_tokens)
 
 
 if not TYPE_CHECKING:

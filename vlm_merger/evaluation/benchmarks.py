@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+from huggingface_hub import get_token, is_offline_mode
 from rich.table import Table
 from rich.text import Text
 
@@ -36,6 +37,13 @@ def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
     return tasks, manager
 
 
+def require_login(tasks: list[str], manager: Any) -> None:
+    """Most of lmms-eval's tasks ask the hub for their data with a token, and fail without one."""
+    asking = [task for task in tasks if (manager._get_config(task).get("dataset_kwargs") or {}).get("token") is True]
+    if asking and not get_token() and not is_offline_mode():
+        raise UserError(f"lmms-eval needs a hub login for {', '.join(asking)}. Run `hf auth login`, or set HF_TOKEN.")
+
+
 def run_tasks(
     load: Callable[[], Answerer],
     names: str,
@@ -44,15 +52,18 @@ def run_tasks(
     limit: int | None,
     batch_size: int,
     max_new_tokens: int | None = None,
+    progress: Path | None = None,
+    system: str | None = None,
 ) -> dict[str, Any]:
     """Files that the tasks write themselves go to a folder beside `out`."""
     tasks, manager = find_tasks(names, include_path)
+    require_login(tasks, manager)
     from lmms_eval.evaluator import simple_evaluate
 
     from vlm_merger.evaluation.lmms_adapter import Adapter
 
     answerer = load()
-    adapter = Adapter(answerer, batch_size, max_new_tokens=max_new_tokens)
+    adapter = Adapter(answerer, batch_size, max_new_tokens=max_new_tokens, progress=progress, system_prompt=system)
     try:
         found = simple_evaluate(
             model=adapter,
@@ -75,6 +86,7 @@ def run_tasks(
             "limit": limit,
             "batch_size": batch_size,
             "max_new_tokens": max_new_tokens,
+            **({"system": system} if system else {}),
             "generation": {task: config.get("generation_kwargs") for task, config in found["configs"].items()},
             "versions": {name: version(name) for name in ("vlm-merger", "lmms-eval", "transformers", "torch")},
         },

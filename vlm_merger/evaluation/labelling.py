@@ -1,6 +1,5 @@
 """Has a model write the answers that a prepared set lacks. The result is a prepared set too."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 
 from vlm_merger.data.derived import write_manifest
-from vlm_merger.data.encoding import Encoded
-from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.data.store import Store, read_part, row_name, sample_at, write_table
 from vlm_merger.errors import UserError
-from vlm_merger.evaluation.answering import Answerer, batches
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.asking import ask_all, progress_beside
+from vlm_merger.evaluation.questions import Question
 from vlm_merger.files import digest
 from vlm_merger.ownership import ANSWERED_SET, claimed, require_ours
-from vlm_merger.terminal import log, progress_bar
+from vlm_merger.terminal import log
 
 
 @dataclass
@@ -39,20 +38,20 @@ class Labeller:
         )
         used = np.unique(np.concatenate([split.index for split in splits]), axis=0)
         parts, failed, self.cut = [], set(), 0
-        with claimed(out, ANSWERED_SET), progress_bar() as progress:
+        with claimed(out, ANSWERED_SET):
             (out / "parts").mkdir(exist_ok=True)
-            task = progress.add_task("Answering", total=len(used))
             for number, (part, table) in enumerate(zip(store.parts, store.tables, strict=True)):
                 offsets = used[used[:, 0] == number, 1].tolist()
                 parts.append(path := out / "parts" / f"{digest(key, part['name'], offsets)}.arrow")
                 if not path.exists():
                     file = store.files[part["file"]]["name"], store.roots[part["file"]]
-                    write_table(self.answered(table, offsets, *file), path)
+                    title = f"Answering part {number + 1} of {len(store.parts)}"
+                    with progress_beside(path) as progress:
+                        write_table(self.answered(table, offsets, *file, title, progress), path)
                 rejected = read_part(path)["reason"].is_valid().to_pylist()
                 failed |= {(number, offset) for offset in offsets if rejected[offset]}
                 samples = map(Sample.from_json, read_part(path)["sample"].drop_null().to_pylist())
                 self.cut += sum(bool(turn.cut_at) for sample in samples for turn in sample.turns)
-                progress.advance(task, len(offsets))
 
             kept = {s.split: s.index[[tuple(row) not in failed for row in s.index.tolist()]] for s in splits}
             if not len(kept["train" if len(store) else "held_out"]):
@@ -61,7 +60,15 @@ class Labeller:
             write_manifest(store, parts, kept, out, answered_by=source.name, turns_marked=True)
         return len(failed)
 
-    def answered(self, table: pa.Table, offsets: list[int], file: str, roots: Roots) -> pa.Table:
+    def answered(
+        self,
+        table: pa.Table,
+        offsets: list[int],
+        file: str,
+        roots: Roots,
+        title: str = "Answering",
+        progress: Path | None = None,
+    ) -> pa.Table:
         """A part, with the open answers of some rows filled in. Each follows the answers before it."""
         records = table.to_pylist()
         samples = {offset: sample_at(table, offset) for offset in offsets}
@@ -71,23 +78,15 @@ class Labeller:
             log.print(f"Left out {row_name(file, records[offset]['row'], records[offset]['line'])}: {fault}")
             del samples[offset]
 
-        def prompts(waiting: list[int]) -> Iterator[tuple[int, Encoded]]:
-            for offset in waiting:
-                try:
-                    sample = samples[offset]
-                    yield offset, self.answerer.encode(sample.first(sample.open_answers[0]), Reader(roots))
-                except BadRow as fault:
-                    reject(offset, fault)
-
-        while waiting := [offset for offset, sample in samples.items() if sample.open_answers]:
-            for batch in batches(prompts(waiting), self.batch_size):
-                answers = self.answerer.write([prompt for _, prompt in batch], [self.max_new_tokens] * len(batch))
-                for (offset, _), (answer, cut) in zip(batch, answers, strict=True):
-                    if answer:
-                        turn = samples[offset].turns[samples[offset].open_answers[0]]
-                        turn.parts, turn.by_model, turn.cut_at = [answer], True, self.max_new_tokens if cut else None
-                    else:
-                        reject(offset, BadRow("nothing to supervise", "the model's answer is empty"))
+        while waiting := {offset: sample for offset, sample in samples.items() if sample.open_answers}:
+            questions = [Question(s.first(s.open_answers[0]), roots, self.max_new_tokens) for s in waiting.values()]
+            outcomes = ask_all(self.answerer, questions, self.batch_size, title, progress)
+            for (offset, sample), (answer, cut, _, fault) in zip(waiting.items(), outcomes, strict=True):
+                if answer:
+                    turn = sample.turns[sample.open_answers[0]]
+                    turn.parts, turn.by_model, turn.cut_at = [answer], True, self.max_new_tokens if cut else None
+                else:
+                    reject(offset, fault or BadRow("nothing to supervise", "the model's answer is empty"))
         for offset, sample in samples.items():
             records[offset] |= {"sample": sample.to_json(), "characters": sample.characters, "unanswered": False}
         content = {b"content": digest([record["sample"] for record in records])}

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,16 @@ from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.media_entries import media_of
+from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
 from vlm_merger.errors import UserError
-from vlm_merger.evaluation.answering import Answerer, batches
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.asking import ask_all
+from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.pictures import viewable
-from vlm_merger.terminal import progress_bar
 
 DEFAULT_NEW_TOKENS = 1024
+WINDOW_BYTES = 2**32
 
 
 def media_in(part: dict[str, Any]) -> Media:
@@ -46,6 +48,10 @@ def sample_of(messages: list[dict[str, Any]]) -> Sample:
     return Sample(sample.turns, [Reader().measure(media) for media in sample.media])
 
 
+def refusal(request: Any, fault: BadRow) -> UserError:
+    return UserError(f"{request.args[4]}, row {request.args[3]}: {fault}")
+
+
 class Adapter(lmms):
     is_simple = False
 
@@ -57,46 +63,73 @@ class Adapter(lmms):
         dtype: str | None = None,
         trust_remote_code: bool = False,
         max_new_tokens: int | None = None,
+        ranks: int | str | None = None,
+        progress: str | Path | None = None,
+        system_prompt: str | None = None,
         **resolution: Any,
     ) -> None:
-        """`resolution` takes an elastic model's size and video_size, and the fields of `Resolution`."""
+        """`resolution` takes an elastic model's size and video_size, and the fields of `Resolution`.
+
+        Without `ranks` or a `device`, it uses every GPU. Answers are kept in the folder `progress`, and found again.
+        """
         super().__init__()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise UserError("The adapter runs in one process. To use several GPUs, give each its own tasks.")
+            raise UserError("The adapter starts a process for each GPU by itself. Run it without a launcher.")
         if not isinstance(pretrained, Answerer):
             source = ModelSource(str(pretrained), trust_remote_code)
-            pretrained = Answerer(source, getattr(torch, dtype) if dtype else None, device, **resolution)
+            ranks = int(ranks) if ranks else None if device in (None, "cuda") else 1
+            pretrained = Answerer(source, getattr(torch, dtype) if dtype else None, device, ranks=ranks, **resolution)
         self.answerer, self.batch_size, self.device = pretrained, int(batch_size), pretrained.model.device
         self.max_new_tokens = max_new_tokens and int(max_new_tokens)  # in place of each task's own
         self.cut = 0  # answers that hit the limit
+        self.opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self.progress = Path(progress).expanduser() if progress else None
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        answers = []
-        with progress_bar() as progress:
-            bar = progress.add_task("Answering", total=len(requests))
-            for settings, alike in groupby(requests, lambda request: request.args[2]):
-                if settings.get("do_sample") and settings.get("temperature") != 0:
-                    raise UserError("This task samples its answers, and the adapter is greedy. Pass do_sample=False.")
+        for settings in (request.args[2] for request in requests):
+            if settings.get("do_sample") and settings.get("temperature") != 0:
+                raise UserError("This task samples its answers, and the adapter is greedy. Pass do_sample=False.")
+        answers: list[str] = []
+        for window in self.windows(requests):
+            questions, title = (
+                [question for _, question in window],
+                f"Answering from {len(answers):,} of {len(requests):,}",
+            )
+            outcomes = ask_all(self.answerer, questions, self.batch_size, title, self.progress)
+            self.answerer.meter_all(questions, outcomes)
+            for (request, _), (answer, cut, _, fault) in zip(window, outcomes, strict=True):
+                if fault:
+                    raise refusal(request, fault)
                 # lmms-eval adds the blank line as a stop by itself; it would cut off a chat model's reasoning.
-                stops = settings.get("until") or []
+                stops = request.args[2].get("until") or []
                 stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop and stop != "\n\n"]
-                for batch in batches(self.prompts(alike), self.batch_size):
-                    prompts = [prompt for _, prompt in batch]
-                    limit = self.max_new_tokens or settings.get("max_new_tokens", DEFAULT_NEW_TOKENS)
-                    for answer, cut in self.answerer.reply(prompts, [limit] * len(prompts)):
-                        answers.append(min([answer, *(answer.partition(stop)[0] for stop in stops)], key=len))
-                        self.cut += cut and answers[-1] == answer
-                    progress.advance(bar, len(batch))
+                answers.append(min([answer, *(answer.partition(stop)[0] for stop in stops)], key=len))
+                self.cut += cut and answers[-1] == answer
         return answers
 
-    def prompts(self, requests: Iterator[Any]) -> Iterator[tuple[None, Encoded]]:
+    def question(self, request: Any) -> Question:
+        ImageFile.LOAD_TRUNCATED_IMAGES = True  # as lmms-eval has it for its tasks' pictures; our reader undoes it
+        _, to_messages, settings, doc_id, task, split = request.args
+        limit = self.max_new_tokens or settings.get("max_new_tokens", DEFAULT_NEW_TOKENS)
+        try:
+            messages = to_messages(self.task_dict[task][split][doc_id])
+            return Question(sample_of(self.opening * (messages[0]["role"] != "system") + messages), Roots(), limit)
+        except BadRow as fault:
+            raise refusal(request, fault) from None
+
+    def windows(self, requests: list[Any]) -> Iterator[list[tuple[Any, Question]]]:
+        """The tasks hand over their pictures decoded, so only some are held at a time."""
+        window, held = [], 0
         for request in requests:
-            ImageFile.LOAD_TRUNCATED_IMAGES = True  # as lmms-eval has it for its tasks' pictures; our reader undoes it
-            _, to_messages, _, doc_id, task, split = request.args
-            try:
-                yield None, self.answerer.encode(sample_of(to_messages(self.task_dict[task][split][doc_id])))
-            except BadRow as fault:
-                raise UserError(f"{task}, row {doc_id}: {fault}") from None
+            window.append((request, question := self.question(request)))
+            held += sum(len(media.places[0].get("data", b"")) for media in question.sample.media)
+            if held > WINDOW_BYTES:
+                yield window
+                window, held = [], 0
+        yield window
+
+    def prompts(self, requests: Iterator[Any]) -> Iterator[tuple[None, Encoded]]:
+        return ((None, self.answerer.encode(self.question(request).sample)) for request in requests)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         raise UserError("The adapter writes answers; it does not run tasks that rank them by likelihood.")

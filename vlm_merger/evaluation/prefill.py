@@ -26,16 +26,24 @@ class Meter:
 
     def __init__(self) -> None:
         self.count = self.visual_tokens = 0
-        self.kept: list[Encoded] = []
+        self.chosen: list[Callable[[], Encoded]] = []
         self.random = random.Random(0)
 
+    @property
+    def kept(self) -> list[Encoded]:
+        return [encode() for encode in self.chosen]
+
     def note(self, prompt: Encoded) -> None:
+        self.note_later(lambda: prompt, int((prompt.types != TEXT).sum()))
+
+    def note_later(self, encode: Callable[[], Encoded], visual_tokens: int) -> None:
+        """For a prompt that is encoded only if it is kept."""
         self.count += 1
-        self.visual_tokens += int((prompt.types != TEXT).sum())
-        if len(self.kept) < TIMED_PROMPTS:
-            self.kept.append(prompt)
+        self.visual_tokens += visual_tokens
+        if len(self.chosen) < TIMED_PROMPTS:
+            self.chosen.append(encode)
         elif (place := self.random.randrange(self.count)) < TIMED_PROMPTS:
-            self.kept[place] = prompt
+            self.chosen[place] = encode
 
 
 def machine(device: torch.device) -> str:

@@ -2,8 +2,9 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from statistics import mean
 from typing import Any, cast
 
@@ -12,14 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.data.encoding import TEXT, Encoded
-from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import BadRow, Turn
+from vlm_merger.data.sample import Turn
 from vlm_merger.data.store import Row, Split, Store
 from vlm_merger.errors import UserError
-from vlm_merger.evaluation.answering import Answerer, batches
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.bootstrap import interval, resampled_means
 from vlm_merger.evaluation.metrics import METRICS, best_score
+from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.result import (
     FORMAT_VERSION,
     Answered,
@@ -31,7 +32,7 @@ from vlm_merger.evaluation.result import (
     warnings_of,
 )
 from vlm_merger.model.sizing import spread
-from vlm_merger.terminal import log, progress_bar
+from vlm_merger.terminal import log
 
 TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
 LEAST_LIMIT = 128  # tokens of an answer, however short its reference
@@ -78,15 +79,18 @@ def describe_model(answerer: Answerer) -> ModelFacts:
     )
 
 
-def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation:
-    """Every supervised answer is a question, asked after the true earlier turns. `accuracy` is the exact match."""
+def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Path | None = None) -> Evaluation:
+    """Every supervised answer is a question, asked after the true earlier turns. `accuracy` is the exact match.
+
+    The answers so far are kept in the folder `progress`, from which the same call resumes.
+    """
     if not len(store):
         raise UserError(f"{store.folder} has no {store.split} rows.")
     store.require_answers()
     store.require_media()
     positions = asked_positions(store, protocol.limit)
     rows = {position: store[position] for position in positions}
-    answers = answer_all(answerer, rows, protocol, "Answering")
+    answers = answer_all(answerer, rows, protocol, "Answering", progress)
     trained = dict(zip(positions, trained_rows(answerer.source, store, positions), strict=True))
     for answer in answers:
         answer["trained_on"] = trained[answer["position"]]
@@ -94,11 +98,6 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol) -> Evaluation
     turns = [turn for row in rows.values() for turn in row.sample.turns if turn.supervised]
     longest = max(length_limit(answerer, turn, protocol) for turn in turns)
     prefill = answerer.prefill(answerer.meter.kept)
-    if protocol.blind:
-        shuffled = dict(zip(positions, with_others_media(list(rows.values())), strict=True))
-        blind = answer_all(answerer, shuffled, protocol, "Answering with shuffled media")
-        for answer, other in zip(answers, blind, strict=True):
-            answer["blind_answer"] = other["answer"]
     sources = defaultdict(list)
     for answer in answers:
         sources[answer["source"]].append(answer)
@@ -209,39 +208,43 @@ def with_others_media(rows: list[Row]) -> list[Row]:
     return shuffled
 
 
-def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str) -> list[Answered]:
+def answer_all(
+    answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str, progress: Path | None = None
+) -> list[Answered]:
     """`rows` are by their position in the set. A row whose media do not decode counts as wrong, and says why."""
-    records: list[Answered] = []
-
-    def prompts() -> Iterator[tuple[Answered, Encoded]]:
-        for position, row in progress.track(rows.items(), description=title):
-            for turn in row.sample.answers:
-                question, reference = row.sample.turns[turn - 1 : turn + 1]
-                asked = Asked(
-                    row=row.name,
-                    position=position,
-                    turn=turn,
-                    source=row.source,
-                    question=question.text,
-                    reference=reference.text,
-                    model_written=reference.by_model,
-                    trained_on=False,
-                )
-                if reference.references:
-                    asked["references"] = list(reference.references)
-                record = answered(asked, None, 0)
-                records.append(record)
-                try:
-                    yield record, answerer.encode(row.sample.first(turn), Reader(row.roots))
-                except BadRow as fault:
-                    record["error"] = str(fault)
-                    log.print(f"Counted as wrong: {row.name}: {fault}")
-
-    with progress_bar() as progress:
-        for batch in batches(prompts(), protocol.batch_size):
-            turns = [rows[record["position"]].sample.turns[record["turn"]] for record, _ in batch]
-            limits = [length_limit(answerer, turn, protocol) for turn in turns]
-            replies = answerer.reply([prompt for _, prompt in batch], limits)
-            for (record, prompt), reply in zip(batch, replies, strict=True):
-                record.update(answered(record, reply.text, int((prompt.types != TEXT).sum()), reply.cut))
+    # The blind questions go with the others, so that each picture is still seen once.
+    asked_rows = [*rows.values(), *(with_others_media(list(rows.values())) if protocol.blind else ())]
+    questions = [
+        Question(row.sample.first(turn), row.roots, length_limit(answerer, row.sample.turns[turn], protocol))
+        for row in asked_rows
+        for turn in row.sample.answers
+    ]
+    outcomes = ask_all(answerer, questions, protocol.batch_size, title, progress)
+    asked = [asked_in(row, position, turn) for position, row in rows.items() for turn in row.sample.answers]
+    answerer.meter_all(questions[: len(asked)], outcomes[: len(asked)])
+    records = []
+    for question, (text, cut, visual_tokens, fault) in zip(asked, outcomes, strict=False):
+        records.append(answered(question, None if fault else text, visual_tokens, cut))
+        if fault:
+            records[-1]["error"] = str(fault)
+            log.print(f"Counted as wrong: {question['row']}: {fault}")
+    for record, blind in zip(records, outcomes[len(asked) :], strict=False):
+        record["blind_answer"] = None if blind.fault else blind.text
     return records
+
+
+def asked_in(row: Row, position: int, turn: int) -> Asked:
+    question, reference = row.sample.turns[turn - 1 : turn + 1]
+    asked = Asked(
+        row=row.name,
+        position=position,
+        turn=turn,
+        source=row.source,
+        question=question.text,
+        reference=reference.text,
+        model_written=reference.by_model,
+        trained_on=False,
+    )
+    if reference.references:
+        asked["references"] = list(reference.references)
+    return asked

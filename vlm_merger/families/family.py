@@ -81,6 +81,10 @@ class Family(ABC):
     @abstractmethod
     def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> Preprocessing: ...
 
+    def rough_preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> Preprocessing:
+        """Good for counting tokens, where the folder has no tokenizer."""
+        return self.preprocessing(folder, config, pixels)
+
     @abstractmethod
     def is_stock(self, config: MergerConfig) -> bool:
         """Whether transformers' own class computes this model."""

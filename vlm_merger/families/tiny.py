@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Regex, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 TEXT = {
@@ -18,6 +18,14 @@ def train_tokenizer(texts: Iterable[str], control_tokens: Sequence[str], turn_en
     trained, special = ByteLevelBPETokenizer(), ["<|endoftext|>", *control_tokens]
     trained.train_from_iterator(texts, vocab_size=1024, min_frequency=1, special_tokens=special, show_progress=False)
     return PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token=turn_end, pad_token=special[0])
+
+
+def counting_tokenizer(control_tokens: Sequence[str], turn_end: str) -> PreTrainedTokenizerFast:
+    """For estimates: every four characters are a token."""
+    counting = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    counting.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]{1,4}"), "isolated")
+    counting.add_special_tokens(list(control_tokens))
+    return PreTrainedTokenizerFast(tokenizer_object=counting, eos_token=turn_end, pad_token=turn_end)
 
 
 def write_weights(kind: type[PreTrainedModel], config: PreTrainedConfig, out: Path, dtype: torch.dtype) -> None:

@@ -10,12 +10,28 @@ from vlm_merger.checkpoints.record import LanguageRecord
 from vlm_merger.data.plan import Plan
 from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.errors import UserError
+from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.corpus import Corpus, corpus_folder
 from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.needles import Needles
 from vlm_merger.language.recipe import LMConfig, LMRecipe
 from vlm_merger.language.sequences import TextSteps
 from vlm_merger.language.texts import vocabulary_fingerprint
+
+
+def flops_of(recipe: LMRecipe, architecture: SparseLMConfig, parameters: int, length: int) -> float:
+    """Of training on one sequence: its weights' products, and its attention without the summaries."""
+    shape, spec = recipe.model, architecture.attention_spec()
+    weights = parameters - (not shape.tied) * shape.width * architecture.vocab_size
+    most = length if spec.kind == "full" else spec.window + spec.block * (0.5 + spec.top_k * spec.retrieves)
+    read = min(most, length)
+    pairs = read * (length - read / 2)
+    return 6 * weights * length + 12 * shape.layers * shape.heads * shape.head_width * pairs
+
+
+def parameters_of(architecture: SparseLMConfig) -> int:
+    with torch.device("meta"):
+        return SparseLMForCausalLM(architecture).num_parameters()
 
 
 class LMJob(BaseJob):
@@ -36,8 +52,7 @@ class LMJob(BaseJob):
         self.steps = config.step_count(self.plan.steps_per_epoch)
         self.architecture = config.architecture(max(tokenizer.get_vocab().values()) + 1, tokenizer.eos_token_id)
         self.needles = Needles(tokenizer)
-        with torch.device("meta"):
-            self.parameters = SparseLMForCausalLM(self.architecture).num_parameters()
+        self.parameters = parameters_of(self.architecture)
 
     def check(self) -> None:
         TextSteps(self, self.plan.rows_of, range(1))[0]  # its sequences are the shortest
@@ -48,13 +63,7 @@ class LMJob(BaseJob):
         return self.config.length_at(step / self.steps)
 
     def flops(self, length: int) -> float:
-        """Of training on one sequence: its weights' products, and its attention without the summaries."""
-        shape, spec = self.config.model, self.architecture.attention_spec()
-        weights = self.parameters - (not shape.tied) * shape.width * self.architecture.vocab_size
-        most = length if spec.kind == "full" else spec.window + spec.block * (0.5 + spec.top_k * spec.retrieves)
-        read = min(most, length)
-        pairs = read * (length - read / 2)
-        return 6 * weights * length + 12 * shape.layers * shape.heads * shape.head_width * pairs
+        return flops_of(self.config, self.architecture, self.parameters, length)
 
     @cached_property
     def identity(self) -> dict[str, Any]:

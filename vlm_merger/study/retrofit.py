@@ -190,7 +190,9 @@ def retrofit(settings: Retrofit, out: Path, ranks: int | None = None) -> Compari
     """Writes `out/export` and a report. The same call again resumes."""
     steps = Steps(settings, out)
     steps.check()
-    load = Loader(getattr(torch, steps.typed.dtype), steps.typed.feature_cache)
+    load = Loader(
+        getattr(torch, steps.typed.dtype), steps.typed.feature_cache, ranks if torch.cuda.is_available() else 1
+    )
     with claimed(out, RETROFIT):
         steps.claim()
         if steps.began:

@@ -23,6 +23,7 @@ from vlm_merger.engine.run_folder import differences
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.asking import progress_beside
 from vlm_merger.evaluation.prefill import TIMED_PROMPTS
 from vlm_merger.files import read_json, read_versioned, write_json
 from vlm_merger.model.sizing import spread
@@ -55,7 +56,7 @@ class SeedRun:
         stages = {
             name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"} | {"teacher"})
             | Store(stage.data).identity
-            | {"resolution": sorted(map(list, stage.resolution.items()))}
+            | {"resolution": sorted(map(list, stage.resolution.items())) + [["caps", stage.caps]] * bool(stage.caps)}
             for name, stage in self.arm.stages.items()
         }
         model: dict[str, Any] = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
@@ -136,7 +137,9 @@ class SeedRun:
                     discard(checkpoint)
         search = read_json(self.search_file) if self.arm.search else None
         for size, file in self.results.items():
-            write_json(file, {**self.evaluate(size), "search": search, "evaluation": self.evaluation})
+            with progress_beside(file) as progress:
+                result = self.evaluate(size, ranks if torch.cuda.is_available() else 1, progress)
+                write_json(file, {**result, "search": search, "evaluation": self.evaluation})
             release_memory()
 
     def source(self, folder: Path) -> ModelSource:
@@ -166,15 +169,15 @@ class SeedRun:
             write_json(self.search_file, choose_rate(losses))
         return next(trial["lr"] for trial in read_json(self.search_file) if trial["chosen"])
 
-    def evaluate(self, size: int | None) -> Mapping[str, object]:
-        settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"), size=size)
+    def evaluate(self, size: int | None, ranks: int = 1, progress: Path | None = None) -> Mapping[str, object]:
+        settings, answerer = self.arm.eval, Answerer(self.source(self.folder / "export"), size=size, ranks=ranks)
         if settings.tasks:
             include = Path(settings.include_path) if settings.include_path else None
-            options = include, settings.limit, settings.batch_size, settings.max_new_tokens
+            options = include, settings.limit, settings.batch_size, settings.max_new_tokens, progress
             return benchmarks.run_tasks(lambda: answerer, settings.tasks, self.results[size], *options)
         if self.feature_cache:
             cache_features(answerer.model.tower, self.feature_cache)
-        return scoring.evaluate(answerer, self.questions(), self.protocol)
+        return scoring.evaluate(answerer, self.questions(), self.protocol, progress)
 
     def time_prefill(self) -> None:
         """Without the cache, on the same prompts for every arm."""

@@ -3,7 +3,6 @@
 import gc
 import json
 import subprocess
-import sys
 from pathlib import Path
 from statistics import mean
 
@@ -11,6 +10,7 @@ import torch
 
 from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.comparison.summary import Trial
+from vlm_merger.engine.launcher import on_this_node
 from vlm_merger.engine.run_folder import read_metrics
 from vlm_merger.errors import UserError
 from vlm_merger.processes import EVERY_STOP, die_with_parent, handling
@@ -40,9 +40,8 @@ def finished(run: Path) -> bool:
 def launch(config: StageConfig, ranks: int) -> None:
     file = Path(f"{config.out}.yaml")
     file.write_text(json.dumps(config.model_dump(mode="json"), ensure_ascii=False), encoding="utf-8")  # JSON is YAML
-    where = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
-    launcher = sys.executable, "-m", "vlm_merger.engine.launcher", *where, "--nproc-per-node", str(ranks)
-    process = subprocess.Popen([*launcher, "-m", "vlm_merger", "train", str(file)], preexec_fn=die_with_parent)
+    command = [*on_this_node(ranks), "-m", "vlm_merger", "train", str(file)]
+    process = subprocess.Popen(command, preexec_fn=die_with_parent)
     with handling(EVERY_STOP, lambda number, _: process.send_signal(number)):
         status = process.wait()
     if status and abs(status) % 128 not in EVERY_STOP:

@@ -1,7 +1,6 @@
 """Attention inside each segment of a pack: a sample in the LM, a frame in the ViT. No L×L mask is built."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from itertools import groupby
 from typing import Any
 
@@ -55,7 +54,8 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, segments: Segments, causal: bool, sc
 
     starts, longest = segments.starts, max(segments.lengths)
     k, v = same_heads(q, k), same_heads(q, v)  # torch 2.11 has no enable_gqa here
-    window = (-1, 0) if causal else (-1, -1)
+    # With no window at all, torch may choose cuDNN, which builds a plan for every new shape. This one hides nothing.
+    window = (-1, 0) if causal else (longest, longest)
     return varlen_attn(q, k, v, starts, starts, longest, longest, scale=scale, window_size=window)  # type: ignore[return-value]
 
 
@@ -95,15 +95,26 @@ def attend(
 AttentionInterface.register(NAME, attend)
 
 
+def has_flash() -> bool:
+    """FlashAttention 4 installs under the same name without this function, and a build for another torch fails."""
+    try:
+        from flash_attn import flash_attn_varlen_func  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
 def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
     fused = device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
     if wanted == "auto":
-        wanted = "sdpa" if not fused else "flash" if find_spec("flash_attn") else "varlen"
+        wanted = "sdpa" if not fused else "flash" if has_flash() else "varlen"
     if wanted in ("varlen", "flash"):
         if not fused:
             raise UserError(f"attention={wanted} needs bfloat16 on an Ampere or later GPU. Use attention=sdpa.")
-        if wanted == "flash" and not find_spec("flash_attn"):
-            raise UserError("attention=flash needs the flash-attn package. attention=varlen needs nothing more.")
+        if wanted == "flash" and not has_flash():
+            raise UserError(
+                "attention=flash needs version 2 of the flash-attn package. attention=varlen needs nothing more."
+            )
         require_agreement(wanted, device, dtype)
     return wanted
 

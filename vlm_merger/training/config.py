@@ -16,6 +16,7 @@ from pydantic import (
 
 from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
+from vlm_merger.costs import Shapes
 from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
 from vlm_merger.engine.config import RunConfig, Schedule
@@ -90,6 +91,7 @@ class StageConfig(Recipe, RunConfig):
     media_root: Location | None = None
     base: Location | None = None  # where the model that an earlier stage began from is now
     trust_remote_code: bool = False
+    caps: Literal["authors"] | None = None  # a preset for the resolution, which `image` and `video` override
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
@@ -117,6 +119,8 @@ class StageConfig(Recipe, RunConfig):
     def teachable(self) -> Self:
         if self.teacher and ("vision" in self.train or ("llm" in self.train and not self.lora)):
             raise UserError("a teacher shares the ViT and the LM, so only the mergers and lora may train")
+        if self.teacher and self.caps:
+            raise UserError("the authors' caps follow the block size, and a teacher must see the student's pixels")
         return self
 
     @property
@@ -124,6 +128,20 @@ class StageConfig(Recipe, RunConfig):
         """The fields of `Resolution` that this stage sets."""
         video = self.video.model_dump(exclude_none=True, exclude={"backend", "timeout"})
         return self.image.model_dump(exclude_none=True) | video
+
+    def resolution_for(self, shapes: Shapes) -> dict[str, Any]:
+        """With the preset, for this model."""
+        if not self.caps:
+            return self.resolution
+        if shapes.tiled:
+            raise UserError("caps=authors is for models that see a picture at its own shape, and this one takes tiles.")
+        return authors_caps(shapes.vision.patch_size * shapes.vision.spatial_merge_size) | self.resolution
+
+
+def authors_caps(block: int) -> dict[str, int]:
+    """qwen-vl-utils' defaults, which count tokens of `block`×`block` pixels."""
+    tokens = {"min_pixels": 4, "max_pixels": 16_384, "max_frame_pixels": 768, "max_video_pixels": 230_400}
+    return {key: count * block**2 for key, count in tokens.items()}
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> StageConfig:

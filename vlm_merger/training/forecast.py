@@ -1,19 +1,25 @@
 """What a run will need: for `train --dry-run`, and for the checks before step 1. These are estimates."""
 
+import shutil
 from collections import Counter
+from math import ceil, prod
+from pathlib import Path
 from statistics import mean
-from typing import TypedDict
 
 from vlm_merger.checkpoints.loading import merger_name
-from vlm_merger.engine.devices import GIB, GPUS, find_gpu
+from vlm_merger.engine.devices import GIB
+from vlm_merger.engine.ranks import Ranks
 from vlm_merger.errors import UserError
+from vlm_merger.planning.bill import ASSUMED_UTILISATION as ASSUMED_UTILISATION
+from vlm_merger.planning.bill import Bill, Unknowns, bill, gpu_hours, gpu_named, lines_of
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 
-ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
+SHARED_MEMORY = Path("/dev/shm")
+PREFETCHED_STEPS = 2  # by each of a DataLoader's workers
 
 
-class Forecast(TypedDict):
+class Forecast(Bill):
     merger: str
     parameters: int
     trainable_parameters: int
@@ -25,19 +31,11 @@ class Forecast(TypedDict):
     supervised_tokens: int
     shortened_share: dict[str, float]  # by what the samples lose
     too_long_share: float
-    gpu: str
-    gpus: int
-    gpu_memory_gib: float
-    memory_gib: float
     recomputed_layers: int
-    disk_gib: float
-    assumed_utilisation: float
-    hours: float
 
 
-def forecast(job: Job, gpu_name: str) -> Forecast:
-    if (gpu := find_gpu(gpu_name)) is None:
-        raise UserError(f"Unknown GPU {gpu_name!r}. Choose from {', '.join(GPUS)}.")
+def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_disk: float = 0) -> Forecast:
+    gpu = gpu_named(gpu_name)
     epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
     samples = epochs * len(job.store) + steps * job.config.batch_size
     surveyed = sum(len(scale.survey) for scale in job.scales)
@@ -45,6 +43,7 @@ def forecast(job: Job, gpu_name: str) -> Forecast:
     kept = samples * len(layouts) / surveyed
     flops = kept * mean(scale.flops(layout) for scale in job.scales for _, layout in scale.survey if layout)
     memory, recomputed = max(scale.needs(gpu.memory) for scale in job.scales)
+    disk = extra_disk + disk_needed(job) + job.memory.model_bytes * (not isinstance(job.config.model, str))
     shortened = Counter(loss for layout in layouts for loss in layout.shortened)
     return {
         "merger": merger_name(job.source.config),
@@ -58,33 +57,21 @@ def forecast(job: Job, gpu_name: str) -> Forecast:
         "supervised_tokens": round(kept * mean(layout.supervised for layout in layouts)),
         "shortened_share": {loss: rows / surveyed for loss, rows in shortened.items()},
         "too_long_share": 1 - len(layouts) / surveyed,
-        "gpu": gpu_name,
-        "gpus": job.ranks,
-        "gpu_memory_gib": gpu.memory / GIB,
-        "memory_gib": memory / GIB,
         "recomputed_layers": recomputed,
-        "disk_gib": disk_needed(job) / GIB,
-        "assumed_utilisation": ASSUMED_UTILISATION,
-        "hours": flops / (job.ranks * gpu.flops * ASSUMED_UTILISATION) / 3600,
+        **bill(gpu_name, job.ranks, gpu_hours(flops, gpu_name), memory, disk, unknowns or Unknowns()),
     }
 
 
 def describe(found: Forecast) -> str:
     lost = [f"{share:.1%} lose {loss}" for loss, share in found["shortened_share"].items()]
-    fits = found["memory_gib"] <= found["gpu_memory_gib"]
-    time = "{hours:.2f} hours" if found["hours"] >= 1 / 60 else "under a minute"
     lines = [
         "Model     {merger}: {trainable_parameters:,} of {parameters:,} parameters train",
         "Steps     {steps:,} ({samples:,} samples)",
-        "Estimates, from {surveyed_rows:,} rows:",
-        "Tokens    {tokens:,}: {visual_tokens:,} visual, {supervised_tokens:,} supervised",
+        "Tokens    {tokens:,}: {visual_tokens:,} visual, {supervised_tokens:,} supervised, by {surveyed_rows:,} rows",
         "Too long  " + ", ".join([*lost, "{too_long_share:.1%} are left out"]),
-        "Memory    {memory_gib:.1f} of {gpu_memory_gib:.0f} GiB per GPU, with {recomputed_layers} layers recomputed",
-        *([] if fits else [f"          That does not fit. {MEMORY_ADVICE}"]),
-        "Disk      {disk_gib:.1f} GiB for checkpoints",
-        "Time      " + time + " on {gpus} × {gpu}, assuming {assumed_utilisation:.0%} utilisation",
     ]
-    return "\n".join(lines).format(**found)
+    recomputed = f", with {found['recomputed_layers']} layers recomputed"
+    return "\n".join([*(line.format(**found) for line in lines), *lines_of(found, MEMORY_ADVICE, recomputed)])
 
 
 def disk_needed(job: Job) -> float:
@@ -93,9 +80,26 @@ def disk_needed(job: Job) -> float:
 
 def require_room(job: Job, capacity: int) -> None:
     job.require_disk(disk_needed(job))
+    require_shared_memory(job, Ranks.from_environment())
     needed, _ = max(scale.needs(capacity) for scale in job.scales)
     if job.config.check_memory and needed > capacity:
         raise UserError(
             f"A rank would need about {needed / GIB:.0f} GiB of memory and has {capacity / GIB:.0f}. {MEMORY_ADVICE} "
             "To try all the same, set check_memory=false."
+        )
+
+
+def require_shared_memory(job: Job, ranks: Ranks) -> None:
+    """The loaders hand their packs over through it, and one that finds it full dies, maybe hours into the run."""
+    workers = ranks.default_workers if job.config.workers is None else job.config.workers
+    if not workers or not SHARED_MEMORY.is_dir():
+        return
+    scale = job.scales[0]
+    patches = mean(sum(map(prod, layout.grids)) for _, layout in scale.survey if layout)
+    sample = patches * 3 * scale.encoder.frames_per_patch * scale.encoder.patch**2
+    waiting = min(job.steps, workers * PREFETCHED_STEPS + 1) * ceil(job.config.batch_size / ranks.count)
+    if (needed := ranks.on_node * waiting * sample) > (total := shutil.disk_usage(SHARED_MEMORY).total):
+        raise UserError(
+            f"The loaders need about {needed / 1e9:.2f} GB in {SHARED_MEMORY}, which has {total / 1e9:.2f}. Start the "
+            "container with --shm-size or --ipc=host, or lower workers; workers=0 needs none."
         )

@@ -29,13 +29,21 @@ from vlm_merger.training.sized_rows import SizedRows
 class Job(BaseJob):
     config: StageConfig
 
-    def __init__(self, config: StageConfig, model: str, ranks: int) -> None:
+    def __init__(
+        self,
+        config: StageConfig,
+        model: str | ModelSource,
+        ranks: int,
+        store: Store | None = None,
+        teacher: ModelSource | None = None,
+    ) -> None:
+        """A dry run gives stand-ins for the model, the rows and the teacher, where those are not there yet."""
         self.config, self.ranks, self.out = config, ranks, Path(config.out)
-        self.copy = inputs.kept_rows(config)
-        self.store = Store(config.data, "train", config.media_root, self.copy)
-        self.source = inputs.source_of(config, model)
-        self.teacher = ModelSource(config.teacher, config.trust_remote_code) if config.teacher else None
-        self.preprocessing = self.source.preprocessing.at(**config.resolution)
+        self.copy, self.rows_are_own = inputs.kept_rows(config), store is None
+        self.store = Store(config.data, "train", config.media_root, self.copy) if store is None else store
+        self.source = inputs.source_of(config, model) if isinstance(model, str) else model
+        self.teacher = teacher or (ModelSource(config.teacher, config.trust_remote_code) if config.teacher else None)
+        self.preprocessing = self.source.preprocessing.at(**config.resolution_for(self.source.shapes))
         resolution, balance = self.preprocessing.pixels.resolution, config.balance
 
         def cost(row: int) -> float:
@@ -94,7 +102,7 @@ class Job(BaseJob):
             raise UserError(f"{config.data} has no training rows.")
         self.store.require_answers()
         self.store.require_media()
-        if config.validate_every and not len(self.held_out):
+        if config.validate_every and self.rows_are_own and not len(self.held_out):
             raise UserError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
         unusable = [row for row, layout in self.scales[0].survey if layout is None]
         if 2 * len(unusable) > len(self.scales[0].survey):

@@ -72,6 +72,11 @@ class Memory:
         return layers if wanted == "all" else min(wanted, layers)
 
     @property
+    def model_bytes(self) -> int:
+        """Of an assembled model, or an export."""
+        return self.width * self.parameters
+
+    @property
     def checkpoint_bytes(self) -> int:
         return CHECKPOINT_BYTES * self.trainable
 

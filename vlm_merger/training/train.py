@@ -13,8 +13,9 @@ from vlm_merger.data.sample import BadRow
 from vlm_merger.data.show import marked
 from vlm_merger.engine.lifecycle import agreed_checkpoint, announce, conduct, say, see_through
 from vlm_merger.engine.ranks import Ranks
-from vlm_merger.errors import UserError
 from vlm_merger.model.ttr import TTR
+from vlm_merger.planning.bill import Unknowns
+from vlm_merger.planning.stage import planned_job
 from vlm_merger.terminal import log
 from vlm_merger.training.attention import choose_backend
 from vlm_merger.training.base_model import model_in
@@ -32,11 +33,9 @@ SHOWN_CHARACTERS = 2000
 
 
 def dry_run(config: StageConfig, gpu: str, gpus: int) -> Forecast:
-    if not isinstance(config.model, str):
-        raise UserError("A dry run loads no weights, so it needs an assembled model: run `vlm-merger assemble` first.")
-    job = Job(config, config.model, gpus)
-    job.check()
-    return forecast(job, gpu)
+    """It writes nothing, and assumes what is not there yet."""
+    unknowns = Unknowns()
+    return forecast(planned_job(config, gpus, unknowns), gpu, unknowns)
 
 
 def train(config: StageConfig) -> None:

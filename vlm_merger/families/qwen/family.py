@@ -18,6 +18,7 @@ from vlm_merger.families.qwen.linear_attention import PackedDeltaNet
 from vlm_merger.families.qwen.preprocessing import QwenPreprocessing, load_tokenizer, read_pixels
 from vlm_merger.families.qwen.processing import MergerVLProcessor
 from vlm_merger.families.segments import Segments
+from vlm_merger.families.tiny import counting_tokenizer
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.model.merger import build_mergers
 
@@ -74,6 +75,10 @@ class QwenFamily(Family):
                 raise UserError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
         sizes = config.vision_config.patch_size, config.block_size, config.spec.elastic_sizes
         return QwenPreprocessing(tokenizer, pixels, *sizes, template=tokenizer.chat_template)
+
+    def rough_preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> QwenPreprocessing:
+        sizes = config.vision_config.patch_size, config.block_size, config.spec.elastic_sizes
+        return QwenPreprocessing(counting_tokenizer(chat.CONTROL_TOKENS, chat.TURN_END), pixels, *sizes)
 
     def is_stock(self, config: MergerConfig) -> bool:
         return is_stock(config)

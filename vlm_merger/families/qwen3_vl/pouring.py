@@ -27,10 +27,7 @@ def join(
     seed: int,
 ) -> tuple[VLM, QwenPreprocessing]:
     vision, language = read_vision(vision_folder), read_language(language_folder)
-    if not deepstack:
-        vision.config["deepstack_visual_indexes"] = []
-    if layers:
-        keep_layers(language, layers, len(vision.config["deepstack_visual_indexes"]))
+    trim(vision, language, deepstack, layers)
     tokenizer = load_tokenizer(language_folder)
     grow_vocabulary(language, max(tokenizer.get_vocab().values()) + 1)
     token_ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in TOKEN_KEYS.items()}
@@ -40,6 +37,13 @@ def join(
     kept = {"template": tokenizer.chat_template, "generation": read_generation(language_folder)}
     preprocessing = QwenPreprocessing(tokenizer, pixels, patch, size, spec.elastic_sizes, **kept)
     return pour(config, vision, language, seed), preprocessing
+
+
+def trim(vision: Vision, language: Language, deepstack: bool, layers: int | None) -> None:
+    if not deepstack:
+        vision.config["deepstack_visual_indexes"] = []
+    if layers:
+        keep_layers(language, layers, len(vision.config["deepstack_visual_indexes"]))
 
 
 def joint_config(vision: Vision, language: Language, spec: MergerSpec, size: int, **token_ids: int) -> MergerVLConfig:

@@ -101,15 +101,39 @@ def from_siglip(model: transformers.PreTrainedModel) -> Vision:
             weights[f"{ours}.attn.qkv.{part}"] = torch.cat(
                 [source[f"{theirs}.self_attn.{x}_proj.{part}"] for x in "qkv"]
             )
-    shapes = {
+    last_norm = {part: source[f"post_layernorm.{part}"] for part in ("weight", "bias")}
+    return Vision(siglip_shapes(config), weights, rope=False, last_norm=last_norm)
+
+
+def siglip_shapes(config: transformers.PreTrainedConfig) -> dict[str, Any]:
+    depth = config.num_hidden_layers
+    return {
         "depth": depth,
         "num_heads": config.num_attention_heads,
-        "num_position_embeddings": len(weights["pos_embed.weight"]),
+        "num_position_embeddings": (config.image_size // config.patch_size) ** 2,
         # After each of the first three quarters, as 5, 11 and 17 are in Qwen3-VL's 24 blocks.
         "deepstack_visual_indexes": sorted({max(0, depth * quarter // 4 - 1) for quarter in (1, 2, 3)}),
         **{key: getattr(config, key) for key in ("hidden_size", "intermediate_size", "hidden_act", "patch_size")},
     }
-    return Vision(shapes, weights, rope=False, last_norm={p: source[f"post_layernorm.{p}"] for p in ("weight", "bias")})
+
+
+def outline_vision(folder: Path) -> Vision:
+    """From config.json alone, and so without weights."""
+    require_tower(kind := model_type(folder), folder)
+    if kind in QWEN_VL:
+        return Vision((config := FAMILY.read_config(folder)).vision_config.to_dict(), {}, config.vision_rope)
+    return Vision(siglip_shapes(transformers.SiglipVisionConfig.from_pretrained(folder)), {}, rope=False)
+
+
+def outline_language(folder: Path) -> Language:
+    require_language(kind := model_type(folder), folder)
+    if kind in QWEN_VL:
+        config = FAMILY.read_config(folder)
+        text, qk_norm = config.text_config.to_dict(), config.qk_norm
+    else:
+        config = getattr(transformers, LANGUAGE_MODELS[kind]).config_class.from_pretrained(folder)
+        text, qk_norm = text_config(config), kind == "qwen3"
+    return Language(text, {}, None if config.tie_word_embeddings else torch.empty(0), qk_norm)
 
 
 def read_language(folder: Path) -> Language:

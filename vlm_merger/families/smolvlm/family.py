@@ -20,10 +20,11 @@ from vlm_merger.families.smolvlm.preprocessing import USUAL_TILES, SmolPreproces
 from vlm_merger.families.smolvlm.processing import MergerSmolProcessor
 from vlm_merger.families.smolvlm.tiling import GLOBAL, IMAGE, Tiling
 from vlm_merger.families.smolvlm.views import SmolShapes
-from vlm_merger.families.tiny import TEXT, train_tokenizer, write_weights
+from vlm_merger.families.tiny import TEXT, counting_tokenizer, train_tokenizer, write_weights
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.model.sizing import Resolution
 
+PLACES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 TINY_VISION = {
     "num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2,
     "image_size": 64, "patch_size": 8,
@@ -56,17 +57,24 @@ class SmolFamily(Family):
         sizes = tiling.patch, config.block_size, config.spec.elastic_sizes
         return SmolPreprocessing(tokenizer, pixels, *sizes, tiling=tiling, stock_video=self.stock_video)
 
+    def rough_preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> SmolPreprocessing:
+        tokenizer, tiling = (
+            counting_tokenizer([GLOBAL, *PLACES, *CONTROL_TOKENS], TURN_END),
+            self.tiling(folder, config),
+        )
+        sizes = tiling.patch, config.block_size, config.spec.elastic_sizes
+        return SmolPreprocessing(tokenizer, pixels, *sizes, tiling=tiling, stock_video=self.stock_video)
+
     def is_stock(self, config: MergerConfig) -> bool:
         vision = config.vision_config
         return is_linear(config.spec) and not vision.image_size // vision.patch_size % config.block_size
 
     def write_random(self, out: Path, texts: Sequence[str] = ()) -> None:
-        places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
         words = [
             *texts,
             "User: Assistant: System:\n\nYou are provided the following series of frames from a video. Frame",
         ]
-        tokenizer = train_tokenizer(words, ["<|im_start|>", GLOBAL, *places, *CONTROL_TOKENS], TURN_END)
+        tokenizer = train_tokenizer(words, ["<|im_start|>", GLOBAL, *PLACES, *CONTROL_TOKENS], TURN_END)
         config = self.stock_class.config_class(
             vision_config=dict(TINY_VISION),
             text_config=TEXT | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0},

@@ -1,0 +1,88 @@
+"""Greedy decoding in which the ViT sees each picture once, and a finished answer leaves its batch.
+
+transformers' `generate` is the reference.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vlm_merger.data.encoding import TEXT, Encoded, normalise
+from vlm_merger.data.grids import Grid
+from vlm_merger.families.family import Family
+from vlm_merger.families.preprocessing import Preprocessing, left_padded
+from vlm_merger.families.vlm import VLM
+
+PATCHES_AT_ONCE = 16_384  # for the ViT; a larger item goes alone
+
+
+@dataclass
+class Decoder:
+    """Prompts about one picture must hold the very same tensor of patches, by which its tokens are found again."""
+
+    model: VLM
+    family: Family
+    preprocessing: Preprocessing
+    end: int
+    seen: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # patches → their tokens [mergers,B,h]
+
+    def look(self, items: dict[Tensor, Grid], size: int) -> None:
+        pixels, grids = self.preprocessing.pixels, list(items.values())
+        patches = normalise(torch.cat(list(items)).to(self.model.device), pixels.mean, pixels.std)
+        tokens = torch.stack(self.family.see(self.model, self.model.mergers, patches, grids, size))
+        counts = [t * (h // size) * (w // size) for t, h, w in grids]
+        self.seen.update(zip(items, tokens.split(counts, dim=1), strict=True))
+
+    def visual_tokens(self, prompts: Sequence[Encoded]) -> list[Tensor]:
+        """For each merger, those of all the prompts, [V,h]."""
+        items = [item for prompt in prompts for item in zip(prompt.patches, prompt.grids, prompt.kinds, strict=True)]
+        for kind in dict.fromkeys(kind for _, _, kind in items):
+            calls: list[dict[Tensor, Grid]] = []
+            for patches, grid in {p: g for p, g, its in items if its == kind and p not in self.seen}.items():
+                if not calls or sum(map(len, calls[-1])) + len(patches) > PATCHES_AT_ONCE:
+                    calls.append({})
+                calls[-1][patches] = grid
+            for call in calls:
+                self.look(call, self.preprocessing.size_of(kind))
+        return list(torch.cat([self.seen[patches] for patches, _, _ in items], dim=1)) if items else []
+
+    @torch.inference_mode()
+    def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[list[int]]:
+        """Each answer's tokens, with the end token unless the limit came first."""
+        lm, device = self.model.lm, self.model.device
+        ids = left_padded([p.input_ids for p in prompts], self.preprocessing.tokenizer.pad_token_id).to(device)
+        mask = left_padded([torch.ones_like(p.input_ids) for p in prompts]).to(device)
+        visual = left_padded([p.types != TEXT for p in prompts]).to(device)
+        positions = left_padded([p.positions.T for p in prompts]).permute(2, 0, 1).to(device)  # [axes,R,L]
+        embeddings, tokens = lm.embed_tokens(ids), self.visual_tokens(prompts)
+        if tokens:
+            embeddings.masked_scatter_(visual.unsqueeze(-1), tokens[0])
+
+        answers: list[list[int]] = [[] for _ in prompts]
+        writing, cache, deepstack = list(range(len(prompts))), None, tokens[1:]
+        while True:
+            inputs = self.family.lm_inputs(ids, positions, visual, deepstack)
+            output = lm(inputs_embeds=embeddings, attention_mask=mask, past_key_values=cache, use_cache=True, **inputs)
+            chosen = self.model.lm_head(output.last_hidden_state[:, -1]).argmax(-1)
+            for row, token in zip(writing, chosen.tolist(), strict=True):
+                answers[row].append(token)
+            left = [
+                n for n, row in enumerate(writing) if answers[row][-1] != self.end and len(answers[row]) < limits[row]
+            ]
+            if not left:
+                return answers
+            cache = output.past_key_values
+            if len(left) < len(writing):
+                cache.reorder_cache(kept := torch.tensor(left, device=device))
+                writing, chosen, mask, positions = (
+                    [writing[n] for n in left],
+                    chosen[kept],
+                    mask[kept],
+                    positions[:, kept],
+                )
+            ids, mask, deepstack = chosen.unsqueeze(1), F.pad(mask, (0, 1), value=1), []
+            positions = (positions.amax(dim=(0, 2)) + 1).view(1, -1, 1).expand(len(positions), -1, -1)
+            embeddings, visual = lm.embed_tokens(ids), torch.zeros_like(ids, dtype=torch.bool)
