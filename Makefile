@@ -8,7 +8,7 @@ OLDEST := .venv/oldest-transformers
 install: .venv/.installed
 
 demo: .venv/.installed
-	$(BIN)/vlm-merger demo --out $(OUT)
+	$(BIN)/vlm-merger demo --out $(OUT) $(if $(IMAGE),--image "$(IMAGE)") $(ARGS)
 
 # The models are so small that two processes do more than two threads.
 test: .venv/.developing

@@ -1,20 +1,47 @@
-"""Train and compare the visual token merger of a vision-language model."""
+"""Fewer visual tokens for a vision-language model: train and compare its merger. See docs/python.md."""
 
 import sys
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlm_merger.errors import UserError
 from vlm_merger.moved import OldModules
 
+if TYPE_CHECKING:
+    from vlm_merger.api.asking import load
+    from vlm_merger.api.budgeting import budget
+    from vlm_merger.api.data import prepare
+    from vlm_merger.api.judging import compare, evaluate, retrofit
+    from vlm_merger.api.making import assemble, export, train
+    from vlm_merger.model.compressors import build_compressor
+    from vlm_merger.model.ridge import ridge_compress
+
 sys.meta_path.append(OldModules())
 
-# Imported on first use, so that the command line starts without torch.
-_HOMES = {"ridge_compress": "vlm_merger.model.ridge", "build_compressor": "vlm_merger.model.compressors"}
-__all__ = ["UserError", "build_compressor", "ridge_compress"]
+__version__ = "0.1.0"
+__all__ = [
+    "UserError", "assemble", "budget", "build_compressor", "compare", "evaluate", "export", "load", "prepare",
+    "retrofit", "ridge_compress", "train",
+]  # fmt: skip
+# Imported on first use, so that the package and the command line start without torch.
+_HOMES = {
+    "load": "api.asking",
+    "budget": "api.budgeting",
+    "prepare": "api.data",
+    **dict.fromkeys(["compare", "evaluate", "retrofit"], "api.judging"),
+    **dict.fromkeys(["assemble", "export", "train"], "api.making"),
+    "build_compressor": "model.compressors",
+    "ridge_compress": "model.ridge",
+}
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

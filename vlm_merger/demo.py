@@ -1,4 +1,4 @@
-"""The whole job at a small scale: assemble, both stages, export, evaluate."""
+"""The demos whose mergers start from noise: assemble, both stages, export, evaluate."""
 
 import time
 from dataclasses import dataclass
@@ -49,6 +49,11 @@ class Headings:
 
     def __call__(self, text: str) -> None:
         log.print(f"\n[{time.monotonic() - self.began:4.0f} s] {text}", style="bold")
+
+
+def began_from_scratch(folder: Path) -> bool:
+    note = folder / "demo.json"
+    return note.exists() and read_json(note).get("model", {}).get("llm") is not None
 
 
 def run_demo(folder: Path, tiny: bool) -> Evaluation:

@@ -36,6 +36,7 @@ HOMES = {
     "checkpoints.lora": [],
     "checkpoints.preprocessing": ["families.qwen.preprocessing", "families.preprocessing"],
     "checkpoints.saving": ["families.family", "families.qwen.family"],
+    "comparison.report": ["comparison.examples", "data.thumbnails"],
     "data.conversations": ["data.media_entries", "data.layouts", "data.answers"],
     "data.encoding": ["families.qwen.encoder"],
     "data.store": ["files"],

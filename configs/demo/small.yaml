@@ -1,4 +1,4 @@
-# `vlm-merger demo`: small pretrained towers. Each stage is the paper's config with these changes.
+# `vlm-merger demo --from-scratch`: small pretrained towers. Each stage is the paper's config with these changes.
 model:
   vision: google/siglip2-base-patch16-224
   llm: HuggingFaceTB/SmolLM2-135M-Instruct

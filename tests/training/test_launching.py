@@ -106,7 +106,8 @@ def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_p
     (tools := tmp_path / "bin").mkdir()
     (tools / "scontrol").write_text("#!/bin/sh\necho 127.0.0.1\necho 127.0.0.2\n")
     (tools / "srun").write_text(
-        '#!/bin/sh\n[ "$2" = --cpus-per-task=3 ] || exit 1\nshift 2\nSLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@" && wait $!\n'
+        '#!/bin/sh\n[ "$2" = --cpus-per-task=3 ] || exit 1\nshift 2\n'
+        'SLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@" && wait $!\n'
     )
     for tool in tools.iterdir():
         tool.chmod(0o755)

@@ -1,12 +1,13 @@
 """The commands that compare: budget, sweep, retrofit, study, compare and inspect."""
 
-from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import vlm_merger
+from vlm_merger.api.results import Compared
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
 from vlm_merger.comparison.summary import Comparison
@@ -22,12 +23,17 @@ class Metric(StrEnum):
     character_accuracy = "character_accuracy"
 
 
+Scoring = Annotated[Metric, Option(help="How answers on a prepared set are scored.")]
+OutUnlessDry = Annotated[Path | None, Option("--out", help="The folder to write. A dry run needs none.")]
+
+
 def budget(
-    image: Annotated[str | None, Option(help="WxH.")] = None,
-    video: Annotated[str | None, Option(help="WxHxFRAMES, where FRAMES are those sampled.")] = None,
-    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    image: Annotated[str | None, Option(help="WxH, or a picture.")] = None,
+    video: Annotated[str | None, Option(help="WxHxFRAMES, where FRAMES are those sampled; or a video.")] = None,
+    data: Annotated[str | None, Option(help="A prepared set.")] = None,
     max_tokens: Annotated[
-        int | None, Option(min=1, max=10**7, help="Ask how much fits under this many tokens.")
+        int | None,
+        Option("--max-visual-tokens", "--max-tokens", min=1, max=10**7, help="Ask how much fits under this many."),
     ] = None,
     model: Annotated[str | None, Option(help="Take shapes and caps from here. The default is the 4B recipe.")] = None,
     merger: Annotated[list[str] | None, Option(help="A kind to list. May be repeated; default the paper's.")] = None,
@@ -39,41 +45,15 @@ def budget(
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare the mergers at equal pixels and at equal tokens, with no weights."""
-    inputs = shared.given(image=image, video=video, data=data)
-    if len(inputs) > 1 or not (inputs or max_tokens):
-        raise UserError("Give one of --image WxH, --video WxHxFRAMES and --data DIR, or --max-tokens N alone.")
-    from vlm_merger.comparison import budget as budgeting
-    from vlm_merger.comparison import budget_views
-    from vlm_merger.comparison.workload import Workload, parse_size
-    from vlm_merger.costs import Shapes
-    from vlm_merger.data.store import Store
-    from vlm_merger.model.sizing import Resolution
-
-    if plot:
-        from vlm_merger.comparison.drawing import require_picture_file
-
-        require_picture_file(plot)
-    shapes, resolution = Shapes(), Resolution()
-    if model:
-        source = shared.open_model(model, trust_remote_code)
-        shapes, resolution = source.shapes, source.pixels.resolution
-    resolution = replace(resolution, **shared.given(max_pixels=max_pixels, max_frames=max_frames))
-    kind, what = next(iter(inputs.items()), ("image", "1152x1152"))
-    if kind == "data":
-        store = Store(what, "train") if len(Store(what, "train")) else Store(what, "held_out")
-        workload = Workload.of(store[position].sample.media for position in range(len(store)))
-    else:
-        workload = Workload.of([[parse_size(what, "video" if kind == "video" else "image", resolution.fps)]])
-    rows = budgeting.budget(workload, shapes, resolution, size, merger or budgeting.PAPER_KINDS, max_tokens)
-    if plot:
-        budget_views.plot(rows, f"{kind} {what}, at the shapes of {model or 'the 4B recipe'}", plot)
+    options = shared.given(
+        video=video, data=data, max_visual_tokens=max_tokens, model=model, mergers=merger, sizes=size, plot=plot,
+        max_pixels=max_pixels, max_frames=max_frames, trust_remote_code=trust_remote_code,
+    )  # fmt: skip
+    found = vlm_merger.budget(image, **options)
     if as_json:
-        shared.print_json(rows)
-        return
-    if inputs:
-        terminal.print(budget_views.render(rows), "")
-    if rows[0]["max_tokens"]:
-        terminal.print(budget_views.render_equal_tokens(rows))
+        shared.print_json(found.rows)
+    else:
+        shared.show(found)
 
 
 def sweep(
@@ -81,10 +61,13 @@ def sweep(
     data: Annotated[str, Option(help="A prepared set, with or without answers. Its held-out rows, if it has any.")],
     out: OutFolder,
     keep: Annotated[float, Option(min=0.01, max=1, help="The share of the score to keep.")] = 0.95,
-    metric: Metric = Metric.word_f1,
-    tokens: Annotated[list[int] | None, Option(min=1, help="A budget to try, for a sample. May be repeated.")] = None,
+    metric: Scoring = Metric.word_f1,
+    tokens: Annotated[
+        list[int] | None,
+        Option("--visual-tokens", "--tokens", min=1, help="A budget to try, for a sample. May be repeated."),
+    ] = None,
     limit: Annotated[int, Option(min=1, help="The most rows to ask.")] = 500,
-    batch_size: Annotated[int, Option(min=1)] = 16,
+    batch_size: shared.BatchSize = 16,
     max_new_tokens: shared.AnswerLimit = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
@@ -115,46 +98,76 @@ def retrofit(
     model: Annotated[str, Argument(help="The model that you have: a folder or a hub id.")],
     data: Annotated[str, Argument(help="A prepared set, an annotation file, or a folder of pictures with --prompt.")],
     size: Annotated[int, Option(help="The new blocks' side in patches: above 2 for Qwen, above 4 for SmolVLM.")],
-    out: OutFolder,
+    out: OutUnlessDry = None,
     overrides: Annotated[list[str] | None, Argument(help="key=value for the training, such as epochs=2.")] = None,
     prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
     held_out: Annotated[float | None, Option(help="Rows to hold out, or a share. The default is a tenth.")] = None,
-    metric: Metric = Metric.word_f1,
+    metric: Scoring = Metric.word_f1,
     limit: Annotated[int, Option(min=1, help="The most held-out rows to score.")] = 500,
     max_new_tokens: shared.AnswerLimit = None,
     max_pixels: MaxPixels = None,
     media_root: shared.MediaRoot = None,
-    ranks: Annotated[int | None, Option(min=1, help="Processes for the training. The default is one a GPU.")] = None,
+    ranks: shared.Ranks = None,
     trust_remote_code: Trust = False,
+    pictures: shared.Pictures = True,
+    dry_run: shared.DryRun = False,
+    gpu: shared.Gpu = None,
+    gpus: shared.Gpus = None,
+    as_json: Json = False,
 ) -> None:
-    """Give your model fewer tokens, and see whether that paid."""
-    from vlm_merger.settings import validate
-    from vlm_merger.study import retrofit as retrofitting
+    """Give your model fewer tokens, and see whether that paid.
 
+    The same command again resumes.
+    """
+    shared.require_dry_run(dry_run, gpu=gpu, gpus=gpus, json=as_json)
     settings = shared.given(
         model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric.value, limit=limit,
         max_new_tokens=max_new_tokens, max_pixels=max_pixels, media_root=media_root, overrides=overrides,
-        trust_remote_code=trust_remote_code,
+        pictures=pictures, trust_remote_code=trust_remote_code,
     )  # fmt: skip
-    summary = retrofitting.retrofit(validate(retrofitting.Retrofit, settings, "retrofit"), out, ranks)
-    show(summary, out)
-    terminal.print("\n" + summary["verdict"][0], style="bold")
-    for reason in summary["verdict"][1:]:
-        terminal.print(reason)
+    if dry_run:
+        from vlm_merger.planning.studies import plan_retrofit
+        from vlm_merger.settings import validate
+        from vlm_merger.study.retrofit import Retrofit
+        from vlm_merger.training.forecast import describe
+
+        planned = validate(Retrofit, settings, "retrofit"), out or Path("retrofit")
+        shared.print_estimate(plan_retrofit(*planned, gpu or "H100", gpus or ranks or 8), describe, as_json)
+    else:
+        shared.show(vlm_merger.retrofit(out=required(out), ranks=ranks, **settings))
 
 
 def study(
-    config: Annotated[str, Argument(help="A YAML file, or study/paper, study/cpu or study/tiny.")],
-    out: OutFolder,
-    overrides: Annotated[list[str] | None, Argument(help="key=value, such as base.seeds=0,1,2.")] = None,
-    ranks: Annotated[int | None, Option(min=1, help="Processes for each run. The default is one a GPU.")] = None,
+    config: Annotated[str, Argument(help="A YAML file, or a shipped study such as study/weekend or study/tiny.")],
+    out: OutUnlessDry = None,
+    overrides: Annotated[list[str] | None, Argument(help="key=value, such as vary.model.size=2,3,4.")] = None,
+    ranks: shared.Ranks = None,
+    dry_run: shared.DryRun = False,
+    gpu: shared.Gpu = None,
+    gpus: shared.Gpus = None,
+    as_json: Json = False,
 ) -> None:
-    """Train, export and evaluate several mergers alike, and compare them. The same command again resumes."""
+    """Train, export and evaluate several mergers alike, and compare them.
+
+    The same command again resumes.
+    """
+    shared.require_dry_run(dry_run, gpu=gpu, gpus=gpus, json=as_json)
+    out = (out or Path("study")) if dry_run else required(out)
+    from vlm_merger.planning.studies import describe, plan_study
     from vlm_merger.study.config import load_study
     from vlm_merger.study.study import run_study
 
-    if summary := run_study(*load_study(config, overrides or [], out), out, ranks):
+    settings = load_study(config, overrides or [], out)
+    if dry_run:
+        shared.print_estimate(plan_study(*settings, out, gpu or "H100", gpus or ranks or 8), describe, as_json)
+    elif summary := run_study(*settings, out, ranks):
         show(summary, out)
+
+
+def required(out: Path | None) -> Path:
+    if not out:
+        raise UserError("Give --out DIR, or --dry-run.")
+    return out
 
 
 def compare(
@@ -164,30 +177,28 @@ def compare(
     baseline: Annotated[
         str | None, Option(help="An arm's name. By default the stock MLP, or attention pooling.")
     ] = None,
-    metric: Annotated[Metric, Option(help="For results on a prepared set.")] = Metric.exact_match,
+    metric: Scoring = Metric.exact_match,
     paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
     max_new_tokens: shared.AnswerLimit = None,
     trust_remote_code: Trust = False,
+    pictures: shared.Pictures = True,
 ) -> None:
-    """Write results.json, results.md and report.html."""
-    from vlm_merger.comparison import report
-
-    show(report.compare(runs, out, data, metric.value, baseline, paper, max_new_tokens, trust_remote_code), out)
+    """Set results side by side, as a page, tables and figures."""
+    options = shared.given(
+        data=data, metric=metric.value, baseline=baseline, paper=paper, max_new_tokens=max_new_tokens,
+        pictures=pictures, trust_remote_code=trust_remote_code,
+    )  # fmt: skip
+    shared.show(vlm_merger.compare(runs, out, **options))
 
 
 def show(summary: Comparison, out: Path) -> None:
-    from vlm_merger.comparison.tables import overview
-
-    table = overview(summary)
-    terminal.print(table.plain())
-    for line in [table.note, *(f"Warning: {text}" for text in summary["warnings"]), f"Open {out / 'report.html'}."]:
-        terminal.print(line)
+    shared.show(Compared(out, summary))
 
 
 def inspect(
     model: Model,
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
-    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    data: Annotated[str | None, Option(help="A prepared set.")] = None,
     out: Annotated[Path | None, Option(help="Draw the first picture here, as .png, .svg or .pdf.")] = None,
     limit: Annotated[int, Option(min=1, help="The most rows of the set to use.")] = 100,
     size: shared.Size = None,

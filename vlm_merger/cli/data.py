@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+import vlm_merger
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, MediaRoot, OutFolder, SplitName, Trust
 from vlm_merger.errors import UserError
@@ -44,21 +45,20 @@ def prepare(
     overlap: Annotated[Overlap | None, Option(help="For training rows about a held-out picture.")] = None,
 ) -> None:
     """Check every row, and write a data set that training can use."""
-    from vlm_merger.data import prepare as preparing
+    from vlm_merger.data.prepare import TooLittleLeft
     from vlm_merger.data.report import render
 
-    mixture, start = preparing.mixture_of(files, root)
-    mixture = mixture.model_copy(update=shared.given(held_out=held_out, seed=seed, overlap=overlap and overlap.value))
     columns = dict(choice.partition("=")[::2] for choice in column or [])
     if not all(columns.values()) or len(columns) < len(column or []):
         raise UserError("--column takes ROLE=KEY, once for each role. For several pictures, write image=KEY,KEY.")
-    reading = unanswered, ignore or (), columns, prompt
-    options = preparing.Options(
-        media_root, "decode" if decode else "headers", fetch_urls, strict, min_kept, workers, *reading
-    )
+    options = shared.given(
+        media_root=media_root, root=root, held_out=held_out, seed=seed, decode=decode, strict=strict, min_kept=min_kept,
+        fetch_urls=fetch_urls, unanswered=unanswered, workers=workers, prompt=prompt, columns=columns, ignore=ignore,
+        overlap=overlap and overlap.value,
+    )  # fmt: skip
     try:
-        terminal.print(render(preparing.prepare(mixture, start, out, options)))
-    except preparing.TooLittleLeft as error:
+        shared.show(vlm_merger.prepare(files, out, **options))
+    except TooLittleLeft as error:
         terminal.print(render(error.report))
         raise
 
@@ -68,19 +68,24 @@ def answer(
     data: Annotated[str, Argument(help="A set that was prepared with --unanswered.")],
     model: Annotated[str, Option(help="The model that answers.")],
     out: OutFolder,
-    batch_size: Annotated[int, Option(min=1)] = 64,
+    batch_size: shared.BatchSize = 64,
     max_new_tokens: Annotated[int, Option(min=1, help="Longer answers are cut off.")] = 256,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     media_root: MediaRoot = None,
     trust_remote_code: Trust = False,
+    dtype: shared.Dtype = None,
+    ranks: shared.Ranks = None,
 ) -> None:
-    """Have a model write the answers that a set lacks. The same command again resumes."""
-    from vlm_merger.evaluation.answering import Answerer
+    """Have a model write the answers that a set lacks.
+
+    The same command again resumes.
+    """
     from vlm_merger.evaluation.labelling import Labeller, open_splits
 
-    splits, resolution = open_splits(data, out, media_root), shared.given(max_pixels=max_pixels, max_frames=max_frames)
-    answerer = Answerer(shared.open_model(model, trust_remote_code), **resolution)
+    splits = open_splits(data, out, media_root)
+    options = shared.given(max_pixels=max_pixels, max_frames=max_frames, dtype=dtype)
+    answerer = vlm_merger.load(model, ranks=ranks, trust_remote_code=trust_remote_code, **options).answerer
     failed = (labeller := Labeller(answerer, batch_size, max_new_tokens)).label(splits, out)
     terminal.print(f"Wrote {out}: {splits[0].unanswered - failed:,} rows are model-labelled, {failed:,} left out.")
     if labeller.cut:
@@ -88,11 +93,26 @@ def answer(
 
 
 @app.command()
+def export(
+    data: Annotated[str, Argument(help="A prepared set.")],
+    out: Annotated[Path, Option(help="The .jsonl file to write.")],
+    split: Annotated[SplitName | None, Option(help="The default is both.")] = None,
+    media_root: MediaRoot = None,
+) -> None:
+    """Write a prepared set, with its answers, as JSONL."""
+    from vlm_merger.data.export import export_rows
+    from vlm_merger.data.store import Store
+
+    stores = [Store(data, name.value, media_root) for name in ([split] if split else SplitName)]  # type: ignore[arg-type]
+    terminal.print(f"Wrote {out}: {export_rows(stores, out):,} rows.")
+
+
+@app.command()
 def show(
-    data: Annotated[str, Argument(help="A prepared data set.")],
+    data: Annotated[str, Argument(help="A prepared set.")],
     model: Annotated[str, Option(help="The model whose tokenizer and resolution to use.")],
     row: Annotated[int, Option(min=0, help="The position in the prepared set, from 0.")] = 0,
-    split: SplitName = SplitName.train,
+    split: Annotated[SplitName, Option(help="Whose rows are counted.")] = SplitName.train,
     max_length: Annotated[int, Option(min=1, help="The length limit of training.")] = 16_384,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
@@ -139,7 +159,7 @@ def synth(
     out: OutFolder,
     held_out: Annotated[int | None, Option(min=1, help="Held-out rows. The default is a tenth as many.")] = None,
     captions: Annotated[bool, Option("--captions", help="Descriptions in place of questions.")] = False,
-    seed: int = 0,
+    seed: shared.Seed = 0,
 ) -> None:
     """Make a seeded synthetic set, already prepared."""
     from vlm_merger.data.report import render

@@ -7,18 +7,21 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option, Typer
 
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, Json, Model
+from vlm_merger.cli.options import Dtype, Json
 from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
 
-app = Typer(help="Language models with block-sparse attention.", no_args_is_help=True)
+app = Typer(help="Language models with block-sparse attention.", no_args_is_help=True, rich_markup_mode=None)
 Config = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
 Overrides = Annotated[list[str] | None, Argument(help="key=value, such as attention.kind=mean.")]
 
 
 @app.command()
 def prepare(config: Config, overrides: Overrides = None) -> None:
-    """Only fetch and tokenise the text, which needs no GPU. The same command again resumes."""
+    """Only fetch and tokenise the text, which needs no GPU.
+
+    The same command again resumes.
+    """
     from vlm_merger.language import corpus
     from vlm_merger.language.recipe import load_config
 
@@ -28,8 +31,26 @@ def prepare(config: Config, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def train(config: Config, overrides: Overrides = None) -> None:
-    """Train a model from scratch. The same command again resumes it."""
+def train(
+    config: Config,
+    overrides: Overrides = None,
+    dry_run: shared.DryRun = False,
+    gpu: shared.Gpu = None,
+    gpus: shared.Gpus = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model from scratch.
+
+    The same command again resumes.
+    """
+    if dry_run:
+        from vlm_merger.language import forecast
+        from vlm_merger.language.recipe import load_config
+
+        estimate = forecast.dry_run(load_config(config, overrides or []), gpu or "H100", gpus or 8)
+        shared.print_estimate(estimate, forecast.describe, as_json)
+        return
+    shared.require_own_processes(gpus, ["lm", config, *(overrides or [])])
     die_with_launcher()  # before the slow imports
     from vlm_merger.engine.ranks import leave
     from vlm_merger.language import train as training
@@ -41,13 +62,13 @@ def train(config: Config, overrides: Overrides = None) -> None:
 
 @app.command("eval")
 def evaluate(
-    run: Model,
+    run: Annotated[str, Argument(metavar="MODEL", help="A language model's run, checkpoint or export.")],
     out: Annotated[Path, Option("--out", help="The JSON file to write.")],
     lengths: Annotated[str | None, Option(help="Such as 4096,8192. The default: 1, 2 and 4 × the trained.")] = None,
     samples: Annotated[int, Option(min=1, help="For each task and length.")] = 100,
     gap: Annotated[int, Option(min=0, help="The fewest tokens between a needle and the question.")] = 0,
     essays: Annotated[str | None, Option(help="Text for the haystacks, in place of generated prose.")] = None,
-    seed: int = 0,
+    seed: shared.Seed = 0,
     dtype: Dtype = None,
     as_json: Json = False,
 ) -> None:

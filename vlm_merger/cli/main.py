@@ -4,16 +4,20 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from typing import Annotated
 
-from typer import Typer
+from typer import Exit, Option, Typer
 
+from vlm_merger import __version__
 from vlm_merger.cli import comparing, data, language, models, usage
 from vlm_merger.cli.options import with_home_expanded
 from vlm_merger.errors import is_users
 from vlm_merger.terminal import log
 
 app = Typer(
-    help="Train and compare the visual token merger of a vision-language model.",
+    help="Fewer visual tokens for a vision-language model: train and compare its merger.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -21,16 +25,30 @@ app = Typer(
 )
 app.add_typer(data.app, name="data")
 app.add_typer(language.app, name="lm")
-for command in (models.demo, models.assemble, models.train, models.export, usage.ask):
-    app.command()(command)
-app.command("eval")(usage.evaluate)
-for command in (comparing.sweep, comparing.retrofit, comparing.budget):  # type: ignore[assignment]
-    app.command()(command)
-for command in (comparing.study, comparing.compare, comparing.inspect):  # type: ignore[assignment]
-    app.command()(command)
+COMMANDS: list[Callable[..., None]] = [
+    models.demo, usage.doctor, comparing.sweep, comparing.retrofit, usage.ask, usage.evaluate, models.assemble,
+    models.train, models.export, comparing.budget, comparing.study, comparing.compare, comparing.inspect,
+]  # fmt: skip
+for command in COMMANDS:
+    app.command("eval" if command is usage.evaluate else None)(command)
 for group in (app, data.app, language.app):
     for registered in group.registered_commands:
+        registered.short_help = str(registered.callback.__doc__).splitlines()[0]  # which is wrapped, and never cut
         registered.callback = with_home_expanded(registered.callback)  # type: ignore[arg-type]
+
+
+def print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vlm-merger {__version__}")
+        raise Exit
+
+
+Version = Annotated[bool, Option("--version", callback=print_version, is_eager=True, help="Print the version.")]
+
+
+@app.callback()
+def before_any(version: Version = False) -> None:
+    """Only there to take --version."""
 
 
 def quiet_libraries() -> None:

@@ -1,16 +1,15 @@
 """The commands that make models: demo, assemble, train and export."""
 
 import atexit
-import os
-import shlex
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import vlm_merger
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, Model, OutFolder, Trust
+from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, OutFolder, Trust
 from vlm_merger.errors import UserError
 from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
@@ -24,12 +23,25 @@ class Layout(StrEnum):
 
 
 def demo(
-    out: OutFolder, tiny: Annotated[bool, Option("--tiny", help="Offline, with a tiny random model.")] = False
+    out: OutFolder,
+    tiny: Annotated[bool, Option("--tiny", help="Offline, with a tiny random model.")] = False,
+    from_scratch: Annotated[bool, Option("--from-scratch", help="Join SigLIP2 and SmolLM2 with a new merger.")] = False,
+    image: Annotated[Path | None, Option(help="Your own photograph, to ask about at the end.")] = None,
+    question: Annotated[str | None, Option(help="What to ask about it.")] = None,
 ) -> None:
-    """Run the whole job on small models and synthetic data."""
-    from vlm_merger.demo import run_demo
+    """Put TTR+conv into a small pretrained model, and try it.
 
-    run_demo(out, tiny)
+    The same command again resumes, and may ask about another photograph.
+    """
+    from vlm_merger.demo import began_from_scratch, run_demo
+    from vlm_merger.photo_demo import run_photo_demo
+
+    if not (tiny or from_scratch or began_from_scratch(out)):
+        run_photo_demo(out, image, question)
+    elif image or question:
+        raise UserError("This demo's model cannot answer about photographs. Run the default one, in another folder.")
+    else:
+        run_demo(out, tiny)
 
 
 def assemble(
@@ -45,57 +57,51 @@ def assemble(
     min_pixels: MinPixels = None,
     max_pixels: MaxPixels = None,
     shrink: Annotated[float | None, Option(help="Divide pictures' sides: 1.5 gives 2×2 the tokens of 3×3.")] = None,
-    seed: int = 0,
+    seed: shared.Seed = 0,
     trust_remote_code: Trust = False,
     inherit: Annotated[bool, Option("--inherit", help="Start as the source's own mergers, not from noise.")] = False,
 ) -> None:
     """Join a vision tower, a language model and new mergers into one checkpoint."""
-    from vlm_merger.checkpoints import assemble as assembling
-    from vlm_merger.settings import override, validate
+    from vlm_merger.settings import override
 
     settings = shared.given(
-        vision=vision, llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
+        llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
         projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
         sizes=sizes, inherit=inherit, trust_remote_code=trust_remote_code,
     )  # fmt: skip
-    assembling.assemble(validate(assembling.Assembly, settings, "assemble"), out)
-    terminal.print(f"Wrote {out}.")
+    shared.show(vlm_merger.assemble(vision, out, **settings))
 
 
 def train(
     config: Annotated[str, Argument(help="A YAML file, or a shipped config such as stage1.")],
     overrides: Annotated[list[str] | None, Argument(help="key=value, such as steps=100.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate tokens, memory and hours.")] = False,
-    gpu: Annotated[str | None, Option(help="The kind of GPU, for --dry-run. The default is H100.")] = None,
-    gpus: Annotated[int | None, Option(min=1, help="The number of GPUs, for --dry-run. The default is 8.")] = None,
+    dry_run: shared.DryRun = False,
+    gpu: shared.Gpu = None,
+    gpus: shared.Gpus = None,
     as_json: Json = False,
 ) -> None:
-    """Run a training stage. The same command again resumes it."""
-    if not dry_run and gpus not in (None, int(os.environ.get("WORLD_SIZE", 1))):
-        command = shlex.join(["train/launch.sh", config, *(overrides or [])])
-        raise UserError(
-            f"--gpus starts no processes: it is for --dry-run. To train on {gpus}, run: NPROC={gpus} {command}"
-        )
+    """Run a training stage.
+
+    The same command again resumes.
+    """
+    if dry_run:
+        from vlm_merger.training import forecast
+        from vlm_merger.training import train as training
+        from vlm_merger.training.config import load_config
+
+        estimate = training.dry_run(load_config(config, overrides or []), gpu or "H100", gpus or 8)
+        shared.print_estimate(estimate, forecast.describe, as_json)
+        return
+    shared.require_own_processes(gpus, [config, *(overrides or [])])
     die_with_launcher()  # before the slow imports
     from vlm_merger.engine.ranks import leave
-    from vlm_merger.training import forecast
-    from vlm_merger.training import train as training
-    from vlm_merger.training.config import load_config
 
-    stage = load_config(config, overrides or [])
-    if not dry_run:
-        training.train(stage)
-        atexit.register(leave)  # not after an error, where it could wait for the other ranks
-        return
-    estimate = training.dry_run(stage, gpu or "H100", gpus or 8)
-    if as_json:
-        shared.print_json(estimate)
-    else:
-        terminal.print(forecast.describe(estimate))
+    vlm_merger.train(config, overrides or [])
+    atexit.register(leave)  # not after an error, where it could wait for the other ranks
 
 
 def export(
-    source: Model,
+    source: Annotated[str, Argument(metavar="MODEL", help="A model's folder, a run, a checkpoint or a hub id.")],
     out: OutFolder,
     dtype: Dtype = None,
     size: Annotated[int | None, Option(help="Fix an elastic model at this block size.")] = None,
@@ -107,18 +113,8 @@ def export(
 ) -> None:
     """Write a run, a checkpoint or the authors' layout as a Hugging Face folder."""
     from vlm_merger.checkpoints import export as exporting
-    from vlm_merger.checkpoints.loading import ModelSource
-    from vlm_merger.checkpoints.runs import holds_language_model
 
-    if holds_language_model(source):
-        from vlm_merger.language import source as language
-
-        if size or base or layout != Layout.auto:
-            raise UserError(f"{source} is a language model, which has no --size, no --base and no other --layout.")
-        language.export(language.LanguageSource(source), out, shared.torch_dtype(dtype))
-    else:
-        model = ModelSource(source, trust_remote_code, size, str(base) if base else None)
-        exporting.export(model, out, shared.torch_dtype(dtype), layout.value)  # type: ignore[arg-type]
-    terminal.print(f"Wrote {out}.")
+    options = shared.given(dtype=dtype, size=size, layout=layout.value, base=base, trust_remote_code=trust_remote_code)
+    shared.show(vlm_merger.export(source, out, **options))
     if push_to_hub:
         terminal.print(f"Uploaded to {exporting.upload(out, push_to_hub, private=not public)}")

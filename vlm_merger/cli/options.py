@@ -1,6 +1,8 @@
 """Options that several commands share. Nothing heavy is imported until a command runs."""
 
 import json
+import os
+import shlex
 from collections.abc import Callable
 from enum import StrEnum
 from functools import wraps
@@ -8,6 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+from vlm_merger.api import arguments
+from vlm_merger.api.arguments import given as given
+from vlm_merger.api.display import Shown
+from vlm_merger.errors import UserError
+from vlm_merger.terminal import out as terminal
 
 if TYPE_CHECKING:
     import torch
@@ -36,11 +44,14 @@ MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk
 Size = Annotated[int | None, Option(help="An elastic model's block size.")]
 VideoSize = Annotated[int | None, Option(help="Another block size for videos.")]
 AnswerLimit = Annotated[int | None, Option(min=1, help="The longest answer. By default it follows the references.")]
+BatchSize = Annotated[int, Option(min=1, help="Questions that are answered together.")]
+Ranks = Annotated[int | None, Option(min=1, help="Processes on this node. The default is one for each GPU.")]
+Pictures = Annotated[bool, Option(help="Embed small copies of the examples' pictures in the report.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only estimate hours, memory, downloads and disk.")]
+Gpu = Annotated[str | None, Option(help="The kind of GPU, for --dry-run. The default is H100.")]
+Gpus = Annotated[int | None, Option(min=1, help="The number of GPUs, for --dry-run. The default is 8.")]
+Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
-
-
-def given(**options: Any) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value is not None}
 
 
 def open_model(name: str, trust_remote_code: bool = False, size: int | None = None) -> "ModelSource":
@@ -50,13 +61,34 @@ def open_model(name: str, trust_remote_code: bool = False, size: int | None = No
 
 
 def torch_dtype(precision: Precision | None) -> "torch.dtype | None":
-    import torch
+    return arguments.torch_dtype(precision)
 
-    return getattr(torch, precision) if precision else None
+
+def print_estimate(estimate: Any, describe: Callable[[Any], str], as_json: bool) -> None:
+    if as_json:
+        print_json(estimate)
+    else:
+        terminal.print(describe(estimate))
+
+
+def show(result: Shown) -> None:
+    for part in result.parts():
+        terminal.print(part)
+
+
+def require_dry_run(dry_run: bool, **options: object) -> None:
+    if not dry_run and (used := [name for name, value in options.items() if value]):
+        raise UserError(f"--{used[0]} goes with --dry-run.")
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def require_own_processes(gpus: int | None, command: list[str]) -> None:
+    if gpus not in (None, int(os.environ.get("WORLD_SIZE", 1))):
+        advice = f"To train on {gpus}, run: NPROC={gpus} {shlex.join(['train/launch.sh', *command])}"
+        raise UserError(f"--gpus starts no processes: it is for --dry-run. {advice}")
 
 
 def with_home_expanded(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,22 +1,30 @@
-"""The commands that use models: ask and eval."""
+"""The commands that use a model or a machine: ask, eval and doctor."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+import vlm_merger
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, Size, SplitName, Trust, VideoSize
 from vlm_merger.errors import UserError
 from vlm_merger.terminal import log
 from vlm_merger.terminal import out as terminal
 
+if TYPE_CHECKING:
+    from vlm_merger.evaluation.each import FileAnswer
+
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 
 
 def ask(
     model: Model,
-    question: Annotated[str, Argument(help="It is read as plain text, after the pictures and videos.")],
+    question: Annotated[str | None, Argument(help="Plain text, after the media. Without one, it holds a chat.")] = None,
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A video, or a folder of frames.")] = None,
     max_new_tokens: MaxNewTokens = 256,
@@ -27,35 +35,76 @@ def ask(
     max_frames: MaxFrames = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="Sample, in place of the likeliest answer.")] = None,
+    top_p: Annotated[float | None, Option(min=1e-6, max=1, help="Sample from this share of the probability.")] = None,
+    top_k: Annotated[int | None, Option(min=1, help="Sample from this many tokens.")] = None,
+    seed: Annotated[int | None, Option(min=0, help="Makes sampling repeatable.")] = None,
+    each: Annotated[Path | None, Option(help="Ask about every picture and video in this folder.")] = None,
+    out: Annotated[Path | None, Option(help="For --each: a .jsonl or .csv file. The same command resumes.")] = None,
+    batch_size: shared.BatchSize = 16,
+    ranks: shared.Ranks = None,
 ) -> None:
-    """Answer a question about pictures or a video."""
+    """Answer a question about pictures or videos, or hold a chat."""
     if size is not None and max_visual_tokens:
         raise UserError("Give either --size or --max-visual-tokens.")
-    from vlm_merger.evaluation.answering import Answerer, finest_size, question_about
+    if (each or out) and not (each and out and question is not None):
+        raise UserError("For a folder, give all three: --each FOLDER --out FILE QUESTION.")
+    if each and (image or video or max_visual_tokens or temperature or top_p or top_k):
+        raise UserError("--each answers greedily, and takes no --image, --video, --max-visual-tokens or sampling.")
+    from vlm_merger.evaluation.answering import finest_size, question_about
+    from vlm_merger.evaluation.each import ForEach, answer_into
 
-    sample = question_about(question, image or [], video or [])
+    sample = question_about(question or "", image or [], video or [])  # a missing file is refused before the load
     resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
-    source = shared.open_model(model, trust_remote_code)
     if max_visual_tokens:
-        size = finest_size(sample, source.preprocessing.at(**resolution), max_visual_tokens, video_size)
+        preprocessing = shared.open_model(model, trust_remote_code).preprocessing.at(**resolution)
+        size = finest_size(sample, preprocessing, max_visual_tokens, video_size)
         log.print(f"Using blocks of {size}×{size}.")
-    answerer = Answerer(source, shared.torch_dtype(dtype), size=size, video_size=video_size, **resolution)
-    (reply,) = answerer.reply([answerer.encode(sample)], [max_new_tokens])
-    print(reply.text)
-    if reply.cut:
-        log.print(f"The answer was cut at --max-new-tokens {max_new_tokens}.")
+    options = shared.given(dtype=dtype, size=size, video_size=video_size, trust_remote_code=trust_remote_code)
+    load = partial(vlm_merger.load, model, ranks=ranks, **options, **resolution)
+    if each and out:
+        asked = ForEach(question or "", system, max_new_tokens)
+        report(answer_into(lambda: load().answerer, each, asked, batch_size, out), out)
+        return
+    chat, media = load().chat(system, temperature, top_p, top_k, seed), (image or [], video or [])
+    for text in typed_lines() if question is None else [question]:
+        for piece in chat.stream(text, *media, max_new_tokens):
+            print(piece, end="", flush=True)
+        print(flush=True)
+        if chat.cut:
+            log.print(f"The answer was cut at --max-new-tokens {max_new_tokens}.")
+        media = [], []
+
+
+def typed_lines() -> Iterator[str]:
+    if prompt := "> " * sys.stdin.isatty():
+        log.print("Type a question. Ctrl-D ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if line := input(prompt).strip():
+                yield line
+
+
+def report(rows: "list[FileAnswer]", out: Path) -> None:
+    failed, cut = sum("error" in row for row in rows), sum(row["cut"] for row in rows)
+    if failed == len(rows):
+        raise UserError(f"None of the {failed:,} files could be read. {out} says why.")
+    terminal.print(f"Wrote {out}, with answers for {len(rows) - failed:,} of {len(rows):,} files.")
+    if cut:
+        terminal.print(f"Warning: {cut:,} answers were cut. --max-new-tokens raises the limit.")
 
 
 def evaluate(
     model: Model,
     out: Annotated[Path, Option(help="The JSON file to write.")],
-    data: Annotated[str | None, Option(help="A prepared data set.")] = None,
+    data: Annotated[str | None, Option(help="A prepared set.")] = None,
     tasks: Annotated[str | None, Option(help="lmms-eval tasks, with commas; `paper` is the paper's ten.")] = None,
     split: Annotated[SplitName | None, Option(help="The default is held_out, if the set has such rows.")] = None,
     blind: Annotated[bool, Option("--blind", help="Also ask with the media shuffled between rows.")] = False,
     limit: Annotated[int | None, Option(min=1, help="Use only this many rows.")] = None,
     include_path: Annotated[Path | None, Option(help="A folder of your own lmms-eval tasks.")] = None,
-    batch_size: Annotated[int, Option(min=1)] = 16,
+    batch_size: shared.BatchSize = 16,
     max_new_tokens: shared.AnswerLimit = None,
     size: Size = None,
     video_size: VideoSize = None,
@@ -66,36 +115,33 @@ def evaluate(
     trust_remote_code: Trust = False,
     feature_cache: Annotated[str | None, Option(help="Keep the ViT's features here, or find them here.")] = None,
     cache_gb: Annotated[float, Option(min=0.001, help="The most that the feature cache may hold.")] = 50,
+    system: Annotated[str | None, Option(help="A system prompt, for --tasks.")] = None,
+    ranks: shared.Ranks = None,
 ) -> None:
-    """Score a model on a prepared set, or on benchmarks through lmms-eval."""
-    if (data is None) == (tasks is None):
-        raise UserError("Give either --data DIR or --tasks NAMES.")
-    if tasks and (blind or split or media_root):
-        raise UserError("--blind, --split and --media-root go with --data.")
-    from vlm_merger.checkpoints.features import FeatureCache, cache_features
-    from vlm_merger.evaluation import benchmarks, scoring
-    from vlm_merger.evaluation.answering import Answerer
-    from vlm_merger.files import write_json
-    from vlm_merger.ownership import claimed_file, is_result
+    """Score a model on a prepared set, or on benchmarks.
 
-    resolution = shared.given(size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames)
+    The same command again resumes.
+    """
+    options = shared.given(
+        tasks=tasks, split=split and split.value, blind=blind, limit=limit, batch_size=batch_size, system=system,
+        max_new_tokens=max_new_tokens, media_root=media_root, include_path=include_path, feature_cache=feature_cache,
+        cache_gb=cache_gb, size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames, dtype=dtype,
+    )  # fmt: skip
+    shared.show(vlm_merger.evaluate(model, data, out, ranks=ranks, trust_remote_code=trust_remote_code, **options))
 
-    def load() -> Answerer:
-        answerer = Answerer(shared.open_model(model, trust_remote_code), shared.torch_dtype(dtype), **resolution)
-        if feature_cache:
-            cache_features(answerer.model.tower, FeatureCache(folder=feature_cache, max_gb=cache_gb))
-        return answerer
 
-    with claimed_file(out, is_result):
-        if data:
-            store = scoring.evaluation_split(data, split and split.value, media_root)  # type: ignore[arg-type]
-            result = scoring.evaluate(load(), store, scoring.Protocol(batch_size, max_new_tokens, limit, blind))
-            write_json(out, result)
-            table, warnings = scoring.render(result), result["warnings"]
-        else:
-            scored = benchmarks.run_tasks(load, tasks or "", out, include_path, limit, batch_size, max_new_tokens)
-            write_json(out, scored)
-            table, warnings = benchmarks.render(scored), scored["warnings"]
-    terminal.print(table)
-    for warning in warnings:
-        terminal.print(f"Warning: {warning}")
+def doctor(
+    folder: Annotated[Path, Option(help="Where the runs will go.")] = Path(), as_json: shared.Json = False
+) -> None:
+    """Check this machine before a long run."""
+    from vlm_merger.doctor import examine
+
+    findings = []
+    for finding in examine(folder):
+        findings.append(finding._asdict())
+        if not as_json:
+            terminal.print("{check:14} {verdict:8} {detail}".format(**findings[-1]))
+    if as_json:
+        shared.print_json(findings)
+    if failed := [finding["check"] for finding in findings if finding["verdict"] == "failed"]:
+        raise UserError(f"These checks failed: {', '.join(failed)}.")

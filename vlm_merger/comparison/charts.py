@@ -83,7 +83,7 @@ def against_length(summary: Comparison, suffix: str = ".svg") -> bytes | None:
         return encoded(drawn, suffix)
 
 
-def intervals(summary: Comparison) -> bytes | None:
+def intervals(summary: Comparison, suffix: str = ".svg") -> bytes | None:
     arms = [(place, arm["name"], arm["difference"]) for place, arm in enumerate(summary["arms"]) if arm["difference"]]
     if not arms:
         return None
@@ -101,10 +101,10 @@ def intervals(summary: Comparison) -> bytes | None:
         axes.set(ylim=(len(arms) - 0.4, -0.6))
         axes.set(xlabel=f"points against{short(summary['baseline'])} (thick: over questions; thin: with seeds)")
         axes.grid(axis="x")
-        return encoded(drawn, ".svg")
+        return encoded(drawn, suffix)
 
 
-def losses(arms: list[Arm], kind: Losses = "losses") -> bytes | None:
+def losses(arms: list[Arm], kind: Losses = "losses", suffix: str = ".svg") -> bytes | None:
     results = [result for arm in arms for result in arm.results]
     numbers = sorted({n for result in results for n, stage in enumerate(result.training) if stage.get(kind)})
     if not numbers:
@@ -115,7 +115,7 @@ def losses(arms: list[Arm], kind: Losses = "losses") -> bytes | None:
             draw_stage(axes, arms, number, kind)
             axes.set_title(f"stage {number + 1}" * (numbers != [0]))
         drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
-        return encoded(drawn, ".svg")
+        return encoded(drawn, suffix)
 
 
 def draw_stage(axes: Axes, arms: list[Arm], number: int, kind: Losses = "losses") -> None:

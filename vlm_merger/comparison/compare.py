@@ -56,7 +56,7 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     warnings += [f"{task} is left out, since not every arm has it." for task in every if task not in tasks]
     warnings += unfairness(arms, baseline) + [note for result in results for note in result.notes]
     for row in rows:
-        row["pareto"] = row["name"] in front
+        row["pareto"] = row["name"] in front and any(other["score"] for other in rows)
         warnings += caveats(row, baseline.name, tasks)
     machines = sorted({result.facts["prefill"]["machine"] for result in results if result.facts.get("prefill")})
     if len(machines) > 1:
@@ -76,7 +76,28 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     }
     if lengths:
         summary |= {"metric": "substring match", "lengths": lengths, "paper": PAPER_NEEDLES if paper else None}
+    if shows_nothing(summary):
+        why = why_zero(results, metric)
+        summary["warnings"].insert(0, f"Every arm scores 0, so this comparison shows nothing. {why}")
     return summary
+
+
+def shows_nothing(summary: Comparison) -> bool:
+    return not any(arm["score"] for arm in summary["arms"])
+
+
+def why_zero(results: list[Result], metric: str) -> str:
+    rows = [row for result in results for row in result.facts.get("rows", [])]
+    if rows and all("error" in row for row in rows):
+        return f"No question's media could be read: {rows[0]['error']}"
+    if rows and not any(row["answer"] for row in rows):
+        return "Every answer is empty."
+    reasons = []
+    if 2 * sum(row.get("cut", False) for row in rows) > len(rows):
+        reasons.append("Most answers hit the length limit, which --max-new-tokens raises.")
+    if milder := [name for name in METRICS if name != metric and any(row.get(name) for row in rows)]:
+        reasons.append(f"No answer earns anything by {metric}, but some do by {' and '.join(milder)}: try --metric.")
+    return " ".join(reasons) or "No answer is near its reference: the models need more training, or another prompt."
 
 
 def add_curves(summary: Comparison, arms: list[Arm], folder: Path) -> None:

@@ -23,9 +23,11 @@ STYLE: Any = {
     "grid.color": "#e6e6e6",
     "legend.frameon": False,
     "savefig.dpi": 130,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.hashsalt": "",  # the same results give the same file
 }
 COLOURS = [*matplotlib.colormaps["tab10"].colors, *matplotlib.colormaps["tab20b"].colors[::4]]  # type: ignore[attr-defined]
+UNDATED: dict[str, dict[str, None]] = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -37,7 +39,7 @@ def figure(width: float, height: float) -> Iterator[Figure]:
 
 
 def encoded(drawn: Figure, suffix: str) -> bytes:
-    metadata = {"Creator": SIGNATURE, **({"Date": None} if suffix == ".svg" else {})}
+    metadata = {"Creator": SIGNATURE, **UNDATED.get(suffix, {})}
     drawn.savefig(buffer := io.BytesIO(), format=suffix[1:], metadata=metadata)
     return buffer.getvalue()
 

@@ -73,4 +73,5 @@ class Comparison(TypedDict):
     lengths: NotRequired[list[int]]  # of the needle tasks
     smaller_pictures: NotRequired[list[Curve]]
     verdict: NotRequired[list[str]]  # a retrofit's: its conclusion, and then the reasons
+    digests: NotRequired[dict[str, str]]  # of those files beside it that can carry no mark of ours
     reports: NotRequired[list[str]]  # the files beside it

@@ -35,11 +35,16 @@ def media_row(path: Path, name: str) -> dict[str, Any]:
     return row
 
 
-def read_folder_rows(folder: Path) -> Iterator[dict[str, Any]]:
+def media_names(folder: Path) -> list[str]:
+    """It says what else is there."""
     names = sorted(names_in(folder), key=natural_order)
     if others := [name for name in names if not (is_media(name) or name.endswith(".txt") or (folder / name).is_dir())]:
         log.print(f"{folder}: {len(others):,} files are neither pictures nor videos, such as {others[0]}.")
-    return (media_row(folder / name, name) for name in names if is_media(name))
+    return list(filter(is_media, names))
+
+
+def read_folder_rows(folder: Path) -> Iterator[dict[str, Any]]:
+    return (media_row(folder / name, name) for name in media_names(folder))
 
 
 def folder_stamp(folder: Path) -> str:

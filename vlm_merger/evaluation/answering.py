@@ -1,5 +1,7 @@
 """A loaded model, which answers conversations in batches."""
 
+import io
+import os
 from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
+from PIL import Image
 from torch import Tensor
 from transformers import GenerationConfig
 
@@ -26,10 +29,12 @@ from vlm_merger.evaluation.questions import Outcome, Question, SharedMedia
 from vlm_merger.evaluation.workers import Worker
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.files import digest
+from vlm_merger.model.pictures import viewable
 from vlm_merger.terminal import log
 
 BATCH_TOKENS = 32_768  # padding included
 Tag = TypeVar("Tag")
+Picture = str | os.PathLike[str] | Image.Image
 
 
 class Reply(NamedTuple):
@@ -42,10 +47,22 @@ def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> di
     return preprocessing.model_inputs(samples)
 
 
-def question_about(text: str, images: Sequence[str] = (), videos: Sequence[str] = ()) -> Sample:
+def picture_of(image: Image.Image) -> Media:
+    """Upright and in RGB, as a file of it would be read."""
+    viewable(image).save(buffer := io.BytesIO(), "BMP")
+    return Media("image", [{"data": buffer.getvalue()}])
+
+
+def question_about(text: str, images: Sequence[Picture] = (), videos: Sequence[str | os.PathLike[str]] = ()) -> Sample:
     """The files come first, and the text stays text."""
-    files: list[tuple[Kind, Sequence[str]]] = [("image", images), ("video", videos)]
-    media = [with_frames(Media(kind, [{"path": str(path)}]), Path()) for kind, paths in files for path in paths]
+    given: list[tuple[Kind, Sequence[Picture]]] = [("image", images), ("video", videos)]
+    media = [
+        picture_of(item)
+        if isinstance(item, Image.Image)
+        else with_frames(Media(kind, [{"path": os.path.expanduser(item)}]), Path())
+        for kind, items in given
+        for item in items
+    ]
     return Sample([Turn("user", [*[None] * len(media), text])], [Reader().measure(item) for item in media])
 
 
@@ -147,10 +164,10 @@ class Answerer:
         return time_prefill(self.model, lambda prompt: self.generate([prompt], 1), prompts)
 
     @torch.inference_mode()
-    def generate(self, prompts: Sequence[Encoded], max_new_tokens: int, **options: Any) -> list[str]:
-        """Through transformers' own loop, which takes `options`."""
+    def generate(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
+        """Through transformers' own loop, which is the reference and what prefill times are measured on."""
         inputs = {key: value.to(self.model.device) for key, value in model_inputs(prompts, self.preprocessing).items()}
-        written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, **{"do_sample": False} | options)
+        written = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)
         return [self.encoder.written(ids) for ids in written[:, inputs["input_ids"].shape[1] :].tolist()]
 
     def decoder(self) -> Decoder:

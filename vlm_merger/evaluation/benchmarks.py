@@ -97,6 +97,7 @@ def run_tasks(
         "questions": answerer.meter.count,
         "cut": adapter.cut,
         "tasks": scores,
+        "pictures": adapter.pictures,
     }
     result["warnings"] = warnings_of(result)
     return json.loads(

@@ -1,9 +1,9 @@
-"""Greedy decoding in which the ViT sees each picture once, and a finished answer leaves its batch.
+"""Decoding in which the ViT sees each picture once, and a finished answer leaves its batch.
 
 transformers' `generate` is the reference.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -17,6 +17,10 @@ from vlm_merger.families.preprocessing import Preprocessing, left_padded
 from vlm_merger.families.vlm import VLM
 
 PATCHES_AT_ONCE = 16_384  # for the ViT; a larger item goes alone
+
+
+def likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(-1)
 
 
 @dataclass
@@ -49,9 +53,16 @@ class Decoder:
                 self.look(call, self.preprocessing.size_of(kind))
         return list(torch.cat([self.seen[patches] for patches, _, _ in items], dim=1)) if items else []
 
-    @torch.inference_mode()
     def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[list[int]]:
-        """Each answer's tokens, with the end token unless the limit came first."""
+        """Each greedy answer's tokens, with the end token unless the limit came first."""
+        *_, answers = self.steps(prompts, limits)
+        return answers
+
+    @torch.inference_mode()
+    def steps(
+        self, prompts: Sequence[Encoded], limits: Sequence[int], choose: Callable[[Tensor], Tensor] = likeliest
+    ) -> Iterator[list[list[int]]]:
+        """The answers so far, after each token. `choose` takes logits [R,vocabulary] to tokens [R]."""
         lm, device = self.model.lm, self.model.device
         ids = left_padded([p.input_ids for p in prompts], self.preprocessing.tokenizer.pad_token_id).to(device)
         mask = left_padded([torch.ones_like(p.input_ids) for p in prompts]).to(device)
@@ -66,14 +77,15 @@ class Decoder:
         while True:
             inputs = self.family.lm_inputs(ids, positions, visual, deepstack)
             output = lm(inputs_embeds=embeddings, attention_mask=mask, past_key_values=cache, use_cache=True, **inputs)
-            chosen = self.model.lm_head(output.last_hidden_state[:, -1]).argmax(-1)
+            chosen = choose(self.model.lm_head(output.last_hidden_state[:, -1]))
             for row, token in zip(writing, chosen.tolist(), strict=True):
                 answers[row].append(token)
+            yield answers
             left = [
                 n for n, row in enumerate(writing) if answers[row][-1] != self.end and len(answers[row]) < limits[row]
             ]
             if not left:
-                return answers
+                return
             cache = output.past_key_values
             if len(left) < len(writing):
                 cache.reorder_cache(kept := torch.tensor(left, device=device))

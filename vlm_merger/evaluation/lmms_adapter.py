@@ -1,7 +1,7 @@
 """Our models, and stock Qwen3-VL as their baseline, inside lmms-eval."""
 
-import io
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,15 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.media_entries import media_of
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
+from vlm_merger.data.thumbnails import thumbnails_of
 from vlm_merger.errors import UserError
-from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.answering import Answerer, picture_of
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.questions import Question
-from vlm_merger.model.pictures import viewable
+from vlm_merger.model.sizing import spread
 
 DEFAULT_NEW_TOKENS = 1024
-WINDOW_BYTES = 2**32
+WINDOW_BYTES, SHOWN_ROWS = 2**32, 32
 
 
 def media_in(part: dict[str, Any]) -> Media:
@@ -32,10 +33,9 @@ def media_in(part: dict[str, Any]) -> Media:
     clipped = isinstance(source, dict) or part.get("start_time") is not None or part.get("end_time") is not None
     if part["type"] not in ("image", "video") or clipped:
         raise BadRow("unsupported content", "only text, pictures and whole videos are read")
-    if not isinstance(source, Image.Image):
-        return with_frames(media_of(part["type"], source), Path())
-    viewable(source).save(buffer := io.BytesIO(), "BMP")
-    return Media("image", [{"data": buffer.getvalue()}])
+    if isinstance(source, Image.Image):
+        return picture_of(source)
+    return with_frames(media_of(part["type"], source), Path())
 
 
 def sample_of(messages: list[dict[str, Any]]) -> Sample:
@@ -46,6 +46,14 @@ def sample_of(messages: list[dict[str, Any]]) -> Sample:
         sample.turns.append(Turn(message["role"], [part["text"] if part["type"] == "text" else None for part in parts]))
         sample.media += [media_in(part) for part in parts if part["type"] != "text"]
     return Sample(sample.turns, [Reader().measure(media) for media in sample.media])
+
+
+def rows_to_show(requests: list[Any]) -> set[tuple[int, str]]:
+    """Some from all over each task, and the same for every model."""
+    rows = defaultdict(list)
+    for row, task in sorted(request.args[3:5] for request in requests):
+        rows[task].append(row)
+    return {(found[place], task) for task, found in rows.items() for place in spread(len(found), SHOWN_ROWS)}
 
 
 def refusal(request: Any, fault: BadRow) -> UserError:
@@ -81,6 +89,7 @@ class Adapter(lmms):
             pretrained = Answerer(source, getattr(torch, dtype) if dtype else None, device, ranks=ranks, **resolution)
         self.answerer, self.batch_size, self.device = pretrained, int(batch_size), pretrained.model.device
         self.max_new_tokens = max_new_tokens and int(max_new_tokens)  # in place of each task's own
+        self.pictures: dict[str, dict[str, list[str]]] = {}  # by task and row: small copies, for `compare`
         self.cut = 0  # answers that hit the limit
         self.opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self.progress = Path(progress).expanduser() if progress else None
@@ -90,6 +99,7 @@ class Adapter(lmms):
             if settings.get("do_sample") and settings.get("temperature") != 0:
                 raise UserError("This task samples its answers, and the adapter is greedy. Pass do_sample=False.")
         answers: list[str] = []
+        shown = rows_to_show(requests)
         for window in self.windows(requests):
             questions, title = (
                 [question for _, question in window],
@@ -97,9 +107,11 @@ class Adapter(lmms):
             )
             outcomes = ask_all(self.answerer, questions, self.batch_size, title, self.progress)
             self.answerer.meter_all(questions, outcomes)
-            for (request, _), (answer, cut, _, fault) in zip(window, outcomes, strict=True):
+            for (request, question), (answer, cut, _, fault) in zip(window, outcomes, strict=True):
                 if fault:
                     raise refusal(request, fault)
+                if (row := request.args[3:5]) in shown:
+                    self.pictures.setdefault(row[1], {})[str(row[0])] = thumbnails_of(question.sample, Roots())
                 # lmms-eval adds the blank line as a stop by itself; it would cut off a chat model's reasoning.
                 stops = request.args[2].get("until") or []
                 stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop and stop != "\n\n"]

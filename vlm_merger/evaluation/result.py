@@ -68,6 +68,7 @@ class Summary(Scores):
 
 class Evaluation(ModelFacts, Summary):
     data: str
+    media_root: NotRequired[str]  # where it was not the set's own
     split: str
     data_fingerprint: str
     media_fingerprint: str | None  # a set of format 1 has none

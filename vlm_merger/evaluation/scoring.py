@@ -114,6 +114,8 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Pat
         "sources": {name: summarise(found) for name, found in sources.items()},
         "rows": answers,
     }
+    if store.media_root:
+        result["media_root"] = str(store.media_root.resolve())
     if protocol.blind:
         result["blind_accuracy"] = result["blind"]["exact_match"]
     result["warnings"] += warnings_of(result)

@@ -15,6 +15,7 @@ from vlm_merger.data.synth import KINDS
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import Metric
 from vlm_merger.settings import Location, Settings, Words, find_config, merge, override, read_yaml, validate
+from vlm_merger.study.varying import varied
 from vlm_merger.training.config import StageConfig
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._+×-]{0,63}"  # arms and stages become folders
@@ -66,7 +67,9 @@ class Synthetic(Settings):
 
 class Study(Settings):
     base: dict[str, Any]
-    arms: dict[str, Changes] = Field(min_length=1)
+    arms: dict[str, Changes] = {}
+    vary: dict[str, Any] = {}  # keys of an arm, each with a list of values: every arm runs at every combination
+    pictures: bool = True  # whether the report's examples show them
     synthetic: Synthetic | None = None
     cache_gb: float = Field(0, ge=0)
     keep: Literal["all", "exports"] = "all"
@@ -77,6 +80,9 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def baseline_is_an_arm(self) -> Self:
+        self.arms, self.vary = varied(self.arms, self.vary), {}
+        if not self.arms:
+            raise UserError("there are no arms. Give arms, or vary")
         if self.baseline and not {self.baseline, re.sub(r"-\dx\d$", "", self.baseline)} & self.arms.keys():
             raise UserError(f"the baseline {self.baseline!r} is not among the arms")
         return self

@@ -59,6 +59,7 @@ class Retrofit(Settings):
     media_root: Location | None = None
     overrides: list[str] = Field(default_factory=list)  # key=value, for the training
     trust_remote_code: bool = False
+    pictures: bool = True  # whether the report's examples show them
 
 
 def schedule(rows: int) -> dict[str, Any]:
@@ -206,7 +207,7 @@ def retrofit(settings: Retrofit, out: Path, ranks: int | None = None) -> Compari
         student = ModelSource(str(out / "export"), trust_remote_code=True)  # its code is what the settings name
         summary, arms = judge(steps.stock, student, steps.caps, scorer, settings.metric)
         load.release()
-        write_report(summary, arms, out)
+        write_report(summary, arms, out, settings.pictures)
         if steps.typed.feature_cache and Path(steps.typed.feature_cache.folder) == out / "features":
             shutil.rmtree(out / "features", ignore_errors=True)
     return summary

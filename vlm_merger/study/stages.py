@@ -5,6 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 from statistics import mean
+from tempfile import NamedTemporaryFile
 
 import torch
 
@@ -38,12 +39,13 @@ def finished(run: Path) -> bool:
 
 
 def launch(config: StageConfig, ranks: int) -> None:
-    file = Path(f"{config.out}.yaml")
-    file.write_text(json.dumps(config.model_dump(mode="json"), ensure_ascii=False), encoding="utf-8")  # JSON is YAML
-    command = [*on_this_node(ranks), "-m", "vlm_merger", "train", str(file)]
-    process = subprocess.Popen(command, preexec_fn=die_with_parent)
-    with handling(EVERY_STOP, lambda number, _: process.send_signal(number)):
-        status = process.wait()
+    with NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
+        json.dump(config.model_dump(mode="json"), file, ensure_ascii=False)  # JSON is YAML
+        file.flush()
+        command = [*on_this_node(ranks), "-m", "vlm_merger", "train", file.name]
+        process = subprocess.Popen(command, preexec_fn=die_with_parent)
+        with handling(EVERY_STOP, lambda number, _: process.send_signal(number)):
+            status = process.wait()
     if status and abs(status) % 128 not in EVERY_STOP:
         raise UserError(f"{config.out} failed; its message stands above.")
 

@@ -52,7 +52,8 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
         log.print("\nTiming every arm's prefill", style="bold")
         for run in runs[: len(arms)]:
             run.time_prefill()
-        return compare([str(out)], out, metric=study.metric, baseline=baseline_of(study, arms), paper=study.paper)
+        shown = study.model_dump(include={"metric", "paper", "pictures"})
+        return compare([str(out)], out, baseline=baseline_of(study, arms), **shown)
 
 
 def sweep_baseline(study: Study, first_seeds: list[SeedRun], out: Path) -> None:

@@ -1,0 +1,49 @@
+"""From what Python users pass to what the schemas take."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from vlm_merger.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+Location = str | os.PathLike[str]
+Dtype = Literal["bfloat16", "float32"]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def plain(value: Any) -> Any:
+    """With paths as text, at any depth."""
+    if isinstance(value, dict):
+        return {key: plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def path_of(place: Location) -> Path:
+    return Path(place).expanduser()
+
+
+def several(items: Any) -> list[Any]:
+    """One path or picture is as good as a list of one."""
+    return [items] if isinstance(items, str | os.PathLike) or not hasattr(items, "__iter__") else list(items)
+
+
+def require_positive(**counts: int | None) -> None:
+    for name, count in given(**counts).items():
+        if count < 1:
+            raise UserError(f"{name} must be at least 1, and is {count}.")
+
+
+def torch_dtype(name: "str | torch.dtype | None") -> "torch.dtype | None":
+    import torch
+
+    if name is not None and (name := str(name).removeprefix("torch.")) not in ("bfloat16", "float32"):
+        raise UserError(f"dtype must be bfloat16 or float32, and not {name}.")
+    return getattr(torch, name) if name else None

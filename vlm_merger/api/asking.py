@@ -1,0 +1,97 @@
+"""`load`, and the model that it returns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vlm_merger.api.arguments import Dtype, Location, given, path_of, plain, require_positive, several, torch_dtype
+from vlm_merger.checkpoints.loading import ModelSource, merger_name
+from vlm_merger.evaluation import each
+from vlm_merger.evaluation.answering import Answerer, Picture, question_about
+from vlm_merger.evaluation.chat import Conversation, Sampling
+from vlm_merger.settings import validate
+
+Pictures = Picture | Sequence[Picture]
+Videos = Location | Sequence[Location]
+
+
+class Chat(Conversation):
+    """Each question follows the earlier ones, and their answers."""
+
+    def stream(
+        self, question: str, images: Pictures = (), videos: Videos = (), max_new_tokens: int = 256
+    ) -> Iterator[str]:
+        require_positive(max_new_tokens=max_new_tokens)
+        return self.reply(question_about(question, several(images), several(videos)), max_new_tokens)
+
+    def ask(self, question: str, images: Pictures = (), videos: Videos = (), max_new_tokens: int = 256) -> str:
+        return "".join(self.stream(question, images, videos, max_new_tokens))
+
+
+@dataclass(repr=False)
+class Model:
+    """`options` are those of `chat`."""
+
+    answerer: Answerer
+
+    def __repr__(self) -> str:
+        source, model = self.answerer.source, self.answerer.model
+        what = f"{source.family.title}, {merger_name(source.config)}, {model.num_parameters():,} parameters"
+        return f"{source.name}: {what}, {str(model.dtype).removeprefix('torch.')} on {model.device}"
+
+    def chat(
+        self,
+        system: str | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> Chat:
+        """Answers are greedy unless `temperature`, `top_p` or `top_k` is given."""
+        sampling = validate(Sampling, given(temperature=temperature, top_p=top_p, top_k=top_k, seed=seed), "sampling")
+        return Chat(self.answerer, system, sampling)
+
+    def ask(
+        self, question: str, images: Pictures = (), videos: Videos = (), max_new_tokens: int = 256, **options: Any
+    ) -> str:
+        return self.chat(**options).ask(question, images, videos, max_new_tokens)
+
+    def stream(
+        self, question: str, images: Pictures = (), videos: Videos = (), max_new_tokens: int = 256, **options: Any
+    ) -> Iterator[str]:
+        return self.chat(**options).stream(question, images, videos, max_new_tokens)
+
+    def ask_each(
+        self,
+        question: str,
+        folder: Location,
+        out: Location | None = None,
+        *,
+        max_new_tokens: int = 256,
+        system: str | None = None,
+        batch_size: int = 16,
+    ) -> list[each.FileAnswer]:
+        """About every picture and video below `folder`. With `out`, a .jsonl or .csv file, the same call resumes."""
+        require_positive(max_new_tokens=max_new_tokens, batch_size=batch_size)
+        home, asked = path_of(folder), each.ForEach(question, system, max_new_tokens)
+        if out:
+            return each.answer_into(lambda: self.answerer, home, asked, batch_size, path_of(out))
+        return each.answer_files(self.answerer, home, each.files_in(home), asked, batch_size)
+
+
+def load(
+    model: Location,
+    *,
+    dtype: Dtype | None = None,
+    device: str | None = None,
+    size: int | None = None,
+    video_size: int | None = None,
+    max_pixels: int | None = None,
+    max_frames: int | None = None,
+    ranks: int | None = 1,
+    trust_remote_code: bool = False,
+) -> Model:
+    """A model's folder, a run, a checkpoint or a hub id. `ranks` processes share long jobs; None is one a GPU."""
+    require_positive(max_pixels=max_pixels, max_frames=max_frames, ranks=ranks)
+    source, caps = ModelSource(plain(model), trust_remote_code), given(max_pixels=max_pixels, max_frames=max_frames)
+    return Model(Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, **caps))

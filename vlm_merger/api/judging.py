@@ -1,0 +1,128 @@
+"""`evaluate`, `compare` and `retrofit`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from vlm_merger.api.arguments import Location, given, path_of, plain, require_positive, several
+from vlm_merger.api.asking import Model, load
+from vlm_merger.api.results import Compared, Retrofitted, Scores
+from vlm_merger.checkpoints.features import FeatureCache, cache_features
+from vlm_merger.comparison import report
+from vlm_merger.data.store import Split
+from vlm_merger.errors import UserError
+from vlm_merger.evaluation import benchmarks, scoring
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.asking import progress_beside
+from vlm_merger.evaluation.metrics import METRICS, Metric
+from vlm_merger.files import write_json
+from vlm_merger.ownership import claimed_file, is_result
+from vlm_merger.settings import validate
+from vlm_merger.study import retrofit as retrofitting
+
+
+def evaluate(
+    model: Model | Location,
+    data: Location | None = None,
+    out: Location | None = None,
+    *,
+    tasks: str | Sequence[str] | None = None,
+    split: Split | None = None,
+    blind: bool = False,
+    limit: int | None = None,
+    batch_size: int = 16,
+    max_new_tokens: int | None = None,
+    media_root: Location | None = None,
+    include_path: Location | None = None,
+    system: str | None = None,
+    feature_cache: Location | None = None,
+    cache_gb: float = 50,
+    **loading: Any,
+) -> Scores:
+    """Scores a model on a prepared set, or on lmms-eval's `tasks`. With `out`, a JSON file, the same call resumes.
+
+    `loading` goes to `load`, for a model that is not loaded yet.
+    """
+    require_positive(limit=limit, batch_size=batch_size, max_new_tokens=max_new_tokens)
+    if bool(data) == bool(tasks):
+        raise UserError("Give either --data DIR or --tasks NAMES.")
+    if tasks and (blind or split or media_root):
+        raise UserError("--blind, --split and --media-root go with --data.")
+    if data and system:
+        raise UserError("--system goes with --tasks. A prepared set's rows have their own system prompts.")
+    if tasks and not out:
+        raise UserError("Benchmarks need an `out`, beside which the tasks write their own files.")
+    if isinstance(model, Model) and (loading or feature_cache):
+        raise UserError(f"{', '.join(loading) or 'feature_cache'} cannot change a model that is already loaded.")
+
+    def loaded() -> Answerer:
+        answerer = model.answerer.at() if isinstance(model, Model) else load(model, **loading).answerer  # a new meter
+        if feature_cache:
+            cache_features(answerer.model.tower, FeatureCache(folder=plain(feature_cache), max_gb=cache_gb))
+        return answerer
+
+    file, progress = path_of(out) if out else None, None
+    result: Mapping[str, Any]
+    with ExitStack() as held:
+        if file:
+            held.enter_context(claimed_file(file, is_result))
+            progress = held.enter_context(progress_beside(file))
+        if tasks and file:
+            options = path_of(include_path) if include_path else None, limit, batch_size, max_new_tokens
+            result = benchmarks.run_tasks(loaded, ",".join(several(tasks)), file, *options, progress, system)
+        else:
+            store = scoring.evaluation_split(plain(data), split, plain(media_root))
+            protocol = scoring.Protocol(batch_size, max_new_tokens, limit, blind)
+            result = scoring.evaluate(loaded(), store, protocol, progress)
+        if file:
+            write_json(file, result)
+    return Scores(file, result)
+
+
+def compare(
+    runs: Location | Sequence[Location] | Mapping[str, Location],
+    out: Location,
+    *,
+    data: Location | None = None,
+    metric: Metric = "exact_match",
+    baseline: str | None = None,
+    paper: bool = False,
+    max_new_tokens: int | None = None,
+    pictures: bool = True,
+    trust_remote_code: bool = False,
+) -> Compared:
+    """Studies, runs, models, results or sweeps, side by side. A mapping names the arms."""
+    if metric not in METRICS:
+        raise UserError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
+    sources = [f"{name}={plain(run)}" for name, run in runs.items()] if isinstance(runs, Mapping) else several(runs)
+    options = metric, baseline, paper, max_new_tokens, trust_remote_code, pictures
+    return Compared(path_of(out), report.compare(plain(sources), path_of(out), plain(data), *options))
+
+
+def retrofit(
+    model: Location,
+    data: Location,
+    size: int,
+    out: Location,
+    overrides: Sequence[str] = (),
+    *,
+    prompt: str | None = None,
+    held_out: float | None = None,
+    metric: Metric = "word_f1",
+    limit: int = 500,
+    max_new_tokens: int | None = None,
+    max_pixels: int | None = None,
+    media_root: Location | None = None,
+    ranks: int | None = None,
+    pictures: bool = True,
+    trust_remote_code: bool = False,
+) -> Retrofitted:
+    """Gives a model blocks of `size`, and judges the result. `overrides` are key=value, for the training."""
+    require_positive(ranks=ranks)
+    settings = given(
+        model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric, limit=limit,
+        max_new_tokens=max_new_tokens, max_pixels=max_pixels, media_root=media_root, overrides=several(overrides),
+        pictures=pictures, trust_remote_code=trust_remote_code,
+    )  # fmt: skip
+    checked = validate(retrofitting.Retrofit, plain(settings), "retrofit")
+    return Retrofitted(path_of(out), retrofitting.retrofit(checked, path_of(out), ranks))

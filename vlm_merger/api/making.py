@@ -1,0 +1,76 @@
+"""`assemble`, `train` and `export`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlm_merger.api.arguments import Dtype, Location, given, path_of, plain, require_positive, several, torch_dtype
+from vlm_merger.api.results import Run, Written
+from vlm_merger.checkpoints import assemble as assembling
+from vlm_merger.checkpoints import export as exporting
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.runs import holds_language_model
+from vlm_merger.checkpoints.saving import Layout
+from vlm_merger.engine.run_folder import read_metrics
+from vlm_merger.errors import UserError
+from vlm_merger.settings import find_config, merge, override, read_yaml, validate
+from vlm_merger.study.stages import finished, launch
+from vlm_merger.training import train as training
+from vlm_merger.training.config import StageConfig
+
+
+def assemble(
+    vision: Location,
+    out: Location,
+    *,
+    llm: Location | None = None,
+    merger: str = "ttr_conv",
+    size: int = 3,
+    inherit: bool = False,
+    options: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Written:
+    """Joins a tower, a language model and new mergers. `settings` are the other keys of a stage's `model`."""
+    named = given(vision=vision, llm=llm, merger=merger, size=size, inherit=inherit, options=options)
+    assembling.assemble(validate(assembling.Assembly, plain(named | settings), "assemble"), path_of(out))
+    return Written(path_of(out))
+
+
+def train(config: Location, overrides: Sequence[str] = (), *, ranks: int = 1, **settings: Any) -> Run:
+    """Runs or resumes a stage: a YAML file, or a shipped config. `overrides` are key=value, and `settings` are keys.
+
+    One rank is this process, which may itself be one of a launcher's. More are started on this node.
+    """
+    require_positive(ranks=ranks)
+    path = find_config(plain(config))
+    stage = validate(StageConfig, merge(override(read_yaml(path), several(overrides)), plain(settings)), path.name)
+    if ranks == 1:
+        training.train(stage)
+    else:
+        launch(stage, ranks)
+    return Run(out := Path(stage.out), finished(out), read_metrics(out))
+
+
+def export(
+    model: Location,
+    out: Location,
+    *,
+    dtype: Dtype | None = None,
+    size: int | None = None,
+    layout: Layout = "auto",
+    base: Location | None = None,
+    trust_remote_code: bool = False,
+) -> Written:
+    """Writes a run, a checkpoint or the authors' layout as a Hugging Face folder."""
+    if layout not in ("auto", "authors"):
+        raise UserError(f"layout must be auto or authors, and not {layout}.")
+    if holds_language_model(name := plain(model)):
+        from vlm_merger.language import source as language
+
+        if size or base or layout != "auto":
+            raise UserError(f"{name} is a language model, which has no --size, no --base and no other --layout.")
+        language.export(language.LanguageSource(name), path_of(out), torch_dtype(dtype))
+    else:
+        source = ModelSource(name, trust_remote_code, size, plain(base))
+        exporting.export(source, path_of(out), torch_dtype(dtype), layout)
+    return Written(path_of(out))
