@@ -1,9 +1,16 @@
 """The package as a user installs and runs it."""
 
+import ast
 import json
+import re
 import sys
+import tomllib
 
-from tests.helpers import ROOT, run
+from typer.main import get_command
+
+import vlm_merger
+from tests.helpers import ROOT, cli, run
+from vlm_merger.cli.main import app
 
 
 def test_help_imports_nothing_heavy():
@@ -14,6 +21,31 @@ def test_help_imports_nothing_heavy():
         and "typer" in imported
         and not imported & {"torch", "transformers", "numpy", "pyarrow"}
     )
+
+
+def commands(command, names=()):
+    yield names, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, (*names, name))
+
+
+def test_every_command_and_option_is_described_in_full():
+    assert cli("--version") == f"vlm-merger {vlm_merger.__version__}\n"
+    for names, command in commands(get_command(app)):
+        shown = " ".join(cli(*names, "-h").split())
+        assert all(parameter.help for parameter in command.params), names
+        for inner in getattr(command, "commands", {}).values():
+            assert inner.help.splitlines()[0].replace(" ", "") in shown.replace(" ", "")
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    stated = [*project["dependencies"], *sum(project["optional-dependencies"].values(), [])]
+    declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in stated} | {"PIL", "yaml", "vlm_merger"}
+    nodes = [node for file in (ROOT / "vlm_merger").rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert not {name.partition(".")[0] for name in names} - declared - sys.stdlib_module_names
 
 
 def test_a_mistake_gives_one_message(tmp_path):

@@ -96,6 +96,7 @@ def test_eval_stores_scores_answers_and_settings_and_fails_with_lmms_eval(talkat
         assert found["metrics"] == {"exact_match,none": 0.5} and [row["exact_match"] for row in found["rows"]] == [0, 1]
     assert result["settings"]["limit"] == 2 and result["settings"]["generation"]["clips"]["max_new_tokens"] == 3
     assert result["resolution"]["max_frames"] == 8 and result["mean"] is None and result["paper"]["chartqa"] == 67.16
+    assert result["pictures"]["clips"]["1"][0].startswith("data:image/jpeg")
     assert "50.0" in cli("compare", tmp_path / "pictures,clips.json", "--out", tmp_path / "report")
 
     failed = evaluate("broken", check=False)

@@ -260,3 +260,13 @@ def test_a_study_takes_the_stock_size_as_its_baseline(family, stock_of, tmp_path
     summary = json.loads((tmp_path / "out/results.json").read_text())
     shrunk, whole = (arm["visual_tokens"] for arm in summary["arms"])
     assert summary["baseline"] == "mlp" and shrunk <= whole / 3
+
+
+@pytest.mark.parametrize("assembly", [{}, {"sizes": (2, 3, 4)}], ids=["fixed", "elastic"])
+def test_our_decoding_writes_what_generate_does(family, model_of, mixed, assembly):
+    """The limits differ, so that rows leave the batch at different steps."""
+    answerer = Answerer(ModelSource(str(model_of(family, **assembly))), video_size=4 if assembly else None)
+    asked = [answerer.encode(row.sample.first(row.sample.answers[-1]), Reader(row.roots)) for row in Store(mixed)]
+    limits = [2 + 3 * number % 7 for number in range(len(asked))]
+    expected = [answerer.generate([prompt], limit)[0] for prompt, limit in zip(asked, limits, strict=True)]
+    assert [reply.text for reply in answerer.write(asked, limits)] == expected and len(set(expected)) > 5

@@ -44,6 +44,7 @@ def require_positive(**counts: int | None) -> None:
 def torch_dtype(name: "str | torch.dtype | None") -> "torch.dtype | None":
     import torch
 
-    if name is not None and (name := str(name).removeprefix("torch.")) not in ("bfloat16", "float32"):
+    known = {"None": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
+    if (key := str(name).removeprefix("torch.")) not in known:
         raise UserError(f"dtype must be bfloat16 or float32, and not {name}.")
-    return getattr(torch, name) if name else None
+    return known[key]

@@ -5,6 +5,7 @@ transformers' `generate` is the reference.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from inspect import signature
 
 import torch
 import torch.nn.functional as F
@@ -74,9 +75,10 @@ class Decoder:
 
         answers: list[list[int]] = [[] for _ in prompts]
         writing, cache, deepstack = list(range(len(prompts))), None, tokens[1:]
+        cache_key = "cache" if "cache" in signature(lm.forward).parameters else "past_key_values"  # its older name
         while True:
             inputs = self.family.lm_inputs(ids, positions, visual, deepstack)
-            output = lm(inputs_embeds=embeddings, attention_mask=mask, past_key_values=cache, use_cache=True, **inputs)
+            output = lm(inputs_embeds=embeddings, attention_mask=mask, use_cache=True, **{cache_key: cache}, **inputs)
             chosen = choose(self.model.lm_head(output.last_hidden_state[:, -1]))
             for row, token in zip(writing, chosen.tolist(), strict=True):
                 answers[row].append(token)
@@ -86,7 +88,7 @@ class Decoder:
             ]
             if not left:
                 return
-            cache = output.past_key_values
+            cache = output[cache_key]
             if len(left) < len(writing):
                 cache.reorder_cache(kept := torch.tensor(left, device=device))
                 writing, chosen, mask, positions = (

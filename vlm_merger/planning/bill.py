@@ -7,6 +7,10 @@ from vlm_merger.engine.devices import GIB, GPUS, Device, find_gpu
 from vlm_merger.errors import UserError
 
 ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
+SPEED = (
+    f"The GPUs reach {ASSUMED_UTILISATION:.0%} of their peak, and never wait for data. No GPU has confirmed that, and "
+    "the paper reports 2.5 to 5 times the hours that we estimate for its runs."
+)
 
 
 @dataclass
@@ -58,7 +62,7 @@ def bill(gpu: str, gpus: int, hours_of_one: float, memory: float, disk: float, u
         "assumed_utilisation": ASSUMED_UTILISATION,
         "hours": hours_of_one / gpus,
         "gpu_hours": hours_of_one,
-        "assumed": [f"The GPUs reach {ASSUMED_UTILISATION:.0%} of their peak arithmetic.", *unknowns.assumed],
+        "assumed": [SPEED, *unknowns.assumed],
     }
 
 

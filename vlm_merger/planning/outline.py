@@ -64,6 +64,7 @@ def source_named(name: str, trust_remote_code: bool, unknowns: Unknowns) -> Mode
 def outline_of(assembly: Assembly, retrofit: bool, unknowns: Unknowns) -> Outline:
     """What `assemble` would write. A retrofit inherits unless told."""
     assembly.check()
+    family: Family
     if assembly.llm:
         folder, family = files_of(assembly.vision, unknowns), towers.FAMILY
         vision, language = towers.outline_vision(folder), towers.outline_language(files_of(assembly.llm, unknowns))

@@ -48,7 +48,7 @@ class Assumption(Settings):
 
 def assumptions() -> dict[str, Assumption]:
     """By the path that the shipped configs use."""
-    path = CONFIGS / "assumptions.yaml"
+    path = CONFIGS / "shapes" / "data.yaml"
     return {name: validate(Assumption, content, path) for name, content in read_yaml(path).items()}
 
 

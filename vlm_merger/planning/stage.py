@@ -13,7 +13,7 @@ from vlm_merger.planning.rows import assumed_rows
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.job import Job
 
-PAPER_MODEL = Assembly(vision="Qwen/Qwen3-VL-4B-Instruct", llm="Qwen/Qwen3-4B-Instruct-2507")
+PAPER_MODEL = Assembly.model_validate({"vision": "Qwen/Qwen3-VL-4B-Instruct", "llm": "Qwen/Qwen3-4B-Instruct-2507"})
 ASSEMBLED, FIRST_STAGE = "runs/model", "runs/stage1"  # where the shipped stages look for their model
 
 
