@@ -1,4 +1,4 @@
-"""Turns ChartQA's test questions (Masry et al. 2022) into a prepared set. docs/real-pictures.md describes it.
+"""Turns ChartQA's test questions (Masry et al. 2022) into a prepared set. docs/results.md describes it.
 
 python data_prep/chartqa.py ROOT --out data/chartqa
 """

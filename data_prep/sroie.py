@@ -1,4 +1,4 @@
-"""Turns the SROIE receipts (ICDAR 2019, Huang et al.) into a prepared set. docs/real-pictures.md describes it.
+"""Turns the SROIE receipts (ICDAR 2019, Huang et al.) into a prepared set. docs/results.md describes it.
 
 python data_prep/sroie.py ROOT --out data/receipts
 """

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from itertools import chain
 import sys
 import tomllib
 
@@ -40,7 +41,7 @@ def test_every_command_and_option_is_described_in_full():
 
 def test_every_imported_package_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    stated = [*project["dependencies"], *sum(project["optional-dependencies"].values(), [])]
+    stated = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in stated} | {"PIL", "yaml", "vlm_merger"}
     nodes = [node for file in (ROOT / "vlm_merger").rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]

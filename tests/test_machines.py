@@ -80,7 +80,7 @@ def test_too_little_shared_memory_is_refused_before_the_first_step(settings, tmp
 def test_a_study_needs_a_hub_login_before_it_trains(tmp_path, monkeypatch):
     monkeypatch.setattr("vlm_merger.evaluation.benchmarks.get_token", lambda: None)
     monkeypatch.setattr("vlm_merger.evaluation.benchmarks.is_offline_mode", lambda: False)
-    with pytest.raises(UserError, match="hub login for .*chartqa"):
+    with pytest.raises(UserError, match=r"hub login for .*chartqa"):
         cli("study", "study/tiny", "base.eval.tasks=paper", "synthetic.rows={words: 2, charts: 2}", "--out", tmp_path)
     assert not list(tmp_path.glob("*/seed-*"))
 

@@ -1,4 +1,4 @@
-# Can 4×4 blocks match MLP 2×2, from a quarter of its tokens? About 2 hours on one core. See docs/coarse-blocks.md.
+# Can 4×4 blocks match MLP 2×2, from a quarter of its tokens? About 2 hours on one core. See docs/results.md.
 # `sheets` needs Fashion-MNIST: apt-get install dataset-fashion-mnist.
 synthetic: {rows: {numbers: 1200, tables: 1200, bars: 1200, sheets: 1200}, held_out: 100}
 cache_gb: 2

@@ -1,4 +1,4 @@
-# One elastic model against a model for each size. About 90 minutes on one core. See docs/elastic.md.
+# One elastic model against a model for each size. About 90 minutes on one core. See docs/results.md.
 # `sheets` needs Fashion-MNIST: apt-get install dataset-fashion-mnist.
 synthetic: {rows: {numbers: 1200, tables: 1200, bars: 1200, sheets: 1200}, held_out: 100}
 cache_gb: 3

@@ -1,5 +1,5 @@
 # SmolVLM-256M at 36, 25 and 16 of its 64 tokens a tile, on bands of real receipts.
-# See docs/real-pictures.md.
+# See docs/results.md.
 #   python data_prep/sroie.py ROOT --receipts 200 --no-fields --out data/bands
 # On a CPU without bf16 instructions, add base.stages.stage1.dtype=float32.
 metric: word_f1

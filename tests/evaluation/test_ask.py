@@ -62,7 +62,7 @@ def test_each_file_is_answered_once_and_a_bad_one_is_named(loaded, talkative, me
     (folder / "more/bad.JPG").write_text("no picture")
     command = "ask", talkative, "--each", folder, "--out", out, "--max-new-tokens", 3
     assert "4 of 5 files" in cli(*command, "What?")
-    rows = [json.loads(line) for line in (whole := out.read_bytes()).splitlines()]
+    rows = list(map(json.loads, (whole := out.read_bytes()).splitlines()))
     assert [row["file"] for row in rows] == ["a.png", "b.png", "c.png", "clip.mp4", "more/bad.JPG"]
     assert rows[1]["answer"] == loaded.ask("What?", folder / "b.png", max_new_tokens=3)
     assert rows[3]["answer"] == loaded.ask("What?", videos=folder / "clip.mp4", max_new_tokens=3)
