@@ -3,9 +3,9 @@
 import ast
 import json
 import re
-from itertools import chain
 import sys
 import tomllib
+from itertools import chain
 
 from typer.main import get_command
 

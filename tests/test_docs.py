@@ -1,0 +1,132 @@
+"""Runs the manual's commands and Python: each page in order, in a fresh folder, on tiny stand-ins."""
+
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, cli, noise, run, write_clip, write_rows
+from vlm_merger.checkpoints.tiny import write_random_model
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QWEN = "Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-4B-Instruct-2507", "Qwen/Qwen3-1.7B"
+
+SCRIPTS = {
+    "train/stage1.sh": "vlm-merger train stage1",
+    "train/stage2.sh": "vlm-merger train stage2",
+    "train/launch.sh lm": "vlm-merger lm train",
+}
+# These install, download, or start other programs. All but the first line's have tests of their own.
+NOT_RUN = re.compile(
+    r"pip |hf |python -m benchmarks|VLLM=|VLM_MERGER_DEBUG=|vllm "
+    r"|make |data_prep/|python data_prep/|eval/paper.sh|lmms-eval |lm_eval |transformers serve|.* --tasks "
+    r"|vlm-merger (doctor|study study/tiny|compare .*=logs/)"
+)
+SHORT_STAGE = "steps=1 batch_size=2 workers=0 dtype=float32"
+TINY_LM = "model.layers=1 model.width=32 model.mlp_width=32 model.heads=2 batch_size=2 dtype=float32"
+# A later option replaces an earlier one.
+SHORTENED = {
+    r"study study/|study my.yaml": "--dry-run",
+    r"train ": SHORT_STAGE,
+    r"retrofit ": "--max-new-tokens 2 --max-pixels 4096 epochs=1 workers=0",
+    r"sweep ": "--max-new-tokens 2 --max-pixels 16384",
+    r"eval Hug": "--max-new-tokens 2 --max-pixels 4096",
+    r"ask |eval |compare |data answer ": "--max-new-tokens 2",
+    r"data synth ": "--rows 10",
+    r"lm (train|prepare) lm/345m": f"{TINY_LM} data=generated tokenizer=null length=128 steps=1",
+    r"lm train ": "steps=1 batch_size=2",
+    r"lm eval ": "--lengths 256 --samples 1",
+}
+# What a page takes from an earlier one, and the fixture that stands in for it.
+GIVEN = {
+    "comparing.md": {"runs/model": "model", "runs/mlp": "teacher", "runs/ttr": "talkative"},
+    "data.md": {"runs/model": "model"},
+    "evaluation.md": {"runs/export": "model"},
+    "exports.md": {"runs/stage2": "trained"},
+    "inspecting.md": {"runs/export": "model"},
+    "training.md": {"runs/model": "model"},
+}
+LOADED = """
+from transformers import AutoProcessor
+processor = AutoProcessor.from_pretrained("runs/export", trust_remote_code=True)
+messages = [{"role": "user", "content": [{"type": "image", "image": "photo.jpg"}]}]
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def commands(block):
+    for line in block.replace("\\\n", " ").splitlines():
+        for command in re.sub(r" +#.*", "", line).split(" && "):
+            for script, meaning in SCRIPTS.items():
+                command = command.replace(script, meaning)
+            if command and not NOT_RUN.match(command):
+                program, rest = command.split(" ", 1)
+                assert program == "vlm-merger", f"Say in this test how to run: {command}"
+                more = next((more for start, more in SHORTENED.items() if re.match(start, rest)), "")
+                yield shlex.split(rest if "--dry-run" in rest else f"{rest} {more}")
+
+
+@pytest.fixture(scope="module")
+def home(teacher, tmp_path_factory):
+    """What the reader has: models under their hub names, pictures, rows and text."""
+    folder = tmp_path_factory.mktemp("home")
+    write_random_model(folder / SMOL, "idefics3")
+    for name in QWEN:
+        shutil.copytree(teacher, folder / name)
+    (folder / "photos").mkdir()
+    for seed, name in enumerate(["photo.jpg", "a.jpg", "b.jpg", *(f"photos/{n}.jpg" for n in range(10))]):
+        noise(64, 48, seed).save(folder / name)
+    write_clip(folder / "clip.mp4", frames=10, width=64)
+    asked = [{"image": f"photos/{n}.jpg", "question": "What is this?"} for n in range(10)]
+    write_rows(folder / "prompts.jsonl", asked)
+    write_rows(folder / "rows.jsonl", [row | {"answer": "A cat."} for row in asked])
+    (folder / "books").mkdir()
+    (folder / "books/cats.txt").write_text("A red cat sat on the mat. " * 2000)
+    for name in ("stage1", "stage2", "mine", "chartqa"):
+        cli("data", "prepare", folder / "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", folder / "data" / name)
+    (folder / "pool.py").write_text(blocks(PAGES["custom-compressors.md"], "python")[0])
+    return folder
+
+
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```" in page.read_text()])
+def test_a_page_can_be_followed(name, home, tmp_path, monkeypatch, request):
+    page = PAGES[name]
+    shutil.copytree(home, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    for place, fixture in GIVEN.get(name, {}).items():
+        shutil.copytree(request.getfixturevalue(fixture), place)
+    if name in ("data.md", "python.md"):
+        shutil.rmtree("data/mine")
+    stage = (ROOT / "configs/stage1.yaml").read_text().replace("runs/stage1", "runs/mine")
+    (tmp_path / "my.yaml").write_text(blocks(page, "yaml")[0] if name == "comparing.md" else stage)
+
+    for block in blocks(page, "sh"):
+        for command in commands(block):
+            print(command)
+            cli(*command)
+    code = "".join(blocks(page, "python"))
+    if "processor" in code or "pipeline" in code:  # an export's own classes must not meet ours
+        run(sys.executable, "-c", LOADED * (name == "elastic.md") + code, HF_MODULES_CACHE=tmp_path / "modules")
+    else:
+        exec(code, {})
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES.values():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
