@@ -1,3 +1,5 @@
+import fcntl
+import gc
 import os
 
 import pytest
@@ -12,6 +14,10 @@ from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each gc.collect() would walk the libraries' half a million objects
 
 
 def pytest_runtest_setup(item):
@@ -117,7 +123,12 @@ def trained(settings, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_study(tmp_path_factory):
-    out = tmp_path_factory.mktemp("study") / "tiny"
-    cli("study", "study/tiny", "--out", out)
+def tiny_study(tmp_path_factory, worker_id):
+    """Made once for all of pytest's processes."""
+    own = tmp_path_factory.getbasetemp()
+    out = (own if worker_id == "master" else own.parent) / "tiny-study"
+    with out.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (out / "report.html").exists():
+            cli("study", "study/tiny", "--out", out)
     return out

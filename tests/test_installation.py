@@ -44,7 +44,7 @@ def test_every_imported_package_is_declared():
     stated = [*project["dependencies"], *chain(*project["optional-dependencies"].values())]
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in stated} | {"PIL", "yaml", "vlm_merger"}
     nodes = [node for file in (ROOT / "vlm_merger").rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert not {name.partition(".")[0] for name in names} - declared - sys.stdlib_module_names
 

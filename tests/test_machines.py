@@ -11,7 +11,7 @@ import pytest
 import torch
 from qwen_vl_utils import vision_process
 
-from tests.helpers import cli
+from tests.helpers import cli, run
 from vlm_merger import doctor, locks
 from vlm_merger.costs import Shapes
 from vlm_merger.engine import devices
@@ -111,3 +111,17 @@ def test_the_doctor_finds_a_leaking_kernel_and_unusable_gpus(unusable_gpus, monk
     monkeypatch.setattr(doctor, "get_token", lambda: None)
     with pytest.raises(UserError, match="failed: driver, GPUs, attention"):
         cli("doctor")
+
+
+@pytest.mark.parametrize("code, printed", [(0, "handler"), (3, "handler teardown")])
+def test_only_a_rank_that_succeeded_skips_the_teardown(code, printed):
+    script = f"""
+import atexit
+from vlm_merger.processes import exit_without_teardown
+atexit.register(print, "teardown")
+with exit_without_teardown():
+    atexit.register(print, "handler")
+    raise SystemExit({code})
+"""
+    done = run(sys.executable, "-c", script, check=False, WORLD_SIZE=2)
+    assert (done.returncode, done.stdout.split()) == (code, printed.split())

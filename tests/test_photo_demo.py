@@ -15,7 +15,9 @@ def test_the_demo_trains_both_stages_and_then_only_answers(media, tmp_path, caps
     ]
     compared = run_photo_demo(demo := tmp_path / "demo", overrides=small)
     printed = capsys.readouterr()
-    assert printed.err.startswith("On this machine it takes about") and compared.report.exists()
+    assert (
+        printed.err.index("On this machine it takes about") < printed.err.index("Putting") and compared.report.exists()
+    )
     assert "The stock model, from 4 visual tokens" in printed.out and "With TTR+conv, from 1 visual" in printed.out
     result = read_json(demo / "eval.json")
     assert [stage["trained"] for stage in result["training"]] == [["mergers"], ["mergers", "llm (LoRA)"]]

@@ -1,5 +1,6 @@
 """The little that is asked of the operating system."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -22,6 +23,28 @@ def die_with_parent() -> None:
     """A worker or rank that outlived a killed parent would go on writing, and hold its memory."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextmanager
+def exit_without_teardown() -> Iterator[None]:
+    """One of several ranks that has succeeded skips the interpreter's teardown, in which a library's thread can abort it.
+
+    The exit handlers that the block registers still run.
+    """
+
+    def exit_now() -> None:
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    atexit.register(exit_now)
+    try:
+        yield
+    except BaseException as ending:
+        if not isinstance(ending, SystemExit) or ending.code:
+            atexit.unregister(exit_now)
+        raise
 
 
 def die_with_launcher() -> None:

@@ -91,6 +91,11 @@ def without(keys, rows):
     return [{key: value for key, value in row.items() if key not in keys} for row in rows]
 
 
+def unstarred(arms):
+    """These all score 0, and the release was wrong to mark some of them as the best for their tokens."""
+    return [arm | {"pareto": False} for arm in arms]
+
+
 def contains(found, stored):
     """A later release may add keys."""
     if isinstance(stored, dict):
@@ -118,11 +123,13 @@ def test_results_compare_as_they_did(expected, metric):
     cli("compare", "run.json", "elastic.json", "--metric", metric, "--out", "again")
     cli("compare", "run.json", "elastic.json", "--out", shutil.copytree("comparison", "replaced"))
     stored = read_json(Path("comparison/results.json")) | {"metric": metric}
-    assert contains(read_json(Path("again/results.json")), stored)
+    nothing, *others = (found := read_json(Path("again/results.json")))["warnings"]
+    assert "shows nothing" in nothing
+    assert contains(found | {"warnings": others}, stored | {"arms": unstarred(stored["arms"])})
 
 
 def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
-    stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
+    stored = unstarred(without(["prefill_ms"], read_json(Path("study/results.json"))["arms"]))
     monkeypatch.setattr("vlm_merger.study.run.SeedRun.finish", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)

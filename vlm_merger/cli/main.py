@@ -13,6 +13,7 @@ from vlm_merger import __version__
 from vlm_merger.cli import comparing, data, language, models, usage
 from vlm_merger.cli.options import with_home_expanded
 from vlm_merger.errors import is_users
+from vlm_merger.processes import exit_without_teardown
 from vlm_merger.terminal import log
 
 app = Typer(
@@ -67,9 +68,11 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large CPU tensors: fewer page faults
     if not debug:
         quiet_libraries()
+    # The deepspeed launcher adds --local_rank; the environment says the same.
+    arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
     try:
-        # The deepspeed launcher adds --local_rank; the environment says the same.
-        app([argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")], prog_name="vlm-merger")
+        with exit_without_teardown():
+            app(arguments, prog_name="vlm-merger")
     except Exception as error:
         if not is_users(error):
             error.add_note("This is a bug in vlm-merger, and not your mistake. Please report it with this traceback.")
