@@ -3,6 +3,9 @@ BIN := .venv/bin
 OUT ?= runs/demo
 OLDEST := .venv/oldest-transformers
 
+# The test environment is compiled as it is imported, since most of it never is.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-vllm lint
 
 install: .venv/.installed
@@ -35,7 +38,7 @@ $(BIN)/python:
 # Exports are also tested on the oldest transformers that they support, which is kept apart.
 # decord has a Linux wheel only for x86-64.
 .venv/.developing: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target $(OLDEST) transformers==5.17.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-warn-conflicts --target $(OLDEST) transformers==5.17.0
 	[ "$$(uname -sm)" != "Linux x86_64" ] || $(BIN)/pip install --quiet decord
 	touch $@ .venv/.installed

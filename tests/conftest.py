@@ -10,6 +10,7 @@ from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
+from vlm_merger.comparison import drawing
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 
@@ -17,7 +18,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each gc.collect() would walk the libraries' half a million objects
+    gc.freeze()  # or each collection would walk the libraries' half a million objects
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
@@ -30,6 +32,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_pdfs(monkeypatch):
+    """Cutting a TrueType font to size is half of a report's time. `tiny_study` is made without this."""
+    monkeypatch.setitem(drawing.STYLE, "pdf.fonttype", 3)
 
 
 @pytest.fixture(scope="session")

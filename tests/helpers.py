@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "samples"
 OLDEST = Path(sys.prefix) / "oldest-transformers"  # `make test` installs it
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the real sample files are not here")
+os.environ["PYTHONPATH"] = STARTUP = str(ROOT / "tests/startup")
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -35,6 +36,7 @@ def cli(*arguments):
 
 def run(*command, check=True, timeout=600, cwd=None, **variables):
     environment = ENVIRONMENT | {key: str(value) for key, value in variables.items()}
+    environment["PYTHONPATH"] = f"{variables.get('PYTHONPATH', '')}:{STARTUP}".lstrip(":")
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=environment, cwd=cwd
     )

@@ -34,7 +34,7 @@ SHORTENED = {
     r"retrofit ": "--max-new-tokens 2 --max-pixels 4096 epochs=1 workers=0",
     r"sweep ": "--max-new-tokens 2 --max-pixels 16384",
     r"eval Hug": "--max-new-tokens 2 --max-pixels 4096",
-    r"ask |eval |compare |data answer ": "--max-new-tokens 2",
+    r"ask |eval |compare .*--data|data answer ": "--max-new-tokens 2",
     r"data synth ": "--rows 10",
     r"lm (train|prepare) lm/345m": f"{TINY_LM} data=generated tokenizer=null length=128 steps=1",
     r"lm train ": "steps=1 batch_size=2",

@@ -27,7 +27,7 @@ def die_with_parent() -> None:
 
 @contextmanager
 def exit_without_teardown() -> Iterator[None]:
-    """One of several ranks that has succeeded skips the interpreter's teardown, in which a library's thread can abort it.
+    """After a success, one of several ranks skips Python's teardown, in which a library's thread can abort it.
 
     The exit handlers that the block registers still run.
     """

@@ -13,6 +13,15 @@ from tests.helpers import OLDEST, ROOT, cli, run, write_rows
 from vlm_merger.language.needles import TASKS, Needles
 from vlm_merger.language.source import LanguageSource
 
+# Its command, less the twenty seconds in which it would list its own tasks.
+HARNESS = """
+from functools import partialmethod
+from lm_eval.__main__ import cli_evaluate
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = partialmethod(TaskManager.__init__, include_defaults=False)
+cli_evaluate()
+"""
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
@@ -74,7 +83,7 @@ def test_the_evaluation_harness_finds_our_answers_and_likelihoods(tiny, asked):
     for name, task in tasks.items():
         (tiny / f"tasks/{name}.yaml").write_text(yaml.safe_dump(shared | task | {"task": name}))
     run(
-        sys.executable, "-m", "lm_eval", "--model", "hf", "--device", "cpu", "--batch_size", 2,
+        sys.executable, "-c", HARNESS, "--model", "hf", "--device", "cpu", "--batch_size", 2,
         "--model_args", f"pretrained={tiny / 'export'},trust_remote_code=True",
         "--tasks", f"{tiny}/tasks/written.yaml,{tiny}/tasks/likely.yaml", "--log_samples",
         "--output_path", tiny / "out", HF_HOME=tiny / "home",

@@ -29,7 +29,7 @@ def free_port():
 def start(tmp_path):
     started = []
 
-    def launch(*command, until, **variables):
+    def launch(*command, until, every=0.02, **variables):
         with (log := tmp_path / f"{len(started)}.log").open("w") as file:
             process = subprocess.Popen(list(map(str, command)), env=ENVIRONMENT | variables, stdout=file, stderr=file)
         started.append(process)
@@ -37,7 +37,7 @@ def start(tmp_path):
         deadline = time.monotonic() + 300
         while not until():
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.001)
+            time.sleep(every)
         return process
 
     yield launch
@@ -52,7 +52,10 @@ def test_kills_and_signals_change_nothing(settings, start, tmp_path):
     settings.append(f"out={out}")
     command = ROOT / "train/stage2.sh", *settings
 
-    process = start(*command, "save_every=3", until=lambda: any(out.glob(".checkpoint-6.partial/w*")), NPROC="1")
+    def is_saving():
+        return (out / ".checkpoint-6.partial").exists() and any(out.glob(".checkpoint-6.partial/w*"))
+
+    process = start(*command, "save_every=3", until=is_saving, every=0.001, NPROC="1")
     process.send_signal(signal.SIGSTOP)
     with pytest.raises(ValueError, match="in use by another run"):
         train(load_config("stage2", settings))
