@@ -135,7 +135,8 @@ class Steps:
             write_json(self.folder / "eval.json", read_json(files["TTR+conv"]))
         arms = [Arm(name, [read_result(file, "exact_match")]) for name, file in files.items()]
         summary = summarise(arms, "exact_match", "stock")
-        summary["warnings"] = by_arms({arm.name: caveats_of(arm.facts) for arm in arms})
+        caveats = by_arms({arm.name: caveats_of(arm.facts) for arm in arms})
+        summary["warnings"] = [text.partition(" --max-new-tokens")[0] for text in caveats]  # the demo has no such flag
         summary["warnings"].append("These few questions are about drawn words and bars, as TTR+conv's training was.")
         with claimed(self.folder, COMPARISON):
             write_report(summary, arms, self.folder)

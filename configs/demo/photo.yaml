@@ -8,5 +8,5 @@ stage1: {batch_size: 4, lr: 1.0e-3, min_lr: 1.0e-4, attention: eager}
 stage2: {batch_size: 4, lr: 3.0e-4, lora: {rank: 16, alpha: 32}, part_lr: {llm: 1.0e-4}, attention: eager}
 
 # For the time that it announces: its arithmetic, and the seconds that no faster arithmetic would save.
-teraflops: 100
-seconds: 60
+teraflops: 48
+seconds: 70

@@ -17,6 +17,7 @@ LATEX = {
     "[": "{[}", "*": "{*}", "<": "$<$", ">": "$>$", "|": "$|$",
     "×": r"$\times$", "−": "$-$", "±": r"$\pm$", "★": r"$\star$", "✓": r"$\surd$",
 }  # fmt: skip
+FITTED = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"  # shrinks only what is too wide
 
 
 def latex(text: str) -> str:
@@ -26,20 +27,16 @@ def latex(text: str) -> str:
 def latex_table(table: tables.Table) -> str:
     header, *rows = (" & ".join(map(latex, line)) + r" \\" for line in [table.header, *table.rows])
     columns, caption = "l" + "r" * (len(table.header) - 1), latex(f"{table.title}. {table.note}")
-    body = [
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *rows,
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
+    rules = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    body = [FITTED + rf"{{\begin{{tabular}}{{{columns}}}", *rules, r"\end{tabular}}"]
     return "\n".join([r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}", *body, r"\end{table}", ""])
 
 
 def latex_file(summary: Comparison) -> bytes:
-    notes = [r"Needs \usepackage{booktabs}.", *(f"Warning: {latex(warning)}" for warning in summary["warnings"])]
+    notes = [
+        r"Needs \usepackage{booktabs,graphicx}.",
+        *(f"Warning: {latex(warning)}" for warning in summary["warnings"]),
+    ]
     parts = ["".join(f"% {note}\n" for note in notes), *map(latex_table, tables.all_tables(summary).values())]
     return "\n".join(parts).encode(errors="backslashreplace")
 
