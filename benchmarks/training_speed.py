@@ -1,9 +1,11 @@
 """One epoch over the same samples on the CPU: against other trainers, and TTR+conv 3×3 against MLP 2×2.
 
 Usage: python -m benchmarks.training_speed (mergers | profile | rivals [PYTHON_OF_MS_SWIFT])
+The 4B shapes are divided by the variables NARROWER (4) and SHALLOWER (6).
 """
 
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -18,7 +20,7 @@ from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 
 ROWS, BATCH = 24, 8
-SHAPES = scaled_4b(narrower=4, shallower=6)
+SHAPES = scaled_4b(narrower=int(os.environ.get("NARROWER", 4)), shallower=int(os.environ.get("SHALLOWER", 6)))
 STAGES = ("stage1", "stage2")
 USEFUL = re.compile(r"::(add|b|badd)?b?mm_?$|attention|convolution")
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": torch.get_num_threads(), "THP_MEM_ALLOC_ENABLE": 1}
