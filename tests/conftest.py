@@ -10,7 +10,8 @@ from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
-from vlm_merger.comparison import drawing
+from vlm_merger.comparison import charts
+from vlm_merger.comparison.drawing import encoded
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 
@@ -19,7 +20,6 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk the libraries' half a million objects
-    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
@@ -29,15 +29,28 @@ def pytest_runtest_setup(item):
         pytest.skip("VLLM does not name an environment with vLLM")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_random_numbers_for_meta_tensors():
+    """They hold no values, yet torch takes a slow path to draw them: most of a tiny model's loading."""
+
+    def unless_meta(fill):
+        return lambda tensor, *rest, **options: tensor if tensor.is_meta else fill(tensor, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("kaiming_uniform_", "uniform_", "normal_"):
+            patch.setattr(torch.nn.init, name, unless_meta(getattr(torch.nn.init, name)))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
-def quick_pdfs(monkeypatch):
-    """Cutting a TrueType font to size is half of a report's time. `tiny_study` is made without this."""
-    monkeypatch.setitem(drawing.STYLE, "pdf.fonttype", 3)
+def blank_pdfs(monkeypatch):
+    """A report draws each chart again as a PDF, which is most of its time. `tiny_study` has the real ones."""
+    monkeypatch.setattr(charts, "encoded", lambda drawn, kind: b"%PDF" if kind == ".pdf" else encoded(drawn, kind))
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ def test_the_files_hold_the_summarys_numbers(tiny_study):
     )
     for name in ("accuracy", "prefill", "differences", "losses"):
         assert (tiny_study / f"{name}.pdf").read_bytes().startswith(b"%PDF")
-        assert b"/Type3" not in (tiny_study / f"{name}.pdf").read_bytes()
+        assert b"/CIDFontType2" in (tiny_study / f"{name}.pdf").read_bytes()
 
 
 def test_names_stay_text_and_the_users_files_stay_theirs(results, tmp_path):

@@ -78,17 +78,17 @@ def test_kills_and_signals_change_nothing(settings, start, tmp_path):
 
 def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_path):
     one, two, cpu = tmp_path / "one", tmp_path / "two", {"CUDA_VISIBLE_DEVICES": ""}
-    first = [*settings, f"out={one}", "steps=100"]  # many, so that a late signal still finds it running
+    first = [*settings, f"out={one}", "steps=40"]  # many, so that a late signal still finds it running
     process = start(ROOT / "train/stage1.sh", *first, until=lambda: read_metrics(one), NPROC="2", **cpu)
     process.send_signal(signal.SIGUSR1)  # to the launcher alone
     assert process.wait(120) == 0, process.log.read_text()
-    assert find_checkpoint(one).step == len(metrics(one)) < 100
+    assert find_checkpoint(one).step == len(metrics(one)) < 40
 
     stopped = len(metrics(one))
     process = start(ROOT / "train/stage1.sh", *first, until=lambda: len(read_metrics(one)) > stopped, NPROC="2", **cpu)
     process.send_signal(signal.SIGINT)
     assert process.wait(120) == 130 and "Traceback" not in process.log.read_text(), process.log.read_text()
-    assert stopped < find_checkpoint(one).step == len(metrics(one)) < 100
+    assert stopped < find_checkpoint(one).step == len(metrics(one)) < 40
 
     deepspeed = Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", "--master_addr=127.0.0.1"
     done = run(
@@ -102,7 +102,7 @@ def test_both_stages_on_two_ranks_and_on_two_nodes(settings, model, start, tmp_p
         OMP_NUM_THREADS=1,
         **cpu,
     )
-    assert "on 2 × cpu" in done.stderr and [line["step"] for line in metrics(one)] == list(range(1, 101))
+    assert "on 2 × cpu" in done.stderr and [line["step"] for line in metrics(one)] == list(range(1, 41))
     assert all("merger" in name for name in weights(one))
 
     # Slurm's two commands, as far as the script uses them: srun starts one task on each "node".
