@@ -36,8 +36,8 @@ SHORTENED = {
     r"eval Hug": "--max-new-tokens 2 --max-pixels 4096",
     r"ask |eval |compare .*--data|data answer ": "--max-new-tokens 2",
     r"data synth ": "--rows 10",
-    r"lm (train|prepare) lm/345m": f"{TINY_LM} data=generated tokenizer=null length=128 steps=1",
-    r"lm train ": "steps=1 batch_size=2",
+    r"lm (train|prepare) lm/345m": f"{TINY_LM} data=books/ tokenizer=null length=128 steps=1",
+    r"lm train ": "data=books/ steps=1 batch_size=2",
     r"lm eval ": "--lengths 256 --samples 1",
 }
 # What a page takes from an earlier one, and the fixture that stands in for it.

@@ -1,5 +1,6 @@
 """Runs the stages listed in a JSON file in one launch, since a launch is slow. Notes the engine that each used."""
 
+import gc
 import json
 import os
 import shutil
@@ -25,6 +26,8 @@ def noting_step(engine):
 
 
 deepspeed.DeepSpeedEngine.step = noting_step
+gc.freeze()  # DeepSpeed collects garbage for each engine
+gc.set_threshold(10_000)
 first = os.environ["RANK"] == "0"
 for run in json.loads(Path(listed).read_text()):
     config = load_config(name, run["settings"])
