@@ -51,6 +51,13 @@ class Headings:
         log.print(f"\n[{time.monotonic() - self.began:4.0f} s] {text}", style="bold")
 
 
+def begin_or_resume(folder: Path, settings: dict[str, Any]) -> None:
+    """The folder must be empty, or hold a demo with these very settings."""
+    if not (note := folder / "demo.json").exists() or read_json(note) != settings:
+        require_empty(folder)
+        write_json(note, settings)
+
+
 def began_from_scratch(folder: Path) -> bool:
     note = folder / "demo.json"
     return note.exists() and read_json(note).get("model", {}).get("llm") is not None
@@ -60,9 +67,7 @@ def run_demo(folder: Path, tiny: bool) -> Evaluation:
     """The same call again goes on where it stopped."""
     path, heading = find_config("demo/tiny" if tiny else "demo/small"), Headings(time.monotonic())
     demo = validate(Demo, read_yaml(path), path)
-    if not (folder / "demo.json").exists() or read_json(folder / "demo.json") != demo.model_dump():
-        require_empty(folder)
-        write_json(folder / "demo.json", demo.model_dump())
+    begin_or_resume(folder, demo.model_dump())
     dtype = "float32" if tiny else fast_dtype()
 
     heading("Assembling the model")

@@ -46,9 +46,8 @@ def devices() -> Verdict:
         return "warning", f"none, so it runs on {available_cores()} CPU cores, best in {fast_dtype()}"
     free, total = zip(*map(torch.cuda.mem_get_info, range(count)), strict=True)
     found = f"{count} × {torch.cuda.get_device_name()}, with {min(free) / GIB:.0f} of {min(total) / GIB:.0f} GiB free"
-    return "ok" if min(free) > 0.9 * min(
-        total
-    ) and fast_dtype() == "bfloat16" else "warning", f"{found}; {fast_dtype()}"
+    is_ready = min(free) > 0.9 * min(total) and fast_dtype() == "bfloat16"
+    return "ok" if is_ready else "warning", f"{found}; {fast_dtype()}"
 
 
 def kernels() -> Verdict:

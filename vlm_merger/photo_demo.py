@@ -25,19 +25,18 @@ from vlm_merger.comparison.report import write_report
 from vlm_merger.comparison.results import read_result
 from vlm_merger.comparison.scorer import Loader, Scorer
 from vlm_merger.data import scenes
-from vlm_merger.data.encoding import TEXT
 from vlm_merger.data.mixture import Mixture
 from vlm_merger.data.prepare import Options, mixture_of, prepare
 from vlm_merger.data.sample import Sample
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import sources_of
-from vlm_merger.demo import Headings
+from vlm_merger.demo import Headings, begin_or_resume
 from vlm_merger.engine.ranks import Ranks, fast_dtype
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.evaluation.labelling import Labeller
 from vlm_merger.evaluation.scoring import Protocol
-from vlm_merger.files import atomic_folder, read_json, require_empty, write_json
+from vlm_merger.files import atomic_folder, read_json, write_json
 from vlm_merger.ownership import COMPARISON, claimed, claimed_file, is_result
 from vlm_merger.settings import Settings, find_config, override, read_yaml, validate
 from vlm_merger.terminal import log, out
@@ -145,7 +144,7 @@ class Steps:
     def answer(self, name: str, source: ModelSource, sample: Sample) -> None:
         answerer = self.load(source, self.caps)
         (reply,) = answerer.reply([prompt := answerer.encode(sample)], [100])
-        out.print(f"\n{name}, from {int((prompt.types != TEXT).sum())} visual tokens:", style="bold")
+        out.print(f"\n{name}, from {prompt.visual_tokens} visual tokens:", style="bold")
         out.print(reply.text + " …" * reply.cut)
 
 
@@ -156,10 +155,7 @@ def run_photo_demo(
     path, heading = find_config("demo/photo"), Headings(time.monotonic())
     demo = validate(PhotoDemo, override(read_yaml(path), overrides), path)
     sample = question_about(question := question or DESCRIBE, [image := image or PHOTOGRAPH])
-    decisive = demo.model_dump(exclude={"teraflops", "seconds"})
-    if not (folder / "demo.json").exists() or read_json(folder / "demo.json") != decisive:
-        require_empty(folder)
-        write_json(folder / "demo.json", decisive)
+    begin_or_resume(folder, demo.model_dump(exclude={"teraflops", "seconds"}))
     steps = Steps(demo, folder, fast_dtype())
     if not (folder / "export").exists():
         minutes = math.ceil((demo.seconds + demo.teraflops / teraflops_a_second(getattr(torch, steps.dtype))) / 60)

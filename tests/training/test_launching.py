@@ -53,7 +53,7 @@ def test_kills_and_signals_change_nothing(settings, start, tmp_path):
     command = ROOT / "train/stage2.sh", *settings
 
     def is_saving():
-        return (out / ".checkpoint-6.partial").exists() and any(out.glob(".checkpoint-6.partial/w*"))
+        return any(out.glob(".checkpoint-6.partial/w*"))
 
     process = start(*command, "save_every=3", until=is_saving, every=0.001, NPROC="1")
     process.send_signal(signal.SIGSTOP)

@@ -132,7 +132,7 @@ def retrofit(
         from vlm_merger.training.forecast import describe
 
         planned = validate(Retrofit, settings, "retrofit"), out or Path("retrofit")
-        shared.print_estimate(plan_retrofit(*planned, gpu or "H100", gpus or ranks or 8), describe, as_json)
+        shared.print_estimate(plan_retrofit(*planned, *shared.planned_gpus(gpu, gpus or ranks)), describe, as_json)
     else:
         shared.show(vlm_merger.retrofit(out=required(out), ranks=ranks, **settings))
 
@@ -159,7 +159,7 @@ def study(
 
     settings = load_study(config, overrides or [], out)
     if dry_run:
-        shared.print_estimate(plan_study(*settings, out, gpu or "H100", gpus or ranks or 8), describe, as_json)
+        shared.print_estimate(plan_study(*settings, out, *shared.planned_gpus(gpu, gpus or ranks)), describe, as_json)
     elif summary := run_study(*settings, out, ranks):
         show(summary, out)
 

@@ -47,7 +47,7 @@ def train(
         from vlm_merger.language import forecast
         from vlm_merger.language.recipe import load_config
 
-        estimate = forecast.dry_run(load_config(config, overrides or []), gpu or "H100", gpus or 8)
+        estimate = forecast.dry_run(load_config(config, overrides or []), *shared.planned_gpus(gpu, gpus))
         shared.print_estimate(estimate, forecast.describe, as_json)
         return
     shared.require_own_processes(gpus, ["lm", config, *(overrides or [])])

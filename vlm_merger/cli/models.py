@@ -89,7 +89,7 @@ def train(
         from vlm_merger.training import train as training
         from vlm_merger.training.config import load_config
 
-        estimate = training.dry_run(load_config(config, overrides or []), gpu or "H100", gpus or 8)
+        estimate = training.dry_run(load_config(config, overrides or []), *shared.planned_gpus(gpu, gpus))
         shared.print_estimate(estimate, forecast.describe, as_json)
         return
     shared.require_own_processes(gpus, [config, *(overrides or [])])

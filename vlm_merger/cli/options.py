@@ -33,6 +33,8 @@ class SplitName(StrEnum):
     held_out = "held_out"
 
 
+DEFAULT_GPU, DEFAULT_GPUS = "H100", 8
+
 Model = Annotated[str, Argument(help="A model's folder, a run, a checkpoint or a hub id.")]
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -48,8 +50,8 @@ BatchSize = Annotated[int, Option(min=1, help="Questions that are answered toget
 Ranks = Annotated[int | None, Option(min=1, help="Processes on this node. The default is one for each GPU.")]
 Pictures = Annotated[bool, Option(help="Embed small copies of the examples' pictures in the report.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only estimate hours, memory, downloads and disk.")]
-Gpu = Annotated[str | None, Option(help="The kind of GPU, for --dry-run. The default is H100.")]
-Gpus = Annotated[int | None, Option(min=1, help="The number of GPUs, for --dry-run. The default is 8.")]
+Gpu = Annotated[str | None, Option(help=f"The kind of GPU, for --dry-run. The default is {DEFAULT_GPU}.")]
+Gpus = Annotated[int | None, Option(min=1, help=f"The number of GPUs, for --dry-run. The default is {DEFAULT_GPUS}.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
 
@@ -62,6 +64,10 @@ def open_model(name: str, trust_remote_code: bool = False, size: int | None = No
 
 def torch_dtype(precision: Precision | None) -> "torch.dtype | None":
     return arguments.torch_dtype(precision)
+
+
+def planned_gpus(gpu: str | None, gpus: int | None) -> tuple[str, int]:
+    return gpu or DEFAULT_GPU, gpus or DEFAULT_GPUS
 
 
 def print_estimate(estimate: Any, describe: Callable[[Any], str], as_json: bool) -> None:

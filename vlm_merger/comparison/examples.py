@@ -56,5 +56,6 @@ def thumbnails(facts: dict[str, Any], position: int) -> list[str]:
             and store.fingerprint == facts["data_fingerprint"]
             and facts.get("media_fingerprint") in (None, store.identity.get("media"))
         ):
-            return thumbnails_of(store[position].sample, store[position].roots)
+            row = store[position]
+            return thumbnails_of(row.sample, row.roots)
     return []

@@ -39,6 +39,10 @@ class Encoded:
     kinds: list[Kind]
     timestamps: list[list[float]]  # for each video, the times that the prompt states
 
+    @property
+    def visual_tokens(self) -> int:
+        return int((self.types != TEXT).sum())
+
 
 @dataclass
 class Span:

@@ -29,7 +29,7 @@ def summary(encoded: Encoded, tokenizer: PreTrainedTokenizerFast) -> dict[str, A
     pieces = runs(encoded, tokenizer)
     return {
         "tokens": len(encoded.input_ids),
-        "visual_tokens": int((encoded.types != TEXT).sum()),
+        "visual_tokens": encoded.visual_tokens,
         "supervised_tokens": int(encoded.supervised.sum()),
         "supervised": "".join(text for text, supervised in pieces if supervised),
         "grids": encoded.grids,

@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 from vlm_merger import moved
 from vlm_merger.checkpoints.features import cache_of
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.encoding import TEXT, Encoded
+from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow, Kind, Media, Sample, Turn
@@ -193,7 +193,7 @@ class Answerer:
             except torch.OutOfMemoryError:
                 raise UserError(f"{self.model.device} ran out of memory. Lower --batch-size or --max-pixels.") from None
             for (number, prompt), reply in zip(batch, replies, strict=True):
-                outcomes[number] = Outcome(*reply, int((prompt.types != TEXT).sum()))
+                outcomes[number] = Outcome(*reply, prompt.visual_tokens)
         return [outcomes[number] for number in range(len(questions))]
 
     def meter_all(self, questions: Sequence[Question], outcomes: Sequence[Outcome]) -> None:

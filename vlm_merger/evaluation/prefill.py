@@ -9,7 +9,7 @@ from typing import TypedDict
 
 import torch
 
-from vlm_merger.data.encoding import TEXT, Encoded
+from vlm_merger.data.encoding import Encoded
 from vlm_merger.families.vlm import VLM
 
 TIMED_PROMPTS, REPEATS = 8, 3
@@ -34,7 +34,7 @@ class Meter:
         return [encode() for encode in self.chosen]
 
     def note(self, prompt: Encoded) -> None:
-        self.note_later(lambda: prompt, int((prompt.types != TEXT).sum()))
+        self.note_later(lambda: prompt, prompt.visual_tokens)
 
     def note_later(self, encode: Callable[[], Encoded], visual_tokens: int) -> None:
         """For a prompt that is encoded only if it is kept."""
