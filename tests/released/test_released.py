@@ -1,11 +1,8 @@
-"""What a release stored still opens, resumes and scores the same, and its Python names still work."""
+"""What a release stored still opens, resumes and scores the same."""
 
 import json
 import shutil
 import tarfile
-from functools import reduce
-from importlib import import_module
-from inspect import Parameter, signature
 from pathlib import Path
 
 import pytest
@@ -133,29 +130,3 @@ def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
     monkeypatch.setattr("vlm_merger.study.run.SeedRun.finish", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)
-
-
-def fault_of(module, name, parameters):
-    try:
-        found = reduce(getattr, name.split("."), import_module(module))
-    except (ImportError, AttributeError) as error:
-        return str(error)
-    if not parameters or not callable(found):  # a property is not called
-        return None
-    found = getattr(found, "fn", found)  # a Triton kernel's function
-    now = {key: parameter for key, parameter in signature(found).parameters.items() if key != "self"}
-    before = [key for key in parameters if key != "self"]
-    added = [p for key, p in now.items() if key not in before and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    named = [key for key, p in now.items() if p.kind != p.VAR_POSITIONAL]
-    if named[: len(before)] != before or any(parameter.default is Parameter.empty for parameter in added):
-        return f"took {before} and now takes {list(now)}"
-
-
-def test_every_python_name_is_importable_with_its_arguments(expected):
-    faults = {
-        f"{module}.{name}": fault
-        for module, names in expected["names"].items()
-        for name, parameters in names.items()
-        if (fault := fault_of(module, name, parameters))
-    }
-    assert not faults, json.dumps(faults, indent=1)

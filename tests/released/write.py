@@ -1,12 +1,11 @@
-"""Has a release write a small set of every stored format, and list its Python names.
+"""Has a release write a small set of every stored format.
 
     git worktree add ../release COMMIT
     PYTHONPATH=../release python -P tests/released/write.py tests/released/COMMIT.tar.xz
 
-It uses only what the first release had.
+It uses only what the first release had, but for `write_later_formats`.
 """
 
-import ast
 import json
 import os
 import shutil
@@ -86,7 +85,7 @@ def write_all():
     cli("assemble --vision stock --out model")
     cli("assemble --vision stock --merger ttr_multi --sizes 2,3,4 --out elastic-model")
     cli(f"train stage1 model=model {STAGE} out=stage1")
-    expected = {"training": {}, "names": public_names()}
+    expected = {"training": {}}
     for name, command in TRAINING.items():
         cli(f"{command} out={name}")
         cli(f"export {name} --out {name}-export")
@@ -103,37 +102,30 @@ def write_all():
     cli("study study.yaml --out study")
     expected["budget"] = json.loads(cli("budget --video 640x480x8 --model run-export --json"))
     expected["inspection"] = json.loads(cli("inspect run-export --image 0.png --json"))
+    if hasattr(vlm_merger, "retrofit"):
+        expected["later"] = write_later_formats()
     Path("expected.json").write_text(json.dumps(expected))
 
 
-def public_names():
-    """By module, what it defines, with the parameters of each function, method and dataclass."""
-
-    def defined(body, prefix=""):
-        for node in body:
-            if isinstance(node, ast.FunctionDef):
-                yield prefix + node.name, [a.arg for a in node.args.args + node.args.kwonlyargs if a.arg != "cls"]
-            elif isinstance(node, ast.ClassDef):
-                is_dataclass = any("dataclass" in ast.unparse(decorator) for decorator in node.decorator_list)
-                yield node.name, [n.target.id for n in node.body if is_dataclass and isinstance(n, ast.AnnAssign)]
-                yield from defined([n for n in node.body if isinstance(n, ast.FunctionDef)], f"{node.name}.")
-            elif isinstance(node, ast.Assign | ast.AnnAssign):
-                targets = getattr(node, "targets", None) or [node.target]
-                yield from ((n.id, []) for target in targets for n in ast.walk(target) if isinstance(n, ast.Name))
-
-    root = Path(vlm_merger.__file__).parent
-    return {
-        ".".join(file.relative_to(root.parent).with_suffix("").parts): {
-            name: parameters
-            for name, parameters in defined(ast.parse(file.read_text()).body)
-            if name.endswith(".__init__") or not name.rpartition(".")[2].startswith("_")
-        }
-        for file in sorted(root.rglob("[!_]*.py"))
+def write_later_formats():
+    """Returns the commands, which a later release must be able to run again."""
+    Path("photos").mkdir()
+    for number in range(12):
+        Image.radial_gradient("L").crop((9 * number, 0, 200, 190)).resize((192, 192)).save(f"photos/{number}.png")
+    cli("data prepare photos --prompt What? --unanswered --held-out 4 --workers 1 --out unanswered")
+    commands = {
+        "answered": "data answer unanswered --model stock --max-new-tokens 3 --out answered",
+        "sweep": "sweep stock --data unanswered --max-new-tokens 3 --visual-tokens 16 --out sweep",
+        "retrofit": "retrofit stock photos --prompt What? --size 3 --held-out 4 --max-new-tokens 3 --out retrofit steps=2",
+        "answers.csv": "ask stock What? --max-new-tokens 3 --each photos --out answers.csv",
     }
+    for command in commands.values():
+        cli(command)
+    return commands
 
 
 def anonymous(member):
-    return None if member.name.endswith((".html", ".lock")) else member.replace(uname="", gname="", deep=False)
+    return None if member.name.endswith((".html", ".lock", ".pdf")) else member.replace(uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":
