@@ -116,7 +116,8 @@ def write_later_formats():
     commands = {
         "answered": "data answer unanswered --model stock --max-new-tokens 3 --out answered",
         "sweep": "sweep stock --data unanswered --max-new-tokens 3 --visual-tokens 16 --out sweep",
-        "retrofit": "retrofit stock photos --prompt What? --size 3 --held-out 4 --max-new-tokens 3 --out retrofit steps=2",
+        "retrofit": "retrofit stock photos --prompt What? --size 3 --held-out 4 --max-new-tokens 3 steps=2 "
+        "--out retrofit",
         "answers.csv": "ask stock What? --max-new-tokens 3 --each photos --out answers.csv",
     }
     for command in commands.values():
