@@ -112,7 +112,7 @@ def test_a_local_folder_hides_no_hub_id(stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *arguments, **options: str(stock))
     (tmp_path / "Qwen").mkdir()
-    assert hub.model_folder("Qwen/Qwen3-VL-4B-Instruct") == stock
+    assert hub.model_folder(f"Qwen/Qwen3-VL-4B-Instruct@{'0' * 40}") == stock
 
 
 def test_an_export_keeps_a_head_that_the_config_calls_tied(stock, tmp_path):

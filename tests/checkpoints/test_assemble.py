@@ -12,6 +12,7 @@ from tests.helpers import cli, noise
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.hub import model_folder
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.evaluation.answering import Answerer, question_about
 
 SHAPES = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 3}
 LLAMA_3_ROPE = {
@@ -120,11 +121,14 @@ def test_a_cut_down_model_keeps_the_first_layers_and_the_main_merger(stock, tmp_
 
 @pytest.mark.parametrize("kind", ["mlp", "ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp"])
 @pytest.mark.parametrize("size", range(2, 7))
-def test_every_merger_answers_at_every_size(stock, tmp_path, kind, size):
-    noise().save(tmp_path / "a.png")
+def test_every_merger_sees_the_picture_at_every_size(stock, tmp_path, kind, size):
     assemble(Assembly(vision=str(stock), merger=kind, size=size, projector_width=32), tmp_path / "out")
     assert ModelSource(str(tmp_path / "out")).config.vision_config.spatial_merge_size == size
-    assert cli("ask", tmp_path / "out", "--image", tmp_path / "a.png", "--max-new-tokens", 2, "What?").endswith("\n")
+    answerer = Answerer(ModelSource(str(tmp_path / "out")), max_pixels=(32 * size) ** 2)
+    prompts = [answerer.encode(question_about("What?", [noise(192, 192, seed)])) for seed in (0, 1)]
+    logits = answerer.model(**answerer.preprocessing.model_inputs(prompts)).logits[:, -1]
+    assert prompts[0].visual_tokens == 4
+    assert logits.isfinite().all() and not torch.allclose(*logits)
 
 
 def test_the_seed_and_the_options_decide_the_mergers(stock, model, tmp_path):

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator
 
 from vlm_merger import moved
 from vlm_merger.checkpoints import custom
+from vlm_merger.checkpoints.adapters import has_adapter
 from vlm_merger.checkpoints.hub import model_folder, stored_type
 from vlm_merger.checkpoints.inheritance import CannotInherit, heir, inheritance_of
 from vlm_merger.checkpoints.loading import ModelSource
@@ -121,6 +122,9 @@ def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
         if kind in towers.QWEN_VL:
             _ = ModelSource(source, assembly.trust_remote_code).config  # refuses a compressor that nobody has trusted
     vision, language = map(model_folder, sources)
+    for source, folder in zip(sources, (vision, language), strict=True):
+        if has_adapter(folder):
+            raise UserError(f"{source} holds a LoRA adapter. Merge it first, with `vlm-merger export` or with peft.")
     return join(
         vision, language, assembly.spec(), assembly.size, assembly.deepstack, assembly.llm_layers, assembly.seed
     )

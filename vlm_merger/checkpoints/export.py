@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from vlm_merger.checkpoints.history import history_for_export
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import Layout, save_model
 from vlm_merger.errors import UserError
@@ -14,7 +15,9 @@ def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, lay
     require_empty(out)
     if source.checkpoint:
         source.checkpoint.warn_if_unfinished("Exporting")
-    save_model(source.load(dtype), source.preprocessing, out, source.history, layout, source.seen, source.inheritance)
+    model = source.load(dtype)
+    history = history_for_export(source.history, source.run, out)
+    save_model(model, source.preprocessing, out, history, layout, source.inheritance)
 
 
 def upload(folder: Path, repository: str, private: bool = True) -> str:

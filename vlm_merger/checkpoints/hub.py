@@ -4,45 +4,107 @@ import hashlib
 import json
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
 from vlm_merger import moved
-from vlm_merger.checkpoints import custom
+from vlm_merger.checkpoints import adapters, custom
 from vlm_merger.errors import UserError
 from vlm_merger.files import digest, read_json
 from vlm_merger.terminal import log
 
-SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "trained_on.npy", "tokenizer.model"]
-DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME]
-HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
+DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME, adapters.JOINED_CONFIG]
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")  # with a revision or without
+COMMIT = re.compile(r"[0-9a-f]{40}")
+WAIT_SECONDS = 10  # for the hub's word on a model that is here already
 say_once = cache(log.print)
+
+
+def in_cache(repository: str, revision: str, patterns: list[str]) -> Path | None:
+    """None unless those files are all here."""
+    try:
+        found = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, local_files_only=True
+        )
+    except FileNotFoundError:
+        return None
+    # Older releases of the client return a folder that has only some of the files.
+    lacks_weights = "*.safetensors" in patterns and not any(Path(found).glob("*.safetensors"))
+    return None if lacks_weights else Path(found)
+
+
+@cache
+def commit_of(repository: str, revision: str) -> str:
+    """The hub is asked once in a process, and not for long if the model is here. A commit needs no asking."""
+    if COMMIT.fullmatch(revision):
+        return revision
+    if cached := in_cache(repository, revision, ["config.json"]):
+        try:
+            if huggingface_hub.model_info(repository, revision=revision, timeout=WAIT_SECONDS).sha == cached.name:
+                return cached.name
+        except Exception:  # the hub client raises its HTTP library's errors too
+            return cached.name
+    # This also notes the branch's commit in the cache, for when there is no network.
+    newest = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=SMALL_FILES)
+    return Path(newest).name
+
+
+def pinned(source: str) -> str:
+    """A hub id as ORG/NAME@COMMIT, which names the same files for good. A folder stays as it is."""
+    if Path(source).expanduser().exists():
+        return source
+    if not HUB_ID.fullmatch(source):
+        raise UserError(f"{source} does not exist. Give a model's folder, or its hub id.")
+    repository, _, revision = source.partition("@")
+    with blaming_hub(source):
+        return f"{repository}@{commit_of(repository, revision or 'main')}"
+
+
+@contextmanager
+def blaming_hub(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        advice = f"For a machine with no network, run `vlm-merger fetch {source}` ahead."
+        raise UserError(f"{source} does not exist here, and the hub does not serve it: {error} {advice}") from None
+
+
+def download(source: str, patterns: list[str]) -> Path:
+    repository, _, commit = pinned(source).partition("@")
+    with blaming_hub(source):
+        folder = in_cache(repository, commit, patterns) or Path(
+            huggingface_hub.snapshot_download(repository, revision=commit, allow_patterns=patterns)
+        )
+    if Path(source).parent.is_dir():
+        say_once(f"{source} is not in your folder {Path(source).parent}, so it is the hub's.")
+    return folder
 
 
 def fetch(source: str | Path, patterns: list[str]) -> Path:
     folder = Path(source).expanduser()
     if not folder.exists():
-        if not HUB_ID.fullmatch(str(source)):
-            raise UserError(f"{source} does not exist. Give a model's folder, or its hub id.")
-        from huggingface_hub import snapshot_download
-
+        folder = download(str(source), patterns)
+    if (folder / adapters.CONFIG).is_file():
+        base = adapters.base_named_by(folder)
         try:
-            folder = Path(snapshot_download(str(source), allow_patterns=patterns))
-        except Exception as error:  # the hub client raises its HTTP library's errors too
-            raise UserError(f"{source} does not exist here, and the hub does not serve it: {error}") from None
-        if Path(source).parent.is_dir():
-            say_once(f"{source} is not in your folder {Path(source).parent}, so it is the hub's.")
+            folder = adapters.joined_folder(folder, fetch(base, patterns) if base else folder)
+        except (UserError, RecursionError) as error:
+            raise UserError(f"{source} is a LoRA adapter, and needs the base model that it names. {error}") from None
     if not (folder / "config.json").is_file():
         raise UserError(f"{source} is not a model: it has no config.json.")
     return folder
 
 
 def stored_type(source: str | Path) -> str:
-    """Of a model on the hub, only config.json is fetched."""
-    config = read_json(fetch(source, ["config.json"]) / "config.json")
+    """Of a model on the hub, no weights are fetched."""
+    config = read_json(fetch(source, SMALL_FILES) / "config.json")
     if isinstance(config, dict) and (config.get("quantization_config") or config.get("quantization")):
         raise UserError(f"{source} is quantised. Give the model that it was made from, in bfloat16 or float32.")
     return str(config.get("model_type", "unknown")) if isinstance(config, dict) else "unknown"

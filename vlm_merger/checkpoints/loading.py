@@ -12,12 +12,14 @@ import torch
 
 from vlm_merger import moved
 from vlm_merger.checkpoints import custom
+from vlm_merger.checkpoints.adapters import has_adapter, merge_adapter
 from vlm_merger.checkpoints.base import BASE_ADVICE, difference
+from vlm_merger.checkpoints.history import history_and_run, rows_seen_by
 from vlm_merger.checkpoints.hub import model_folder, settings_fingerprint, stored_type, weights_fingerprint
 from vlm_merger.checkpoints.inheritance import Inheritance, read_inheritance
 from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_history, read_seen
+from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_seen
 from vlm_merger.costs import Shapes
 from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES, family_of, stock_type, supported
@@ -125,7 +127,12 @@ class ModelSource:
     @property
     def history(self) -> list[Stage]:
         """The stages that trained it here: their settings, data and losses."""
-        return self.checkpoint.record.history if self.checkpoint else read_history(self.folder(weights=False))
+        return self.checkpoint.record.history if self.checkpoint else history_and_run(self.folder(weights=False))[0]
+
+    @property
+    def run(self) -> Path | None:
+        """The folder of the run that trained it last, if that is at hand."""
+        return self.checkpoint.run if self.checkpoint else history_and_run(self.folder(weights=False))[1]
 
     @cached_property
     def inheritance(self) -> Inheritance | None:
@@ -147,8 +154,8 @@ class ModelSource:
 
     @property
     def seen(self) -> np.ndarray:
-        """The marks of the rows that it was trained on here."""
-        return read_seen(self.checkpoint.folder if self.checkpoint else self.folder(weights=False))
+        """The marks of the rows that it was trained on here, if its run is at hand."""
+        return read_seen(self.checkpoint.folder) if self.checkpoint else rows_seen_by(self.folder(weights=False))
 
     @property
     def whole_fingerprint(self) -> str:
@@ -165,9 +172,20 @@ class ModelSource:
 
     def load_with_changes(self, dtype: torch.dtype | None = None) -> tuple[VLM, set[str]]:
         """The model on the CPU, and the names of the parameters that differ from the base model's."""
+        model = self.load_base(dtype)
+        return model, apply_checkpoint(model, self.checkpoint) if self.checkpoint else set()
+
+    def load_base(self, dtype: torch.dtype | None = None) -> VLM:
         config, folder, _ = self.config, self.folder(weights=True), self.fingerprint  # each checks the base model
         model = self.family.load(folder, config, dtype or self.dtype)
-        return model, apply_checkpoint(model, self.checkpoint) if self.checkpoint else set()
+        if has_adapter(folder):
+            merge_adapter(model, folder, self.base)
+        return model
+
+    def keeps_stock_processor(self, shrink: float) -> bool:
+        """Whether transformers' own processor reads its pictures, once it is exported and served."""
+        carries_ours = not self.checkpoint and (self.folder(weights=False) / "processing.py").exists()
+        return self.family.is_stock(self.config) and shrink == 1 and not carries_ours
 
 
 @torch.no_grad()

@@ -19,10 +19,11 @@ class Stage(TypedDict):
     settings: dict[str, Any]  # the run's identity
     losses: list[tuple[int, float]]
     held_out_losses: NotRequired[list[tuple[int, float]]]  # the mean of the sources'
+    run: NotRequired[str]  # in an export's last stage: the way from the export to the run's folder
 
 
 class Base(BaseModel):
-    """The model that training began from: a hub id, or a folder by both of its paths."""
+    """The model that training began from: a hub id with its revision, or a folder by both of its paths."""
 
     hub: str | None = None
     absolute: str | None = None
@@ -56,6 +57,7 @@ class StageRecord(Record):
     lora: Adapters | None
     resolution: dict[str, Any]  # the fields of Resolution
     base: Base
+    teacher: str | None = None  # a hub id with its revision
 
 
 class LanguageRecord(Record):

@@ -27,7 +27,7 @@ from vlm_merger.terminal import log
 INFO = "checkpoint.json"
 HISTORY, HISTORY_VERSION = "training.json", 1  # in an export
 LANGUAGE_MODEL = "language_model"  # the key of its config, in a checkpoint of `lm train`
-SEEN = "trained_on.npy"  # the marks of a model's training rows, in a run, its checkpoints and its exports
+SEEN = "trained_on.npy"  # the marks of a model's training rows, in a run and its checkpoints
 OWN_FILE = re.compile(rf"{INFO}|{SEEN}|(weights|optimizer)-\d+-\d+\.safetensors")
 
 
@@ -104,6 +104,12 @@ class Checkpoint:
         return find_base(self.stage.base, self.folder)
 
     @property
+    def run(self) -> Path:
+        """Its run's folder, or its own if it has been moved out of that."""
+        parent = self.folder.resolve().parent
+        return parent if (parent / "run.json").exists() else self.folder
+
+    @property
     def fingerprint(self) -> str:
         return weights_fingerprint(self.folder, "weights-*.safetensors")
 
@@ -163,6 +169,15 @@ def with_whole_weights(run: Path) -> Iterator[Checkpoint]:
     for folder in checkpoint_folders(run):
         with suppress(Damaged):
             yield Checkpoint.open(folder)
+
+
+def as_begun(name: str, run: Path) -> str:
+    """A hub id at the revision that the run began with, whatever its maker has changed since."""
+    for checkpoint in islice(with_whole_weights(run), 1):
+        for pinned in filter(None, [checkpoint.stage.base.hub, checkpoint.stage.teacher]):
+            if pinned.partition("@")[0] == name:
+                return pinned
+    return name
 
 
 def set_aside(folder: Path, prefix: str) -> Path:

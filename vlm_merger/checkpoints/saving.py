@@ -4,7 +4,6 @@ from inspect import getfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from huggingface_hub import save_torch_state_dict
 
 from vlm_merger import moved
@@ -14,7 +13,7 @@ from vlm_merger.checkpoints.carried import carry
 from vlm_merger.checkpoints.hub import add_card
 from vlm_merger.checkpoints.inheritance import Inheritance, write_inheritance
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import write_history, write_seen
+from vlm_merger.checkpoints.runs import write_history
 from vlm_merger.errors import UserError
 from vlm_merger.families import family_of
 from vlm_merger.families.preprocessing import Preprocessing
@@ -22,7 +21,7 @@ from vlm_merger.families.qwen3_vl.authors import their_tokenizer_config
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.files import atomic_folder, read_json, write_json
 
-Layout = Literal["auto", "authors"]
+Layout = Literal["auto", "code", "authors"]
 
 
 def is_stock(config: MergerConfig) -> bool:
@@ -39,7 +38,6 @@ def save_model(
     out: Path,
     history: list[Stage] | None,
     layout: Layout = "auto",
-    seen: np.ndarray | None = None,
     inheritance: Inheritance | None = None,
 ) -> None:
     """`history` describes the training stages; None says that the mergers are new."""
@@ -54,7 +52,7 @@ def save_model(
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     shrinks = preprocessing.pixels.resolution.shrink != 1  # which the stock processor cannot do
-    remote_code = layout == "auto" and (shrinks or not is_stock(config))
+    remote_code = layout == "code" or (layout == "auto" and (shrinks or not is_stock(config)))
 
     with atomic_folder(out) as folder:
         if layout == "authors":
@@ -71,7 +69,6 @@ def save_model(
         if layout == "authors":
             write_json(path := folder / "tokenizer_config.json", their_tokenizer_config(read_json(path)))
         write_history(folder, history)
-        write_seen(folder, seen)
         write_inheritance(folder, inheritance)
         preprocessing.save_generation(folder)
         resolution, theirs = preprocessing.pixels.resolution, layout == "authors"

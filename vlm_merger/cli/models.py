@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import vlm_merger
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, Json, MaxPixels, MinPixels, OutFolder, Trust
+from vlm_merger.cli.options import Json, MaxPixels, MinPixels, OutFolder, Trust
 from vlm_merger.errors import UserError
 from vlm_merger.processes import die_with_launcher
 from vlm_merger.terminal import out as terminal
@@ -19,6 +19,7 @@ MERGERS = "mlp, ttr, ttr_conv, ttr_multi, mean, attention, ldp, drop, or FILE.py
 
 class Layout(StrEnum):
     auto = "auto"
+    code = "code"
     authors = "authors"
 
 
@@ -103,9 +104,9 @@ def train(
 def export(
     source: Annotated[str, Argument(metavar="MODEL", help="A model's folder, a run, a checkpoint or a hub id.")],
     out: OutFolder,
-    dtype: Dtype = None,
+    dtype: Annotated[shared.Precision | None, Option(help="The default is the model's own.")] = None,
     size: Annotated[int | None, Option(help="Fix an elastic model at this block size.")] = None,
-    layout: Annotated[Layout, Option(help="`authors` writes the layout of TTR's authors.")] = Layout.auto,
+    layout: Annotated[Layout, Option(help="`code` always has our code; `authors` is the paper's.")] = Layout.auto,
     push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
     public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
     trust_remote_code: Trust = False,

@@ -80,6 +80,8 @@ def save_processor(processor: ProcessorMixin, folder: Path, own_class: type | No
         write_json(folder / FILES[part], joint[part])
     if own_class:
         joint["auto_map"] = {"AutoProcessor": f"processing.{own_class.__name__}"}
+        # Under a stock name, AutoProcessor would take the stock class unless told to trust ours, and say nothing.
+        joint["processor_class"] = own_class.__name__
         write_json(folder / "processor_config.json", joint)
 
 

@@ -94,7 +94,8 @@ def tiles_in_blocks(x: Tensor, size: int) -> tuple[Tensor, int]:
 
 
 def tile_tokens(connector: nn.Module, features: Tensor, size: int) -> Tensor:
-    """[tiles,s²,d] → [tiles,B,out]."""
+    """[tiles,s²,d] → [tiles,B,out]. Each tile is an item, as no engine says which tiles are one picture's."""
     tiles, side = len(features), math.isqrt(features.shape[1])
     x, side = tiles_in_blocks(features.unflatten(1, (side, side)), block_order(connector, size))
-    return connector(x, torch.tensor([[tiles, side, side]], device=x.device), size).unflatten(0, (tiles, -1))
+    grid_thw = torch.tensor([[1, side, side]] * tiles, device=x.device)
+    return connector(x, grid_thw, size).unflatten(0, (tiles, -1))

@@ -13,7 +13,7 @@ from vlm_merger.data.grids import Grid
 from vlm_merger.errors import UserError
 from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels, open_tokenizer
-from vlm_merger.families.smolvlm.connector import block_order, build_connector, is_linear, tiles_in_blocks
+from vlm_merger.families.smolvlm.connector import build_connector, is_linear, tile_tokens, tiles_in_blocks
 from vlm_merger.families.smolvlm.encoder import CONTROL_TOKENS, TURN_END
 from vlm_merger.families.smolvlm.modeling import MergerSmolVLMForConditionalGeneration, stock
 from vlm_merger.families.smolvlm.preprocessing import USUAL_TILES, SmolPreprocessing, read_pixels, read_tiling
@@ -116,8 +116,8 @@ class SmolFamily(Family):
         self, mergers: Sequence[nn.Module], features: list[Tensor], grids: Sequence[Grid], size: int
     ) -> list[Tensor]:
         (connector,) = mergers
-        x, grids = self.in_blocks(features[0], grids, block_order(connector, size))
-        return [connector(x, torch.tensor(grids, device=x.device), size)]
+        _, rows, columns = grids[0]
+        return [tile_tokens(connector, features[0].unflatten(0, (-1, rows * columns)), size).flatten(0, 1)]
 
     def lm_inputs(
         self, input_ids: Tensor, positions: Tensor, visual: Tensor, deepstack: list[Tensor]

@@ -1,0 +1,58 @@
+"""What an export says of its training. Whatever could tell of its rows stays in the run's folder.
+
+A mark of a row lets anyone test a guess of it, and so does the fingerprint of a small set. So an export only points to
+its run, by a relative path, and those are known only where the run is at hand.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from vlm_merger.checkpoints.record import Stage
+from vlm_merger.checkpoints.runs import read_history, read_seen, write_history
+from vlm_merger.files import digest
+
+PRIVATE_SETTINGS = ("data", "media")
+
+
+def public_history(history: list[Stage]) -> list[Stage]:
+    public = []
+    for stage in history:
+        settings = {key: value for key, value in stage["settings"].items() if key not in PRIVATE_SETTINGS}
+        public.append(stage | {"settings": settings})
+    return public
+
+
+def private_folder(run: Path, history: list[Stage]) -> Path:
+    """It is named by the losses, among the rest, so a later run in the same place is not taken for this one."""
+    return run / "exported" / digest(public_history(history))
+
+
+def history_for_export(history: list[Stage], run: Path | None, export: Path) -> list[Stage]:
+    """Leaves the whole history in the run's folder, and returns what the export may say."""
+    public = public_history(history)
+    if run and history:
+        with suppress(OSError):  # another user's run may be read-only
+            write_history(private_folder(run, history), history)
+        public[-1]["run"] = os.path.relpath(run.resolve(), export.resolve())
+    return public
+
+
+def history_and_run(export: Path) -> tuple[list[Stage], Path | None]:
+    """With the private settings and the run's folder, if that is still where the export says."""
+    history = read_history(export)
+    place = history[-1].pop("run", None) if history else None
+    if place:
+        run = (export / place).resolve()
+        with suppress(OSError):
+            if whole := read_history(private_folder(run, history)):
+                return whole, run
+    return history, None
+
+
+def rows_seen_by(export: Path) -> np.ndarray:
+    """The marks of its training rows, or none. An export of an earlier release has them itself."""
+    _, run = history_and_run(export)
+    return read_seen(run or export)
