@@ -1,5 +1,6 @@
 """From what Python users pass to what the schemas take."""
 
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -39,6 +40,14 @@ def require_positive(**counts: int | None) -> None:
     for name, count in given(**counts).items():
         if count < 1:
             raise UserError(f"{name} must be at least 1, and is {count}.")
+
+
+def caps_of(max_pixels: int | None, max_frames: int | None, fps: float | None) -> dict[str, Any]:
+    """Those that were given, as changes to a model's resolution."""
+    require_positive(max_pixels=max_pixels, max_frames=max_frames)
+    if fps is not None and not 0 < fps < math.inf:
+        raise UserError(f"fps must be a number above 0, and is {fps}.")
+    return given(max_pixels=max_pixels, max_frames=max_frames, fps=fps)
 
 
 def torch_dtype(name: "str | torch.dtype | None") -> "torch.dtype | None":

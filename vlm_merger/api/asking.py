@@ -4,7 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_merger.api.arguments import Dtype, Location, given, path_of, plain, require_positive, several, torch_dtype
+from vlm_merger.api.arguments import (
+    Dtype,
+    Location,
+    caps_of,
+    given,
+    path_of,
+    plain,
+    require_positive,
+    several,
+    torch_dtype,
+)
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.evaluation import each
 from vlm_merger.evaluation.answering import Answerer, Picture, question_about
@@ -88,10 +98,11 @@ def load(
     video_size: int | None = None,
     max_pixels: int | None = None,
     max_frames: int | None = None,
+    fps: float | None = None,
     ranks: int | None = 1,
     trust_remote_code: bool = False,
 ) -> Model:
     """A model's folder, a run, a checkpoint or a hub id. `ranks` processes share long jobs; None is one a GPU."""
-    require_positive(max_pixels=max_pixels, max_frames=max_frames, ranks=ranks)
-    source, caps = ModelSource(plain(model), trust_remote_code), given(max_pixels=max_pixels, max_frames=max_frames)
+    require_positive(ranks=ranks)
+    source, caps = ModelSource(plain(model), trust_remote_code), caps_of(max_pixels, max_frames, fps)
     return Model(Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, **caps))

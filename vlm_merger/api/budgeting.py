@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from vlm_merger.api.arguments import Location, given, path_of, plain, require_positive, several
+from vlm_merger.api.arguments import Location, caps_of, given, path_of, plain, require_positive, several
 from vlm_merger.api.results import Budget
 from vlm_merger.comparison import budget as budgeting
 from vlm_merger.comparison import budget_views
@@ -39,11 +39,13 @@ def budget(
     sizes: Sequence[int] = (),
     max_pixels: int | None = None,
     max_frames: int | None = None,
+    fps: float | None = None,
     plot: Location | None = None,
     trust_remote_code: bool = False,
 ) -> Budget:
     """Each merger's tokens, FLOPs and KV cache, for a picture or "WxH", a video or "WxHxFRAMES", or a prepared set."""
-    require_positive(max_visual_tokens=max_visual_tokens, max_pixels=max_pixels, max_frames=max_frames)
+    require_positive(max_visual_tokens=max_visual_tokens)
+    caps = caps_of(max_pixels, max_frames, fps)
     inputs = given(image=image, video=video, data=data)
     if len(inputs) > 1 or not (inputs or max_visual_tokens):
         raise UserError("Give one of --image WxH, --video WxHxFRAMES and --data DIR, or --max-visual-tokens N alone.")
@@ -57,7 +59,7 @@ def budget(
 
         source = ModelSource(plain(model), trust_remote_code)
         shapes, resolution = source.shapes, source.pixels.resolution
-    resolution = replace(resolution, **given(max_pixels=max_pixels, max_frames=max_frames))
+    resolution = replace(resolution, **caps)
     kind, what = next(iter(inputs.items()), ("image", "1152x1152"))
     if kind == "data":
         store = Store(what, "train") or Store(what, "held_out")

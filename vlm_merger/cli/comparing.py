@@ -40,6 +40,7 @@ def budget(
     size: Annotated[list[int] | None, Option(help="A block size to list. May be repeated.")] = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
     plot: Annotated[Path | None, Option(help="Also draw it, as .png, .svg or .pdf.")] = None,
     as_json: Json = False,
     trust_remote_code: Trust = False,
@@ -47,7 +48,7 @@ def budget(
     """Compare the mergers at equal pixels and at equal tokens, with no weights."""
     options = shared.given(
         video=video, data=data, max_visual_tokens=max_tokens, model=model, mergers=merger, sizes=size, plot=plot,
-        max_pixels=max_pixels, max_frames=max_frames, trust_remote_code=trust_remote_code,
+        max_pixels=max_pixels, max_frames=max_frames, fps=fps, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     found = vlm_merger.budget(image, **options)
     if as_json:
@@ -71,6 +72,7 @@ def sweep(
     max_new_tokens: shared.AnswerLimit = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
     media_root: shared.MediaRoot = None,
     dtype: shared.Dtype = None,
     trust_remote_code: Trust = False,
@@ -81,7 +83,7 @@ def sweep(
     from vlm_merger.evaluation.scoring import Protocol, evaluation_split
 
     caps, protocol = (
-        shared.given(max_pixels=max_pixels, max_frames=max_frames),
+        shared.caps_of(max_pixels, max_frames, fps),
         Protocol(batch_size, max_new_tokens, limit),
     )
     settings = sweeping.Sweep(metric.value, keep, tokens or (), caps, protocol, shared.torch_dtype(dtype))
@@ -141,6 +143,7 @@ def study(
     config: Annotated[str, Argument(help="A YAML file, or a shipped study such as study/weekend or study/tiny.")],
     out: OutUnlessDry = None,
     overrides: Annotated[list[str] | None, Argument(help="key=value, such as vary.model.size=2,3,4.")] = None,
+    arms: Annotated[str | None, Option(help="Run only these arms, such as mlp-2x2,ttr_conv-3x3.")] = None,
     ranks: shared.Ranks = None,
     dry_run: shared.DryRun = False,
     gpu: shared.Gpu = None,
@@ -157,7 +160,7 @@ def study(
     from vlm_merger.study.config import load_study
     from vlm_merger.study.study import run_study
 
-    settings = load_study(config, overrides or [], out)
+    settings = load_study(config, [*(overrides or []), *([f"only={arms}"] if arms else [])], out)
     if dry_run:
         shared.print_estimate(plan_study(*settings, out, *shared.planned_gpus(gpu, gpus or ranks)), describe, as_json)
     elif summary := run_study(*settings, out, ranks):

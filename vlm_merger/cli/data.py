@@ -72,6 +72,7 @@ def answer(
     max_new_tokens: Annotated[int, Option(min=1, help="Longer answers are cut off.")] = 256,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
     media_root: MediaRoot = None,
     trust_remote_code: Trust = False,
     dtype: shared.Dtype = None,
@@ -84,7 +85,7 @@ def answer(
     from vlm_merger.evaluation.labelling import Labeller, open_splits
 
     splits = open_splits(data, out, media_root)
-    options = shared.given(max_pixels=max_pixels, max_frames=max_frames, dtype=dtype)
+    options = shared.given(max_pixels=max_pixels, max_frames=max_frames, fps=fps, dtype=dtype)
     answerer = vlm_merger.load(model, ranks=ranks, trust_remote_code=trust_remote_code, **options).answerer
     failed = (labeller := Labeller(answerer, batch_size, max_new_tokens)).label(splits, out)
     terminal.print(f"Wrote {out}: {splits[0].unanswered - failed:,} rows are model-labelled, {failed:,} left out.")
@@ -116,6 +117,7 @@ def show(
     max_length: Annotated[int, Option(min=1, help="The length limit of training.")] = 16_384,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
     media_root: MediaRoot = None,
     as_json: Json = False,
     trust_remote_code: Trust = False,
@@ -131,7 +133,7 @@ def show(
     from vlm_merger.data.sample import BadRow
     from vlm_merger.data.show import marked, summary
 
-    resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
+    resolution = shared.caps_of(max_pixels, max_frames, fps)
     encoder, found = shared.open_model(model, trust_remote_code).preprocessing.at(**resolution).encoder(), store[row]
     try:
         layout = encoder.layout(found.sample, max_length)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from vlm_merger.api import arguments
+from vlm_merger.api.arguments import caps_of as caps_of
 from vlm_merger.api.arguments import given as given
 from vlm_merger.api.display import Shown
 from vlm_merger.errors import UserError
@@ -39,7 +40,7 @@ Model = Annotated[str, Argument(help="A model's folder, a run, a checkpoint or a
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the custom compressor that the model carries.")]
-Dtype = Annotated[Precision | None, Option(help="The default is the model's own.")]
+Dtype = Annotated[Precision | None, Option(help="The default is the model's own, or float32 on a CPU without bf16.")]
 MediaRoot = Annotated[str | None, Option(help="Where the media are now, if they have moved.")]
 MinPixels = Annotated[int | None, Option(min=1, help="Smaller pictures are enlarged.")]
 MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk; for SmolVLM, to fewer tiles.")]
@@ -53,6 +54,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Only estimate hours, memory, 
 Gpu = Annotated[str | None, Option(help=f"The kind of GPU, for --dry-run. The default is {DEFAULT_GPU}.")]
 Gpus = Annotated[int | None, Option(min=1, help=f"The number of GPUs, for --dry-run. The default is {DEFAULT_GPUS}.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
+Fps = Annotated[float | None, Option(help="The frames read of each second of a video. The default is the model's.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
 
 

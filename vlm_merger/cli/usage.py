@@ -33,6 +33,7 @@ def ask(
     max_visual_tokens: Annotated[int | None, Option(min=1, help="Take the finest block size that fits.")] = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
@@ -56,7 +57,7 @@ def ask(
     from vlm_merger.evaluation.each import ForEach, answer_into
 
     sample = question_about(question or "", image or [], video or [])  # a missing file is refused before the load
-    resolution = shared.given(max_pixels=max_pixels, max_frames=max_frames)
+    resolution = shared.caps_of(max_pixels, max_frames, fps)
     if max_visual_tokens:
         preprocessing = shared.open_model(model, trust_remote_code).preprocessing.at(**resolution)
         size = finest_size(sample, preprocessing, max_visual_tokens, video_size)
@@ -110,6 +111,7 @@ def evaluate(
     video_size: VideoSize = None,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
     media_root: MediaRoot = None,
     dtype: Dtype = None,
     trust_remote_code: Trust = False,
@@ -125,7 +127,8 @@ def evaluate(
     options = shared.given(
         tasks=tasks, split=split and split.value, blind=blind, limit=limit, batch_size=batch_size, system=system,
         max_new_tokens=max_new_tokens, media_root=media_root, include_path=include_path, feature_cache=feature_cache,
-        cache_gb=cache_gb, size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames, dtype=dtype,
+        cache_gb=cache_gb, size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames, fps=fps,
+        dtype=dtype,
     )  # fmt: skip
     shared.show(vlm_merger.evaluate(model, data, out, ranks=ranks, trust_remote_code=trust_remote_code, **options))
 
