@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vlm_merger.checkpoints.base import find_base
-from vlm_merger.checkpoints.hub import weights_fingerprint
+from vlm_merger.checkpoints.hub import COMMIT, weights_fingerprint
 from vlm_merger.checkpoints.record import FORMAT_VERSION, LanguageRecord, Record, Stage, StageRecord, record_of
 from vlm_merger.errors import UserError
 from vlm_merger.files import InvalidJson, atomic_file, link_or_copy, read_json, read_versioned, sync, write_json
@@ -175,7 +175,7 @@ def as_begun(name: str, run: Path) -> str:
     """A hub id at the revision that the run began with, whatever its maker has changed since."""
     for checkpoint in islice(with_whole_weights(run), 1):
         for pinned in filter(None, [checkpoint.stage.base.hub, checkpoint.stage.teacher]):
-            if pinned.partition("@")[0] == name:
+            if pinned.partition("@")[0] == name.partition("@")[0] and not COMMIT.search(name):
                 return pinned
     return name
 

@@ -19,7 +19,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import BadRow, Kind, Media, Sample, Turn
+from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample, Turn
 from vlm_merger.engine.devices import usable_gpus
 from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.errors import UserError
@@ -90,6 +90,13 @@ def batches(prompts: Iterator[tuple[Tag, Encoded]], size: int) -> Iterator[list[
         yield batch
 
 
+def usual_dtype(source: ModelSource, device: str | None = None) -> torch.dtype:
+    """The model's own, unless the CPU would be ten times slower in it than in float32."""
+    on_cpu = device == "cpu" or not torch.cuda.is_available()
+    is_fast = source.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return torch.float32 if on_cpu and not is_fast else source.dtype
+
+
 class Answerer:
     def __init__(
         self,
@@ -108,7 +115,8 @@ class Answerer:
         self.ranks = ranks or gpus or 1
         if 0 < gpus < self.ranks:
             raise UserError(f"{self.ranks} ranks need as many GPUs, and this machine has {gpus}.")
-        self.model = source.load(dtype).to(device or ("cuda" if gpus else "cpu")).eval()
+        device = device or ("cuda" if gpus else "cpu")
+        self.model = source.load(dtype or usual_dtype(source, device)).to(device).eval()
         self.started: list[Worker] = []  # shared with the copies that `at` makes
         if self.model.dtype == torch.bfloat16 and fast_dtype() != "bfloat16":
             log.print("Warning: this device has no bf16 instructions. --dtype float32 may be many times faster.")
@@ -145,6 +153,17 @@ class Answerer:
         while self.started:
             self.started.pop().stop()
 
+    def room_after(self, prompt: Encoded) -> int:
+        """How many tokens the answer can have. Beyond the LM's last position it would write nonsense."""
+        most, used = self.source.config.text_config.max_position_embeddings, int(prompt.positions.max()) + 1
+        if used > most:
+            raise BadRow(
+                TOO_LONG,
+                f"the prompt takes {used:,} positions, and the language model has {most:,}. "
+                "Lower --max-pixels or --max-frames, or ask about less at once",
+            )
+        return most - used + 1  # the last token is written, and never read
+
     def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
         return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)
 
@@ -175,6 +194,7 @@ class Answerer:
 
     def write(self, prompts: Sequence[Encoded], limits: Sequence[int], decoder: Decoder | None = None) -> list[Reply]:
         """As `reply`, unmetered. A `decoder` that is given again knows the pictures that it has seen."""
+        limits = [min(limit, self.room_after(prompt)) for prompt, limit in zip(prompts, limits, strict=True)]
         answers = (decoder or self.decoder()).write(prompts, limits)
         return [Reply(self.encoder.written(ids), self.end not in ids) for ids in answers]
 
@@ -183,7 +203,9 @@ class Answerer:
         shared, decoder, prompts, outcomes = SharedMedia(self.encoder), self.decoder(), {}, {}
         for number, question in enumerate(questions):
             try:
-                prompts[number] = shared.encode(question)
+                prompt = shared.encode(question)
+                self.room_after(prompt)
+                prompts[number] = prompt
             except BadRow as fault:
                 outcomes[number] = Outcome(fault=fault)
         longest_first = sorted(prompts.items(), key=lambda item: -len(item[1].input_ids))

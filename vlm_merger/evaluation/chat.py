@@ -48,6 +48,7 @@ class Conversation:
 
     def __init__(self, answerer: Answerer, system: str | None = None, sampling: Sampling | None = None) -> None:
         self.encoder, self.decoder, self.media = answerer.encoder, answerer.decoder(), SharedMedia(answerer.encoder)
+        self.room_after = answerer.room_after
         self.history = with_system(Sample([]), system)
         self.choose = sampling.chooser() if sampling else likeliest
         self.cut = False  # whether the limit ended the last answer
@@ -56,6 +57,7 @@ class Conversation:
         """The answer, piece by piece. One that is not read to its end does not join the history."""
         asked, text = Sample(self.history.turns + question.turns, self.history.media + question.media), ""
         prompt = self.media.encode(Question(asked, Roots(), limit))
+        limit = min(limit, self.room_after(prompt))
         for (tokens,) in self.decoder.steps([prompt], [limit], self.choose):
             self.cut, written = self.decoder.end not in tokens, self.encoder.written(tokens)
             if self.cut and len(tokens) < limit:
