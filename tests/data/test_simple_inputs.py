@@ -48,13 +48,10 @@ def test_a_table_as_a_spreadsheet_saves_it(folder, name, text):
 
 
 def test_a_tables_faults_are_named(folder):
-    (folder / "rows.csv").write_bytes((TABLE + "a.png,One, two?,3\n").encode("cp1252"))
+    (folder / "rows.csv").write_text(TABLE + "a.png,One, two?,3\n")
     report, rows = prepared(folder / "rows.csv", folder.with_name("data"))
-    assert len(rows) == 1
-    assert [(entry["line"], entry["reason"].partition(":")[0]) for entry in report["rejected"]] == [
-        (3, "not UTF-8"),
-        (5, "invalid CSV"),
-    ]
+    assert len(rows) == 2
+    assert [(entry["line"], entry["reason"].partition(":")[0]) for entry in report["rejected"]] == [(5, "invalid CSV")]
     (folder / "rows.csv").write_text(TABLE.replace("007", '"007') + "a.png,q,a\n")
     with pytest.raises(UserError, match="line 2: a quotation mark"):
         prepared(folder / "rows.csv", folder.with_name("data"))

@@ -1,16 +1,13 @@
-"""Answers that are not one text: several right ones, a box, a choice."""
+"""Answers that are not one text: several right ones, or a box."""
 
 import ast
 import json
 from collections import Counter
 from dataclasses import dataclass
-from string import ascii_lowercase
 from typing import Any
 
 from vlm_merger.data.keys import ROLES, Fields
 from vlm_merger.data.sample import VOTERS, BadRow
-
-CHOOSE = "Answer with the option's letter from the given choices directly."  # as LLaVA and lmms-eval ask
 
 
 @dataclass
@@ -77,40 +74,3 @@ def structured(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else text_of(value)
     except TypeError:
         raise BadRow("unsupported content", "media in an answer") from None
-
-
-def options_of(row: Fields) -> dict[str, Any]:
-    """By their letters."""
-    options = listed(row.take(*ROLES["options"]))
-    if options is None and "a" in row and "b" in row:
-        options = {letter: value for letter in ascii_lowercase[:10] if (value := row.take(letter)) is not None}
-    if isinstance(options, list) and len(options) <= len(ascii_lowercase):
-        options = dict(zip(ascii_lowercase, options, strict=False))
-    if not isinstance(options, dict | None) or any(len(str(letter)) != 1 for letter in options or ()):
-        raise BadRow("bad options", f"expected a list of up to 26, found {options!r:.60}")
-    return {str(letter).upper(): value for letter, value in (options or {}).items() if value is not None}
-
-
-def choice_text(options: dict[str, Any]) -> list[str]:
-    return [*(f"{letter}. {text_of(value)}" for letter, value in options.items()), CHOOSE]
-
-
-def chosen(row: Fields, options: dict[str, Any]) -> Right | None:
-    """The answer may be a letter, an option, or a position. One that could mean two options is not guessed."""
-    answer = row.take(*ROLES["answer"])
-    if (answer := answer[0] if isinstance(answer, list) and len(answer) == 1 else answer) is None:
-        return None
-    text, letters = text_of(answer).strip(), list(options)
-    meant = {letter for letter in letters if text.strip("().").upper() == letter}
-    meant |= {letter for letter, value in options.items() if value in (answer, text if type(answer) is str else answer)}
-    if len(text) < 3 and text.isdecimal() and int(text) < len(letters):
-        if not meant:
-            row.notes["the answer is read as an option's position, from 0"] = answer
-        meant.add(letters[int(text)])
-    if len(meant) != 1:
-        fault = (
-            f"could mean {' or '.join(sorted(meant))}" if meant else "is no option's letter, text or position from 0"
-        )
-        raise BadRow("bad options", f"the answer {answer!r:.60} {fault}")
-    letter = meant.pop()
-    return Right(letter, [letter, f"{letter}. {options[letter]}", text_of(options[letter])])

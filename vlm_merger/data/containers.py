@@ -3,14 +3,15 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from vlm_merger.data import csv_rows
+from vlm_merger.data import csv_rows, workbooks
+from vlm_merger.data.across_rows import Rows, resolved
 from vlm_merger.data.archives import unpack_advice
 from vlm_merger.data.folders import is_media, names_in, read_folder_rows
 from vlm_merger.data.json_rows import read_json_rows
+from vlm_merger.data.keys import OTHER_SPLITS
 from vlm_merger.data.tables import is_table, read_table_rows
 from vlm_merger.data.webdataset import natural_order, read_shard_rows
 from vlm_merger.errors import UserError
@@ -20,7 +21,8 @@ from vlm_merger.terminal import log
 Kinds = Sequence[tuple[str, ...]]
 PREFERENCE: Kinds = [(".parquet",), (".arrow",), (".json", ".jsonl"), (".tar",), csv_rows.SUFFIXES]
 NOT_ROWS = re.compile(r"(_meta|dataset_infos?|dataset_dict|^state|^index|^manifest|^report)\.json$|^cache-.*\.arrow$")
-OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+JSON_START = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*["}]')  # an object, alone or in arrays. A title may begin with [
 HUB_ID = re.compile(r"(?:hf://datasets/)?(\w[\w.-]*/[\w.-]+)(?:/(.+))?")
 
 
@@ -72,25 +74,34 @@ def files_in(folder: Path, kinds: Kinds = PREFERENCE) -> list[Path]:
     return [folder / name for name in chosen]
 
 
-def read_rows(path: Path) -> Iterator[tuple[int | None, Any]]:
-    """(line, row), where only text files have lines. A row that cannot be read is a `BadRow`."""
+def read_rows(path: Path, files: Sequence[str] | None = None) -> Rows:
+    """(line, row), where only text and workbooks have lines. A row that cannot be read is a `BadRow`.
+
+    Of a folder, the rows are its pictures and videos, or only those in `files`.
+    """
     if path.is_dir():
-        yield from ((None, row) for row in read_folder_rows(path))
-        return
+        return ((None, row) for row in read_folder_rows(path))
+    return resolved(lambda: stored_rows(path))
+
+
+def stored_rows(path: Path) -> Rows:
     with path.open("rb") as file:
-        head = file.read(512)
+        head = file.read(2**12)
     if is_table(head):
         yield from ((None, row) for row in read_table_rows(path))
     elif head[257:262] == b"ustar":
         yield from ((None, row) for row in read_shard_rows(path))
+    elif workbooks.is_workbook(path, head):
+        yield from workbooks.read_workbook_rows(path)
+    elif path.suffix.lower() == ".numbers":
+        raise UserError(f"{path} is a file of Apple's Numbers. Export it to Excel or CSV.")
     elif head.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh")):
-        is_workbook = path.suffix.lower() in (".xlsx", ".ods", ".numbers")
-        raise UserError(f"{path} is a workbook. Save it as CSV UTF-8." if is_workbook else unpack_advice(path))
+        raise UserError(unpack_advice(path))
     elif is_media(path.name):
         raise UserError(f"{path} holds no rows. To ask about pictures or videos, give their folder and --prompt TEXT.")
-    elif path.suffix.lower() in csv_rows.SUFFIXES and not head.startswith((b"{", b"[")):
-        yield from csv_rows.read_csv_rows(path)
-    else:
+    elif JSON_START.match(head) or path.suffix.lower() in JSON_SUFFIXES:
         for line, row in read_json_rows(path):
             # qwen-vl-finetune's packed files hold lists of rows.
             yield from ((line, item) for item in (row if isinstance(row, list) and row else [row]))
+    else:
+        yield from csv_rows.read_csv_rows(path)

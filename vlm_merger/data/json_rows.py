@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from vlm_merger.data import limits
 from vlm_merger.data.sample import BadRow
+from vlm_merger.data.text_files import open_text
 from vlm_merger.errors import UserError
 
 PIECE = 2**20
@@ -19,15 +20,11 @@ LineAndRow = tuple[int, Any]  # a row that does not parse is a BadRow
 
 
 def read_json_rows(path: Path) -> Iterator[LineAndRow]:
-    # Bytes that are not UTF-8 come through as surrogates, so that only their row is rejected.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with open_text(path) as file:
         head = file.read(PIECE).lstrip()
         file.seek(0)
         if "\0" in head[:64] or not (head.startswith("[") or "{" in head or not head):
-            raise UserError(
-                f"{path} is not UTF-8 JSON, JSON Lines, parquet, Arrow or an uncompressed tar. "
-                "A table's name must end in .csv or .tsv."
-            )
+            raise UserError(f"{path} is not UTF-8 JSON or JSON Lines. If it is a table, end its name in .csv.")
         packed_lines = re.match(r"\[.*\][ \t]*\n\s*\[", head)
         if head.startswith("[") and not packed_lines:
             yield from stream_values(path, file, in_array=True)

@@ -27,6 +27,9 @@ ROLES = {
     "end": ("video_end", "end_time"),
     "fps": ("sample_fps", "fps"),
 }  # fmt: skip
+OTHER_SPLITS = re.compile(
+    r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)"
+)  # in a path or a sheet's name
 HARMLESS = re.compile(r"(.*_)?(id|idx|uid|uuid)|index|(data_)?source|dataset|split|licen[sc]e|width|height")
 # These describe a row, whatever else their names hold.
 DESCRIBES = re.compile(r".*_(type|count|score|ratings?|min|max|width|height|size|version|length)|(num|n|has)_.*")
@@ -62,6 +65,7 @@ class Reading:
     ignore: Sequence[str] = ()  # keys at any depth, and placeholders that are to stay text
     columns: Mapping[str, str] = field(default_factory=dict)  # by role, a key; for media, several with commas
     prompt: str | None = None  # for rows without a question
+    files: Sequence[str] | None = None  # of a folder, those that become rows; None for all its pictures and videos
 
     def __post_init__(self) -> None:
         self.ignore = sorted(set(map(plain, self.ignore)))

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from vlm_merger.data.answers import choice_text, chosen, listed, options_of, table_answer, text_of
+from vlm_merger.data.answers import listed, table_answer, text_of
+from vlm_merger.data.choices import chosen, options_of
 from vlm_merger.data.keys import ROLES, Fields
 from vlm_merger.data.media_entries import as_list, number_of
 from vlm_merger.data.sample import BadRow
@@ -58,7 +59,7 @@ def rounds_of(row: Fields, keys: list[str], unanswered: bool) -> list[Message]:
     lines = [text_of(text) for text in (row.take(*ROLES["hint"]), *asked) if text is not None]
     answered = not row.keys().isdisjoint(ROLES["answer"])
     if options := options_of(row):
-        lines += choice_text(options)
+        lines += options.lines("\n".join(lines))
     answer = chosen(row, options) if options else table_answer(row)
     if not answered and not unanswered:
         raise BadRow(
