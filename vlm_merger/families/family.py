@@ -15,6 +15,7 @@ from vlm_merger.costs import Shapes
 from vlm_merger.data.grids import Grid
 from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES
+from vlm_merger.families.hub_code import LOAD_OPTIONS, without_code
 from vlm_merger.families.preprocessing import Pixels, Preprocessing
 from vlm_merger.families.segments import Segments
 from vlm_merger.families.vlm import VLM, MergerConfig, features_of
@@ -24,8 +25,6 @@ from vlm_merger.model.merger import merge
 
 Part = Literal["mergers", "llm", "vision"]
 Weights = dict[str, Tensor]
-# A config could name a kernel on the hub, which is remote code, or a pickle.
-UNSAFE_KEYS = ("attn_implementation", "_attn_implementation", "transformers_weights", "auto_map")
 OUR_KEYS = ("format_version", "merger", "vision_rope", "qk_norm", "model_type", "auto_map", "architectures")
 
 
@@ -58,10 +57,7 @@ class Family(ABC):
     # Loading and saving.
 
     def read_config(self, folder: Path) -> MergerConfig:
-        content = read_json(folder / "config.json")
-        for part in (content, content["vision_config"], content["text_config"]):
-            for key in UNSAFE_KEYS:
-                part.pop(key, None)
+        content = without_code(read_json(folder / "config.json"))
         del content["model_type"]
         return self.model_class.config_class(**self.tidy_config(content))
 
@@ -71,7 +67,7 @@ class Family(ABC):
 
     def load(self, folder: Path, config: MergerConfig, dtype: torch.dtype | str, **options: Any) -> VLM:
         try:
-            return self.model_class.from_pretrained(folder, config=config, dtype=dtype, use_safetensors=True, **options)
+            return self.model_class.from_pretrained(folder, config=config, dtype=dtype, **LOAD_OPTIONS, **options)
         except SafetensorError as error:
             raise UserError(f"The weights in {folder} are damaged: {error}") from None
 

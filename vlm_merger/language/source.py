@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from jinja2 import Template
@@ -15,7 +14,7 @@ from vlm_merger.checkpoints.hub import add_card, model_folder
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, read_history, write_history
 from vlm_merger.errors import UserError
-from vlm_merger.families.family import UNSAFE_KEYS
+from vlm_merger.families.hub_code import LOAD_OPTIONS, without_code
 from vlm_merger.files import atomic_folder, read_json, require_empty
 from vlm_merger.language.configuration import SparseLMConfig
 from vlm_merger.language.modeling import SparseLMForCausalLM
@@ -48,7 +47,7 @@ class LanguageSource:
         content = checkpoint.language.language_model if checkpoint else read_json(self.folder / "config.json")
         if content.get("model_type") != SparseLMConfig.model_type:
             raise UserError(f"{self.name} is not a model of `vlm-merger lm train`.")
-        return SparseLMConfig(**{key: value for key, value in content.items() if key not in UNSAFE_KEYS})
+        return SparseLMConfig(**without_code(content))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
@@ -70,10 +69,13 @@ class LanguageSource:
         try:
             if checkpoint:
                 weights, dtype = dict(checkpoint.tensors("weights")), dtype or getattr(torch, checkpoint.record.dtype)
-                model = SparseLMForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
+                model = SparseLMForCausalLM.from_pretrained(
+                    None, config=config, state_dict=weights, dtype=dtype, **LOAD_OPTIONS
+                )
             else:
-                options: dict[str, Any] = {"dtype": dtype or "auto", "use_safetensors": True}
-                model = SparseLMForCausalLM.from_pretrained(self.folder, config=config, **options)
+                model = SparseLMForCausalLM.from_pretrained(
+                    self.folder, config=config, dtype=dtype or "auto", **LOAD_OPTIONS
+                )
         except SafetensorError as error:
             raise UserError(f"The weights in {self.name} are damaged: {error}") from None
         model.generation_config = GenerationConfig(eos_token_id=config.eos_token_id, pad_token_id=config.eos_token_id)

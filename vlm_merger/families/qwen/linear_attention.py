@@ -14,7 +14,6 @@ from vlm_merger.families.segments import Segments
 class PackedDeltaNet(nn.Module):
     """Takes a stock layer's place, with its weights under their names.
 
-    A new `forward` on the stock layer would not do: transformers drops it when `train()` chooses kernels again.
     Each submodule still runs once a pack, as ZeRO-3 needs. Only the steps that mix tokens run once a sample.
     """
 
