@@ -24,7 +24,7 @@ class Overlap(StrEnum):
 @app.command()
 def prepare(
     files: Annotated[
-        list[str], Argument(help="Annotation files, folders, globs or hub ids; a folder of pictures; or one mixture.")
+        list[str], Argument(help="Tables, JSON, folders, globs or hub ids; a folder of pictures; or one mixture.")
     ],
     out: OutFolder,
     media_root: Annotated[Path | None, Option(help="A folder, zip or tar. The default is each file's folder.")] = None,

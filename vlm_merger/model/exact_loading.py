@@ -20,6 +20,7 @@ def require_exact_weights(source: object, info: dict[str, Any]) -> None:
 class ExactLoading:
     @classmethod
     def from_pretrained(cls, source: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        kwargs.setdefault("use_kernels", False)  # or a GPU would fetch kernels from the hub
         kwargs["ignore_mismatched_sizes"] = True  # reported below, by name
         model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
         require_exact_weights(source, info)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vlm_merger.errors import UserError
 from vlm_merger.families.family import Weights
+from vlm_merger.families.hub_code import LOAD_OPTIONS
 from vlm_merger.families.qwen3_vl.family import FAMILY
 from vlm_merger.files import read_json
 from vlm_merger.model.exact_loading import require_exact_weights
@@ -63,7 +64,7 @@ def require_language(kind: str, source: object) -> None:
 
 def load_exactly(class_name: str, folder: Path, unused: tuple[str, ...] = ()) -> transformers.PreTrainedModel:
     model, info = getattr(transformers, class_name).from_pretrained(
-        folder, dtype="auto", use_safetensors=True, attn_implementation="eager",
+        folder, dtype="auto", **LOAD_OPTIONS, attn_implementation="eager",
         output_loading_info=True, ignore_mismatched_sizes=True,
     )  # fmt: skip
     unexpected = [name for name in info["unexpected_keys"] if not name.startswith(unused)]
