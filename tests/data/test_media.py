@@ -96,7 +96,8 @@ def test_the_right_frames_at_their_true_times(tmp_path, name):
 def test_a_variable_frame_rate(tmp_path, name):
     milliseconds = [500, 540, 580, 620, 3000, 3100, 9000]
     _, frames, times = read(write_clip(tmp_path / name, 7, milliseconds=milliseconds), count=4)
-    assert [frame_number(frame) for frame in frames] == [0, 2, 4, 6] and times == pytest.approx([0, 0.08, 2.5, 8.5])
+    assert [frame_number(frame) for frame in frames] == [0, 5, 5, 6]
+    assert times == pytest.approx([0, 2.6, 5.7, 8.5], abs=0.1)
 
 
 def test_a_clip_filmed_upright_on_a_phone(tmp_path):
@@ -139,7 +140,7 @@ def test_a_header_that_claims_too_many_frames(tmp_path):
 
 def test_a_decoder_that_hangs_is_abandoned(media, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(reading, "Video", lambda file: release.wait(30))
+    monkeypatch.setattr(reading, "open_footage", lambda file: release.wait(30))
     with pytest.raises(BadRow, match=r"clip.mp4: decoding took over 0.5 seconds"):
         read(media / "clip.mp4", timeout=0.5)
     release.set()

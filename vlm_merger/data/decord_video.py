@@ -1,20 +1,20 @@
-"""The decord reader, behind the interface of `Video`."""
+"""A video whose frames decord decodes. Their times and shape are found as for any other."""
 
 from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
 
+from vlm_merger.model.video import Display, Video
 
-class DecordVideo:
-    def __init__(self, file: str | IO[bytes]) -> None:
+
+class DecordVideo(Video):
+    def decode(self, numbers: list[int]) -> Iterator[np.ndarray]:
         import decord  # only here, after any fork: decord hangs across one
 
-        self.reader = decord.VideoReader(file, num_threads=1)
-        self.fps = float(self.reader.get_avg_fps())
-        starts = self.reader.get_frame_timestamp(range(len(self.reader)))[:, 0].astype(float)
-        self.times = (starts - starts[0]).round(5).tolist()  # decord's times are float32
-
-    def frames(self, indices: list[int]) -> Iterator[np.ndarray]:
-        """The frames at the rising `indices`, one at a time, [H,W,3] uint8."""
-        return (self.reader[index].asnumpy() for index in indices)
+        if not isinstance(self.file, str):
+            self.file.seek(0)
+        reader = decord.VideoReader(self.file, num_threads=1)
+        # It knows nothing of wide pixels, of mirrors, or of frames that come before the first keyframe.
+        if len(reader) != len(self.starts) or self.display != Display(*reader[0].shape[:2]):
+            return super().decode(numbers)
+        return (reader[number].asnumpy() for number in numbers)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vlm_merger.data.pixel_marks import PixelMarks
 from vlm_merger.data.prepare import count_unanswered, describe_splits
 from vlm_merger.data.sides import Marks, hold_out
 from vlm_merger.data.store import FORMAT_VERSION, Split, Store
@@ -50,9 +51,17 @@ def rearranged(store: Store, splits: Indices, out: Path) -> None:
 
 def split_in_two(store: Store, amount: float, seed: int) -> Indices:
     """By the rule of `data prepare --held-out`, for all sources together."""
-    marks = [store.marks_of(position) for position in range(len(store))]
-    own = [found[:-1] or found for found in marks]  # the last is the whole row's
-    groups = Marks(np.array([m for found in own for m in found], np.uint64), np.array(list(map(len, own)))).groups()
+    marks, pixels, counts = [], [], []
+    pixel_marks = PixelMarks()
+    for position in range(len(store)):
+        row, found = store[position], store.marks_of(position)
+        own = found[:-1] or found  # the last is the whole row's
+        by_media = len(own) == len(row.sample.media)  # not so for text, or where a file of format 1 is gone
+        marks += own
+        pixels += [pixel_marks.of(media, row.roots) for media in row.sample.media] if by_media else own
+        counts.append(len(own))
+    every = Marks(np.array(marks, np.uint64), np.array(counts))
+    groups = every.with_copies_alike(np.array(pixels, np.uint64)).groups()
     none = np.zeros(len(store), bool)
     held = np.isin(groups, hold_out(groups, amount, seed, ~none, none, str(store.folder)))
     return {"train": store.index[~held], "held_out": store.index[held]}

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlm_merger.data.answers import is_numbers, text_of
 from vlm_merger.data.keys import Fields
-from vlm_merger.data.sample import BadRow, Box, Sample, Turn
+from vlm_merger.data.sample import BadRow, Box, Media, Sample, Turn
 
 REF, BOX = "<ref-object>", "<bbox>"
 SCALE = 1000  # every family's boxes run from 0 to this along each side
@@ -60,13 +60,14 @@ def box_of(corners: Any, picture: Any, unit: int | None) -> Box:
     return Box(corners, picture, unit)
 
 
-def fill_boxes(sample: Sample) -> None:
-    """Its media are measured."""
-    pictures = [media for media in sample.media if media.kind == "image"]
+def fill_boxes(sample: Sample, pictures: list[Media]) -> None:
+    """`pictures` are the row's as it lists them, measured."""
 
     def text(box: Box) -> str:
         if type(box.picture) is not int or not 0 <= box.picture < len(pictures):
             raise BadRow("bad box", f"it is in picture {box.picture!r:.20}, and the row has {len(pictures)}")
+        if pictures[box.picture].page is not None:
+            raise BadRow("bad box", "its file has several pages, and it does not say which it is on")
         sides = pictures[box.picture].width, pictures[box.picture].height
         if not all(-SLACK <= value / (box.unit or sides[n % 2]) <= 1 + SLACK for n, value in enumerate(box.corners)):
             raise BadRow("bad box", "{} is outside its picture of {}×{}".format(box.corners, *sides))

@@ -8,6 +8,7 @@ from unicodedata import normalize
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import Archives
+from vlm_merger.data.media import kind_of
 from vlm_merger.data.media_entries import PICTURE, STILLS_FPS
 from vlm_merger.data.sample import BadRow, Media, Place
 from vlm_merger.data.webdataset import natural_order
@@ -15,8 +16,15 @@ from vlm_merger.data.webdataset import natural_order
 USUAL_FOLDERS = ("images", "img", "imgs", "png", "videos")
 
 
-def frame_folder(media: Media, places: list[Place]) -> Media:
-    pictures = [p for p in places if PICTURE.search(p["path"]) and not posixpath.basename(p["path"]).startswith(".")]
+def is_frame(path: str, root: Path | None) -> bool:
+    """`root` is None for an archive's member, which is known by its name alone."""
+    if posixpath.basename(path).startswith("."):
+        return False
+    return bool(PICTURE.search(path)) or (root is not None and kind_of(root / path) == "image")
+
+
+def frame_folder(media: Media, places: list[Place], root: Path | None = None) -> Media:
+    pictures = [place for place in places if is_frame(place["path"], root)]
     if not 0 < len(pictures) <= limits.MAX_STILLS:
         raise BadRow("bad frame list", f"{media.places[0]['path']} must hold 1 to {limits.MAX_STILLS:,} pictures")
     pictures.sort(key=lambda place: natural_order(place["path"]))
@@ -27,7 +35,7 @@ def with_frames(media: Media, root: Path) -> Media:
     """A video whose path is a folder on disk becomes that folder's pictures."""
     path = media.places[0].get("path")
     if media.kind == "video" and not media.stills and path and os.path.isdir(root / path):
-        return frame_folder(media, [{"path": f"{path}/{name}"} for name in os.listdir(root / path)])
+        return frame_folder(media, [{"path": f"{path}/{name}"} for name in os.listdir(root / path)], root)
     return media
 
 

@@ -5,8 +5,9 @@ from hashlib import sha1
 from typing import IO
 
 from vlm_merger.data.sample import Sample
+from vlm_merger.model.pages import opened
 
-SLICE, SLICES = 2**14, 16  # a larger file counts by its size and these, so that terabytes of video are not read
+SLICE, SLICES = 2**14, 16  # a larger video counts by its size and these, so that terabytes of video are not read
 
 
 def mark_of(content: bytes) -> int:
@@ -18,9 +19,25 @@ def text_mark(sample: Sample) -> int:
 
 
 def file_mark(file: str | IO[bytes]) -> int:
+    """Of all its bytes. For a small file it equals `sampled_mark`."""
+    with opened(file) as content:
+        hashed = sha1(b"%d" % content.seek(0, os.SEEK_END), usedforsecurity=False)
+        content.seek(0)
+        while piece := content.read(2**18):
+            hashed.update(piece)
+        content.seek(0)
+    return int.from_bytes(hashed.digest()[:8])
+
+
+def page_mark(whole: int, page: int | None) -> int:
+    """`whole` is its file's."""
+    return whole if page is None else mark_of(b"%d page %d" % (whole, page))
+
+
+def sampled_mark(file: str | IO[bytes]) -> int:
     if isinstance(file, str):
-        with open(file, "rb", buffering=0) as opened:
-            return file_mark(opened)
+        with open(file, "rb", buffering=0) as content:
+            return sampled_mark(content)
     size, pieces = file.seek(0, os.SEEK_END), []
     starts = [0] if size <= SLICE * SLICES else [(size - SLICE) * n // (SLICES - 1) for n in range(SLICES)]
     for start in starts:

@@ -7,10 +7,16 @@ from typing import Any, cast
 from vlm_merger.data import limits
 from vlm_merger.data.keys import INLINE_PICTURE, ROLES, Fields, Located
 from vlm_merger.data.sample import BadRow, Kind, Media, Place
-from vlm_merger.model.sources import STILLS_FPS
+from vlm_merger.model.sources import STILL_SUFFIXES, STILLS_FPS, is_still
 
-PICTURE = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf]|avif)$", re.I)
-VIDEO = re.compile(r"\.(mp4|mkv|webm|avi|mov)$", re.I)
+# The usual names, for where only a name is at hand. A file's content decides how it is read.
+PICTURE = re.compile(rf"\.({STILL_SUFFIXES}|gif|pdf)$", re.I)
+VIDEO = re.compile(
+    r"\.(mp4|m4v|mkv|webm|avi|mov|qt|3g[p2]|flv|f4v|wmv|asf|mpe?g|m2v|vob|m2?ts|ts|mxf|ogv|dv|y4m|ivf|nut|mjpe?g"
+    r"|h26[45]|hevc|rm|rmvb)$",
+    re.I,
+)
+FRAMES_URI = re.compile(r"data:video/jpeg;base64,", re.I)  # vLLM's: JPEG frames, with commas between them
 
 
 def listed_media(row: dict[str, Any]) -> dict[Kind, list[Media]]:
@@ -19,12 +25,15 @@ def listed_media(row: dict[str, Any]) -> dict[Kind, list[Media]]:
     if not videos and VIDEO.search(str(row.get("file_name", ""))):  # a videofolder
         videos = [row.pop("file_name")]
     images = as_list(row.take(*ROLES["image"][: 2 if videos else None]))
-    if len(videos) > 1 and all(isinstance(name, str) and PICTURE.search(name) for name in videos):
+    if len(videos) > 1 and all(isinstance(name, str) and is_still(name) for name in videos):
         videos = [videos]  # one video's frames, without the outer list
     return {"image": [media_of("image", item) for item in images], "video": [media_of("video", v) for v in videos]}
 
 
 def media_of(kind: Kind, value: Any, fps: Any = None) -> Media:
+    uri = value.get("url") if isinstance(value, dict) else value
+    if kind == "video" and isinstance(uri, str) and FRAMES_URI.match(uri):
+        value = [f"data:image/jpeg;base64,{frame}" for frame in uri.split(",")[1:]]
     if kind == "video" and isinstance(value, list):
         if not 0 < len(value) <= limits.MAX_STILLS:
             raise BadRow("bad frame list", f"{len(value):,} frames; expected 1 to {limits.MAX_STILLS:,}")

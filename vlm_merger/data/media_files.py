@@ -5,16 +5,25 @@ import hashlib
 import io
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 from urllib.request import urlopen
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import read_member
-from vlm_merger.data.marks import file_mark, mark_of
+from vlm_merger.data.marks import file_mark, mark_of, page_mark, sampled_mark
 from vlm_merger.data.sample import Media, Place
 from vlm_merger.data.tables import read_cell
 from vlm_merger.errors import UserError
+from vlm_merger.model.sizing import spread
+
+MARKED_FRAMES = 64
+
+
+@lru_cache(maxsize=64)  # each page of a file asks
+def remembered_mark(path: str, changed: int) -> int:
+    return file_mark(path)
 
 
 def describe(place: Place) -> str:
@@ -58,10 +67,28 @@ class Roots:
         return io.BytesIO(data)
 
     def mark(self, media: Media) -> int:
-        """A list of frames counts by its first, middle and last."""
-        if len(places := media.places) == 1:
-            return file_mark(self.open(places[0]))
-        return mark_of(repr([file_mark(self.open(places[n])) for n in (0, len(places) // 2, -1)]).encode())
+        """A picture counts by all its bytes, and a video by samples of its bytes or of its list of frames."""
+        places = media.places
+        if media.stills:
+            some = spread(len(places), min(len(places), MARKED_FRAMES))
+            return mark_of(repr([len(places), *(file_mark(self.open(places[n])) for n in some)]).encode())
+        file = self.open(places[0])
+        if media.kind == "video":
+            return sampled_mark(file)
+        if media.page is not None and isinstance(file, str):
+            return page_mark(remembered_mark(file, os.stat(file).st_ctime_ns), media.page)
+        return page_mark(file_mark(file), media.page)
+
+    def format_2_mark(self, media: Media) -> int:
+        """That format sampled pictures too, and knew a list of frames by three of them."""
+        places = media.places
+        if len(places) == 1:
+            return sampled_mark(self.open(places[0]))
+        return mark_of(repr([sampled_mark(self.open(places[n])) for n in (0, len(places) // 2, -1)]).encode())
+
+    def is_unchanged(self, media: Media) -> bool:
+        """Since it was measured."""
+        return media.mark == self.mark(media) or media.mark == self.format_2_mark(media)
 
     def fetch(self, place: Place) -> None:
         target = Path(self.file_of(place) or "")

@@ -56,6 +56,7 @@ class Media:
     rate: float | None = None  # at which to read frames, where the row sets it
     start: float | None = None  # of a segment, in seconds
     end: float | None = None
+    page: int | None = None  # from 0, in a file that has several
     mark: int | None = field(default=None, compare=False)  # of its content when it was measured
 
     @property

@@ -15,13 +15,13 @@ from vlm_merger.data.archives import archives_in
 from vlm_merger.data.containers import read_rows
 from vlm_merger.data.conversations import read_row
 from vlm_merger.data.folders import folder_stamp
-from vlm_merger.data.grounding import fill_boxes
 from vlm_merger.data.json_rows import depth_exceeds, too_deep
 from vlm_merger.data.keys import Reading
 from vlm_merger.data.locate import Locator, other_spellings, with_frames
 from vlm_merger.data.marks import text_mark
-from vlm_merger.data.media import Reader, blaming
+from vlm_merger.data.media import Reader, blaming, with_measured
 from vlm_merger.data.media_files import Roots
+from vlm_merger.data.pixel_marks import PixelMarks
 from vlm_merger.data.sample import BadRow, Media, Place, Sample
 from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
 from vlm_merger.files import digest, stamp
@@ -57,11 +57,13 @@ def media_stamp(roots: Roots, watched: list[Place]) -> str:
     return digest([stamp(roots.file_of(place) or "") for place in watched])
 
 
-def is_fresh(part: Path, roots: Roots) -> bool:
+def is_fresh(part: Path, roots: Roots, by_pixels: bool) -> bool:
     """Whether no file that its rows name has appeared, gone or changed, and no fault of theirs may have passed."""
     try:
         table = read_part(part)
     except pa.ArrowInvalid:  # damaged
+        return False
+    if by_pixels and table.schema.metadata[b"by_pixels"] != b"1":
         return False
     if any(reason.startswith(PASSING_FAULTS) for reason in table["reason"].drop_null().to_pylist()):
         return False
@@ -83,9 +85,10 @@ def respell(media: Media, roots: Roots, watched: list[Place]) -> bool:
     return changed
 
 
-def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: list[Place]) -> str:
-    """The sample as JSON, with its media's sizes. Adds the loose files that it depends on to `watched`."""
-    for position, media in enumerate(sample.media):
+def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: list[Place]) -> Sample:
+    """Adds the loose files that it depends on to `watched`."""
+    found = []
+    for media in sample.media:
         watched += [place for place in media.places if place.keys() in ({"path"}, {"url"})]
         located = with_frames(media, reader.roots.media)
         if located is not media:
@@ -96,17 +99,22 @@ def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: 
             with blaming(place, "download failed"):
                 reader.roots.fetch(place)
         try:
-            sample.media[position] = reader.measure(located)
+            found.append(reader.contents(located))
         except BadRow as fault:
             if fault.reason != "missing file" or not respell(located, reader.roots, watched):
                 raise
-            sample.media[position] = reader.measure(with_frames(located, reader.roots.media))
-        if check == "decode":
-            reader.verify(sample.media[position])
-        for place in located.places:
+            found.append(reader.contents(with_frames(located, reader.roots.media)))
+    sample = with_measured(sample, found)
+    if check == "decode":
+        for media in sample.media:
+            reader.verify(media)
+    return sample
+
+
+def stored_text(sample: Sample) -> str:
+    for media in sample.media:
+        for place in media.places:
             place.pop("data", None)
-    if sample.boxes:
-        fill_boxes(sample)
     text = sample.to_json()
     try:
         text.encode()
@@ -115,19 +123,26 @@ def measure(sample: Sample, reader: Reader, check: Check, fetch: bool, watched: 
     return text
 
 
-def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check: Check, fetch: bool) -> Path:
+def write_part(
+    stem: Path, rows: list[Pending], last: bool, roots: Roots, check: Check, fetch: bool, by_pixels: bool = False
+) -> Path:
     """The name ends in a digest of the content, so a part that a finished set uses is never overwritten."""
     reader, records, all_watched = Reader(roots), [], []
+    pixel_marks = PixelMarks()
     for entry in rows:
         record: dict[str, Any] = {"row": entry.row, "line": entry.line, "untagged": entry.untagged}
         watched: list[Place] = []
         try:
             if isinstance(entry.sample, BadRow):
                 raise entry.sample
-            record["sample"] = measure(entry.sample, reader, check, fetch, watched)
-            record["modality"], record["characters"] = entry.sample.modality, entry.sample.characters
-            record["unanswered"] = bool(entry.sample.open_answers)
-            record["marks"] = [media.mark for media in entry.sample.media] or [text_mark(entry.sample)]
+            sample = measure(entry.sample, reader, check, fetch, watched)
+            pixels = [pixel_marks.of(media, roots) for media in sample.media] if by_pixels else []
+            record["sample"] = stored_text(sample)
+            record["modality"], record["characters"] = sample.modality, sample.characters
+            record["unanswered"] = bool(sample.open_answers)
+            record["marks"] = [media.mark for media in sample.media] or [text_mark(sample)]
+            if by_pixels:
+                record["pixel_marks"] = pixels or record["marks"]
         except BadRow as fault:
             record["reason"] = str(fault).encode(errors="backslashreplace").decode()
         records.append(record | {"watched": json.dumps(watched)})
@@ -135,6 +150,7 @@ def write_part(stem: Path, rows: list[Pending], last: bool, roots: Roots, check:
     content = digest([record.get("sample") for record in records])
     metadata = {"media": media_stamp(roots, all_watched), "content": content, "last": str(int(last))}
     metadata["marks"] = digest([record.get("marks") for record in records])
+    metadata["by_pixels"] = str(int(by_pixels))
     metadata["notes"] = json.dumps(rows.notes if isinstance(rows, Batch) else {})
     table = pa.Table.from_pylist(records, SCHEMA.with_metadata(metadata))
     part = stem.with_name(f"{stem.name}-{digest(metadata)}.arrow")
@@ -148,7 +164,7 @@ def batches(
     """A part's worth of rows at a time, and whether they are the file's last."""
     rows, size = Batch(), 0
     reading = replace(reading or Reading(), unanswered=unanswered or file.is_dir())
-    for row, (line, content) in enumerate(read_rows(file)):
+    for row, (line, content) in enumerate(read_rows(file, reading.files)):
         if len(rows) == PART_ROWS or size > PART_BYTES:
             yield rows, False
             rows, size = Batch(), 0
@@ -170,8 +186,18 @@ def batches(
 class Scanner:
     """Parses in this process, and checks media in the pool."""
 
-    def __init__(self, folder: Path, pool: Executor, width: int, check: Check, fetch: bool, unanswered: bool) -> None:
-        self.unanswered = unanswered
+    def __init__(
+        self,
+        folder: Path,
+        pool: Executor,
+        width: int,
+        check: Check,
+        fetch: bool,
+        unanswered: bool,
+        by_pixels: bool = False,
+    ) -> None:
+        """`by_pixels` decodes the pictures, so that a split can keep copies of one together."""
+        self.unanswered, self.by_pixels = unanswered, by_pixels
         self.folder, self.pool, self.width, self.check, self.fetch = folder, pool, width, check, fetch
         self.running: deque[tuple[Future[Path], Callable[[Path], None]]] = deque()
         self.earlier: dict[str, list[Path]] = defaultdict(list)
@@ -192,7 +218,9 @@ class Scanner:
         key = digest(FORMAT_VERSION, PART_ROWS, self.check, self.fetch, self.unanswered, reading, inputs)
 
         def reuse(number: int) -> Path | None:
-            part = next((part for part in self.earlier[f"{key}-{number}"] if is_fresh(part, roots)), None)
+            part = next(
+                (part for part in self.earlier[f"{key}-{number}"] if is_fresh(part, roots, self.by_pixels)), None
+            )
             if part:
                 self.queue(self.pool.submit(Path, part), finished)
             return part
@@ -205,7 +233,7 @@ class Scanner:
         for number, (rows, last) in enumerate(batches(file, self.locator_for(roots.media), self.unanswered, reading)):
             if number >= reused and not reuse(number):
                 self.scanned += len(rows)
-                arguments = self.folder / f"{key}-{number}", rows, last, roots, self.check, self.fetch
+                arguments = self.folder / f"{key}-{number}", rows, last, roots, self.check, self.fetch, self.by_pixels
                 self.queue(self.pool.submit(write_part, *arguments), finished)
 
     def queue(self, job: Future[Path], finished: Callable[[Path], None]) -> None:

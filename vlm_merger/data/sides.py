@@ -34,6 +34,13 @@ class Marks:
         rows = np.repeat(np.arange(len(self.counts)), self.counts)[np.isin(self.values, others)]
         return np.bincount(rows, minlength=len(self.counts)) > 0
 
+    def with_copies_alike(self, pixel_marks: np.ndarray) -> "Marks":
+        """Media with the same pixels get the least of their marks. `pixel_marks` has one for each of `values`."""
+        distinct, picture = np.unique(pixel_marks, return_inverse=True)
+        least = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(least, picture, self.values)
+        return Marks(least[picture], self.counts)
+
     def groups(self) -> np.ndarray:
         """[rows]: the least mark among all the rows that shared media link to a row."""
         lower: dict[int, int] = {}

@@ -20,6 +20,12 @@ def settings_of(mixture: Mixture) -> dict[str, Any]:
     return {"seed": mixture.seed, "amounts": {s.label: s.amount(mixture.held_out) for s in mixture.sources}}
 
 
+def holds_out(mixture: Mixture) -> bool:
+    """Whether some rows must be kept apart from the others' pictures."""
+    wanted = any(source.split == "held_out" or source.amount(mixture.held_out) for source in mixture.sources)
+    return wanted and mixture.overlap != "allow"
+
+
 @dataclass
 class Earlier:
     """The whole-row marks of the set that a folder holds already."""
@@ -75,6 +81,9 @@ class Splitter:
     @cached_property
     def marks(self) -> Marks:
         every = Marks.joined(list(map(marks_in, self.tables)))
+        pixel_marks = np.concatenate([t["pixel_marks"].combine_chunks().flatten().to_numpy() for t in self.tables])
+        if len(pixel_marks) == len(every.values):
+            every = every.with_copies_alike(pixel_marks)
         return Marks(every.values, every.counts[every.counts > 0])  # a rejected row has none
 
     @cached_property

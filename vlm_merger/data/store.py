@@ -21,7 +21,7 @@ from vlm_merger.data.sides import Marks
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, atomic_folder, candidates, is_own, link_or_copy, read_versioned, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PART_NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+-[0-9a-f]{24})?\.(arrow|npy)")
 SAMPLED_ROWS = 16  # of each file, whose media are looked at before any work
 Split = Literal["train", "held_out"]
@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "unanswered": pa.bool_(),
         "watched": pa.large_string(),
         "marks": pa.list_(pa.uint64()),  # of its media, or of its text if it has none. Format 1 lacks them
+        "pixel_marks": pa.list_(pa.uint64()),  # one for each of those, if rows were held out. New in format 3
     }
 )
 
@@ -136,10 +137,9 @@ class Store:
     def chosen(self, choices: list[Roots], file: dict[str, Any]) -> Roots:
         """The set has moved, and there are media both beside it and where it was. Their content decides."""
         media = self.sampled_media(self.files.index(file))
-        found = [[mark_or_none(roots, item) for item in media] for roots in choices]
         if "media" in self.identity:
-            matches = [sum(item.mark == mark for item, mark in zip(media, marks, strict=True)) for marks in found]
-            return choices[int(np.argmax(matches))]
+            return max(choices, key=lambda roots: sum(is_unchanged(roots, item) for item in media))
+        found = [[mark_or_none(roots, item) for item in media] for roots in choices]
         if len({tuple(marks) for marks in found if any(marks)}) > 1:
             raise UserError(
                 f"The media of {self.folder} may be those in {choices[0].media} or in {choices[-1].media}, which "
@@ -183,7 +183,7 @@ class Store:
 
     def among(self, marks: np.ndarray, positions: Sequence[int]) -> np.ndarray:
         """[positions]: whether a row is about something with one of those marks."""
-        found = list(map(self.marks_of, positions))
+        found = [self.marks_of(position) + marks_in_any_format(self[position]) for position in positions]
         return Marks(np.array([m for row in found for m in row], np.uint64), np.array(list(map(len, found)))).among(
             marks
         )
@@ -221,8 +221,23 @@ class Store:
                     raise UserError(f"{path} has changed since {self.folder} was prepared. Prepare it again.")
             # Three are enough to tell another folder from a few changed files, whose rows are left out later.
             marked = [(path, media) for path, media in dict(found).items() if media.mark is not None][:3]
-            if marked and all(mark_or_none(roots, media) != media.mark for _, media in marked):
+            if marked and not any(is_unchanged(roots, media) for _, media in marked):
                 raise UserError(f"{marked[0][0]} has changed since {self.folder} was prepared. Restore it, {advice}")
+
+
+def marks_in_any_format(row: Row) -> list[int]:
+    """Formats 2 and 3 mark a large picture differently, and a run may have been trained on a set of either."""
+    marks = []
+    for media in row.sample.media:
+        with suppress(BadRow), blaming(media.places[0]):
+            marks += [row.roots.mark(media), row.roots.format_2_mark(media)]
+    return marks
+
+
+def is_unchanged(roots: Roots, media: Media) -> bool:
+    with suppress(BadRow), blaming(media.places[0]):
+        return roots.is_unchanged(media)
+    return False
 
 
 def mark_or_none(roots: Roots, media: Media) -> int | None:

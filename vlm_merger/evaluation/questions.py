@@ -89,7 +89,8 @@ class SharedMedia:
 
     def decode(self, question: Question, media: Media, view: View) -> Decoded:
         if (place := (question.key_of(media), view)) not in self.by_place:
-            patches, grid, times = self.encoder.decode(media, view, Reader(question.roots))
+            reader = Reader(question.roots, show=self.encoder.show)
+            patches, grid, times = self.encoder.decode(media, view, reader)
             content = hashlib.sha256(patches.contiguous().numpy().data).digest(), grid, media.kind
             self.by_place[place] = self.by_content.setdefault(content, patches), grid, times
         return self.by_place[place]

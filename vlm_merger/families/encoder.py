@@ -20,6 +20,8 @@ from vlm_merger.data.grids import Grid, View
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample
 from vlm_merger.families.template import ChatFormat, Template
+from vlm_merger.model.pages import Show
+from vlm_merger.model.pictures import viewable
 from vlm_merger.model.sizing import Resolution
 
 Decoded = tuple[Tensor, Grid, list[float]]  # a media item's patches and grid, and the times that its prompt states
@@ -43,6 +45,7 @@ class Encoder(ABC):
         template: str | None = None,
     ) -> None:
         self.tokenizer, self.resolution, self.patch, self.size = tokenizer, resolution, patch, size
+        self.show: Show = viewable  # how the picture files of questions become RGB
         self.size_of: dict[Kind, int] = {"image": size, "video": video_size or size}
         self.template = Template(tokenizer, template or self.chat.template, self.chat)
         self.ids = {token.content: n for n, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -5,7 +5,8 @@ processor's rule. It differs where that one fails or breaks its cap: very thin p
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,6 +50,11 @@ class Resolution:
     min_frames: int = 4
     max_frames: int = 64
     shrink: float = 1.0  # divides the sides, after the caps. 1.5 gives 2×2 blocks exactly the tokens of 3×3 ones
+    min_frame_pixels: int = 0  # qwen-vl-utils' floor. It outranks `max_video_pixels`, and yields to `max_frame_pixels`
+
+    def stored(self) -> dict[str, Any]:
+        """For records and digests. An unset floor is left out, so they equal those that were written without one."""
+        return {key: value for key, value in asdict(self).items() if value or key != "min_frame_pixels"}
 
     def coarse(self, block: int) -> int:
         """The side of a block before shrinking."""
@@ -71,6 +77,9 @@ class Resolution:
             scale = coarse / min(height, width)
             height, width = int(height * scale), int(width * scale)
         # The stock processor counts this cap in whole blocks.
-        cap = min(max(1, self.max_frame_pixels // coarse**2) * coarse**2, self.max_video_pixels // frames)
-        height, width = fit(height, width, coarse, self.min_video_pixels / padded, cap * frames / padded)
+        frame_cap = max(1, self.max_frame_pixels // coarse**2) * coarse**2
+        most = min(frame_cap, self.max_video_pixels // frames) * frames / padded
+        most = max(most, min(frame_cap, int(self.min_frame_pixels * 1.05)))  # qwen-vl-utils' margin
+        least = max(self.min_video_pixels / padded, min(self.min_frame_pixels, most))
+        height, width = fit(height, width, coarse, least, most)
         return height // coarse * block, width // coarse * block

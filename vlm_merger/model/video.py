@@ -1,103 +1,191 @@
-"""Chosen frames of a video file, upright and with their true times, through PyAV."""
+"""Chosen frames of a video file, upright, at their true shape and with their true times, through PyAV."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import IO, Any
+from functools import cache
+from itertools import dropwhile, islice
+from typing import Any
 
-import av
 import numpy as np
+from PIL import Image
 
 from vlm_merger.errors import UserError
 
-MAX_FRAMES = 2_000_000
-# Playlists (hls, concat) are left out: they would open other files and hosts.
-CONTAINERS = "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,ivf,h264,hevc,m4v,mpegvideo,yuv4mpegpipe"
+from .footage import MAX_FRAMES, Footage
+from .pages import MAX_PIXELS, File, opened
+from .pictures import viewable
+
+try:  # transformers demands every other import of an export's code in advance
+    import av
+except ImportError as error:
+    raise ImportError("Reading a video file needs PyAV: pip install av") from error
+
+# These open other files, hosts or devices, or run a script.
+REACHING_OUT = {"concat", "hls", "dash", "webm_dash_manifest", "imf", "image2", "mlv", "vobsub", "sdp", "rtp", "rtsp"}
+REACHING_OUT |= {"sap", "lavfi", "avisynth", "vapoursynth", "fbdev", "kmsgrab", "x11grab", "video4linux2", "v4l2"}
+TEXT = {"tty", "bin", "xbin", "adf", "idf", "svg_pipe"}  # FFmpeg would draw these
+# Zip, parquet and Arrow; and tar. FFmpeg would play what it happens to find inside.
+BUNDLES, TAR = (b"PK\3\4", b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"), b"ustar"
 
 
-def open_video(file: str | IO[bytes]) -> Any:
-    options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file"}
+@cache
+def allowed_formats() -> str:
+    return ",".join(sorted({name for names in av.formats_available for name in names.split(",")} - REACHING_OUT - TEXT))
+
+
+def open_video(file: File) -> Any:
+    with opened(file) as content:
+        head = content.read(262)
+        content.seek(0)
+    if head.startswith(BUNDLES) or head[257:] == TAR:
+        raise UserError("it is an archive or a table")
+    options = {"format_whitelist": allowed_formats(), "protocol_whitelist": "file"}
     container = av.open(file, mode="r", container_options=options, metadata_errors="ignore")
-    if not container.streams.video:
+    has_only_embedded_jpegs = container.format.name == "mjpeg" and not head.startswith(b"\xff\xd8")
+    if main_stream(container) is None or has_only_embedded_jpegs:
         container.close()
         raise UserError("it has no video stream")
+    stream = main_stream(container)
+    if stream.codec_context and stream.width * stream.height > MAX_PIXELS:
+        container.close()
+        raise Image.DecompressionBombError
     return container
+
+
+def main_stream(container: Any) -> Any:
+    """A cover picture is a video stream to FFmpeg, also in a sound file."""
+    cover = av.stream.Disposition.attached_pic
+    return next((stream for stream in container.streams.video if not stream.disposition & cover), None)
 
 
 def frame_rate(stream: Any) -> float:
     return float(stream.average_rate or stream.guessed_rate or 25)
 
 
-def upright(frame: Any) -> np.ndarray:
-    """[H,W,3] uint8."""
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+@dataclass(frozen=True)
+class Display:
+    """How a player shows a stream: stretched to square pixels, then transposed, then flipped."""
+
+    height: int
+    width: int
+    transposed: bool = False
+    down: int = 1  # -1 flips
+    across: int = 1
+
+    @classmethod
+    def of(cls, stream: Any, frame: Any) -> "Display":
+        """The display matrix comes with the frames."""
+        width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+        if width * frame.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls(frame.height, width)
+        # It takes (x, y) to (a·x + c·y, b·x + d·y).
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        transposed = abs(b) > abs(a)
+        down, across = (b, c) if transposed else (d, a)
+        return cls(frame.height, width, transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width on the screen."""
+        return (self.width, self.height) if self.transposed else (self.height, self.width)
+
+    def pixels(self, frame: Any) -> np.ndarray:
+        """[H,W,3] uint8, with transparency over white."""
+        size = {"width": self.width, "height": self.height}
+        if any(component.is_alpha for component in frame.format.components):
+            pixels = np.array(viewable(Image.fromarray(frame.to_ndarray(format="rgba", **size))))
+        else:
+            pixels = frame.to_ndarray(format="rgb24", **size)
+        if self.transposed:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels[:: self.down, :: self.across]
 
 
-@dataclass
-class Video:
+class Video(Footage):
     """Lists the frames from the packets, since a header may claim more than there are."""
 
-    file: str | IO[bytes]
-
-    def __post_init__(self) -> None:
-        with self._open() as container:
-            stream = container.streams.video[0]
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with open_video(file) as container:
+            stream = main_stream(container)
             packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_corrupt)
-            listed = [(p.pts, p.dts, p.is_keyframe, p.is_discard) for p in islice(packets, MAX_FRAMES + 1)]
+            listed = [(p.pts, p.dts, p.is_keyframe, p.is_discard, p.duration) for p in islice(packets, MAX_FRAMES + 1)]
             # AVI and raw streams store no presentation times, so their frames are counted from the start.
             self.seekable = container.format.name != "avi" and all(pts is not None for pts, *_ in listed)
-            self.fps, unit = frame_rate(stream), stream.time_base
-        stamps = [pts if self.seekable else dts for pts, dts, _, discard in listed if not discard]
-        if not 0 < len(stamps) <= MAX_FRAMES:
-            raise UserError(f"it has over {MAX_FRAMES:,} frames" if stamps else "it has no frames")
-        if None in stamps:
-            self.times = [index / self.fps for index in range(len(stamps))]
+            fps, unit = frame_rate(stream), stream.time_base
+        if len(listed) > MAX_FRAMES:
+            raise UserError(f"it has over {MAX_FRAMES:,} frames")
+        # A recording may begin with frames whose keyframe it lacks. Players start at the first that they can show.
+        self.skipped = next((number for number, (_, _, key, *_) in enumerate(listed) if key), 0)
+        self.keyframes = sorted((pts, dts) for pts, dts, key, *_ in listed if key) if self.seekable else []
+        kept = [
+            (pts if self.seekable else dts, length) for pts, dts, _, hide, length in listed[self.skipped :] if not hide
+        ]
+        with open_video(file) as container:
+            decoded = self._decode_all(container)
+            first = next(decoded, None)
+            if first is None or not kept:
+                raise UserError("it has no frames")
+            self.display = Display.of(main_stream(container), first)
+            if self.seekable and first.pts is not None:
+                kept = [(stamp, length) for stamp, length in kept if stamp >= first.pts]
+            elif self.skipped:
+                kept = kept[-1 - sum(1 for _ in decoded) :]
+        self.size = self.display.size
+        if any(stamp is None for stamp, _ in kept):
+            self.set_times([number / fps for number in range(len(kept))], 1 / fps, fps)
         else:
-            self.stamps = sorted(stamps)
-            self.times = [(stamp - self.stamps[0]) * unit.numerator / unit.denominator for stamp in self.stamps]
-        self.keyframes = sorted((pts, dts) for pts, dts, key, _ in listed if key) if self.seekable else []
+            kept.sort(key=lambda packet: packet[0])
+            self.stamps = [stamp for stamp, _ in kept]
+            starts = [(stamp - self.stamps[0]) * unit.numerator / unit.denominator for stamp in self.stamps]
+            self.set_times(starts, float((kept[-1][1] or 0) * unit), fps)
 
-    def _open(self) -> Any:
-        if not isinstance(self.file, str):
-            self.file.seek(0)
-        return open_video(self.file)
+    def _packets(self, container: Any) -> Iterator[Any]:
+        """From the first keyframe."""
+        packets = container.demux(main_stream(container))
+        return dropwhile(lambda packet: not packet.is_keyframe, packets) if self.skipped else packets
 
-    def frames(self, indices: list[int]) -> Iterator[np.ndarray]:
-        """The frames at the rising `indices`, one at a time, [H,W,3] uint8."""
-        with self._open() as container:
-            container.streams.video[0].thread_type = "AUTO"
-            decoded = self._seeking(container, indices) if self.seekable else enumerate(container.decode(video=0))
+    def _decode_all(self, container: Any) -> Iterator[Any]:
+        return (frame for packet in self._packets(container) for frame in packet.decode())
+
+    def decode(self, numbers: list[int]) -> Iterator[np.ndarray]:
+        with open_video(self.file) as container:
+            main_stream(container).thread_type = "AUTO"
+            decoded = self._seeking(container, numbers) if self.seekable else enumerate(self._decode_all(container))
             position, frame = -1, None
-            for index in indices:
-                while position < index:
-                    position, frame = next(decoded, (len(self.times), None))
-                if position != index or frame is None:
-                    raise UserError(f"frame {index} of {len(self.times)} does not decode")
-                yield upright(frame)
+            for number in numbers:
+                while position < number:
+                    position, frame = next(decoded, (len(self.starts), None))
+                if position != number or frame is None:
+                    raise UserError(f"frame {number} of {len(self.starts)} does not decode")
+                yield self.display.pixels(frame)
 
-    def _seeking(self, container: Any, indices: list[int]) -> Iterator[tuple[int, Any]]:
-        """(index, frame) for at least the wanted frames, decoding as few others as the codec allows."""
-        stream = container.streams.video[0]
-        wanted = {self.stamps[index]: index for index in indices}
+    def _seeking(self, container: Any, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+        """(number, frame) for at least the wanted frames, decoding as few others as the codec allows."""
+        stream = main_stream(container)
+        wanted = {self.stamps[number]: number for number in numbers}
         key_stamps = [pts for pts, _ in self.keyframes]
         runs: dict[int, list[int]] = {}  # by the keyframe that they follow
         for stamp in wanted:
             runs.setdefault(max(0, bisect_right(key_stamps, stamp) - 1), []).append(stamp)
 
-        def decode() -> Iterator[Any]:
-            for packet in container.demux(stream):
+        def decode(packets: Iterator[Any]) -> Iterator[Any]:
+            for packet in packets:
                 stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
                 yield from packet.decode()
 
-        frames, reached = decode(), 0
+        frames, reached = decode(self._packets(container)), 0
         for key, stamps in runs.items():
             if key > reached:
                 pts, dts = self.keyframes[key]
                 # MPEG streams seek by decoding time, and would land after the keyframe.
                 by_dts = dts is not None and container.format.name in ("mpeg", "mpegts")
                 container.seek(dts if by_dts else pts, stream=stream)
-                frames = decode()
+                frames = decode(container.demux(stream))
             for frame in frames:
                 if frame.pts in wanted:
                     yield wanted[frame.pts], frame

@@ -30,6 +30,7 @@ PIXEL_KEYS: dict[Kind, tuple[str, str]] = {
     "image": ("pixel_values", "image_grid_thw"),
     "video": ("pixel_values_videos", "video_grid_thw"),
 }
+VIDEO_KEYS = "fps", "min_frames", "max_frames", "max_frame_pixels", "min_frame_pixels"
 
 
 def read_pixels(folder: Path, block: int) -> Pixels:
@@ -42,7 +43,7 @@ def read_pixels(folder: Path, block: int) -> Pixels:
         "shrink": images.get("shrink"),
         "min_video_pixels": video_size.get("shortest_edge"),
         "max_video_pixels": video_size.get("longest_edge"),
-        **{key: videos.get(key) for key in ("fps", "min_frames", "max_frames", "max_frame_pixels")},
+        **{key: videos.get(key) for key in VIDEO_KEYS},
     }
     if videos.get("cap_pixels_per_frame") and not videos.get("max_frame_pixels") and videos.get("max_video_tokens"):
         stated["max_frame_pixels"] = videos["max_video_tokens"] * block**2
@@ -100,7 +101,7 @@ class QwenPreprocessing(Preprocessing):
             size={"shortest_edge": resolution.min_video_pixels, "longest_edge": resolution.max_video_pixels},
             cap_pixels_per_frame=True,
             max_video_tokens=max(1, resolution.max_frame_pixels // resolution.coarse(self.patch * self.size) ** 2),
-            **{key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames", "max_frame_pixels")},
+            **{key: value for key, value in resolution.stored().items() if key in VIDEO_KEYS},
             **shared,
         )
         processor = Qwen3VLProcessor(images, self.tokenizer, videos, chat_template=self.template)

@@ -17,7 +17,7 @@ from transformers.video_utils import VideoMetadata
 from vlm_merger.families.qwen.elastic import in_patches, to_elastic
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
-from vlm_merger.model.sources import fetch_images, fetch_video, with_stills
+from vlm_merger.model.sources import fetch_images, fetch_video, with_pages, with_stills
 
 
 def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
@@ -75,6 +75,8 @@ class Qwen2VLImageProcessor(Shared, transformers.Qwen2VLImageProcessor):
 
 
 class Qwen3VLVideoProcessor(Shared, transformers.Qwen3VLVideoProcessor):
+    min_frame_pixels = 0  # the stock class keeps this setting, and does not apply it
+
     def fetch_videos(self, videos: Any, sample_indices_fn: Any = None) -> Any:
         if isinstance(videos, list):
             return list(zip(*(self.fetch_videos(video, sample_indices_fn) for video in videos), strict=True))
@@ -83,7 +85,7 @@ class Qwen3VLVideoProcessor(Shared, transformers.Qwen3VLVideoProcessor):
         metadata = VideoMetadata(total_num_frames=total, fps=video.fps)
         indices = list(sample_indices_fn(metadata=metadata) if sample_indices_fn else range(total))
         # The processor writes index / fps into the prompt; this makes that the true time at any frame rate.
-        metadata.fps, metadata.frames_indices = 1.0, [video.times[index] for index in indices]
+        metadata.fps, metadata.frames_indices = 1.0, video.markers(indices)
         return torch.from_numpy(np.stack(list(video.frames(indices)))).permute(0, 3, 1, 2), metadata
 
     def resolution(self, size: Any, block: int, options: dict[str, Any]) -> Resolution:
@@ -94,6 +96,7 @@ class Qwen3VLVideoProcessor(Shared, transformers.Qwen3VLVideoProcessor):
             min_video_pixels=size.shortest_edge,
             max_video_pixels=size.longest_edge,
             max_frame_pixels=self.max_frame_pixels if in_pixels else tokens * round(block * self.shrink) ** 2,
+            min_frame_pixels=self.min_frame_pixels,
             shrink=self.shrink,
         )
 
@@ -124,6 +127,7 @@ class MergerVLProcessor(transformers.Qwen3VLProcessor):
 
     def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> Any:
         """Each pair of frames gets vision tokens. transformers 5.17 would keep a template's outer pair too."""
+        images, text = with_pages(images, text, self.vision_start_token + self.image_token + self.vision_end_token)
         if all(given.get("video_metadata") is None for given in (kwargs, kwargs.get("videos_kwargs") or {})):
             videos = with_stills(videos)
         if videos is not None and text is not None:

@@ -14,7 +14,7 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Media
 from vlm_merger.families.encoder import Decoded, Encoder
 from vlm_merger.families.smolvlm.bases import to_patches, to_tiles
-from vlm_merger.families.smolvlm.tiling import AROUND, IMAGE, Tiling, picture_text, video_text
+from vlm_merger.families.smolvlm.tiling import AROUND, IMAGE, Tiling, chosen_frames, picture_text, video_text
 from vlm_merger.families.smolvlm.views import TiledView, tiled_view
 from vlm_merger.families.template import ChatFormat
 from vlm_merger.model.sizing import Resolution
@@ -49,7 +49,10 @@ class SmolEncoder(Encoder):
             pixels = torch.from_numpy(np.ascontiguousarray(frame)).permute(2, 0, 1)
             return self.tiling.cut(pixels, view.edge, *view.rows_and_columns, view.side)
 
-        frames, times = reader.decode(media, view.frames, cut)
+        def choose(total: int, rate: float) -> tuple[int, ...]:
+            return chosen_frames(total, rate, *view.sampling)
+
+        frames, times = reader.decode(media, view.frames, cut, choose)
         return to_patches(torch.cat(frames), self.patch), replace(view, frames=len(frames)).grid(self.patch), times
 
     def media_text(self, media: Media, view: View, times: list[float]) -> str:

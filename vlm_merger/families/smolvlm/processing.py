@@ -11,10 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, Idefics3Processor
 
 from vlm_merger.errors import UserError
-from vlm_merger.families.smolvlm.tiling import IMAGE, VIDEO, Tiling, frames_to_read, picture_text, video_text
+from vlm_merger.families.smolvlm.tiling import IMAGE, VIDEO, Tiling, chosen_frames, picture_text, video_text
 from vlm_merger.model.compressors import require_size
-from vlm_merger.model.sizing import spread
-from vlm_merger.model.sources import fetch_images, fetch_video, with_stills
+from vlm_merger.model.sources import fetch_images, fetch_video, with_pages, with_stills
 
 MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames"}
 Item = tuple[str, Tensor, int]  # a media item's text, its tiles [t,3,S,S] uint8, and their block size
@@ -50,6 +49,7 @@ class MergerSmolProcessor(Idefics3Processor):
         about_pictures = kwargs.keys() & self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
         if unknown := {*for_images, *for_videos, *about_pictures} - MEDIA_OPTIONS:
             raise UserError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
+        images, text = with_pages(images, text, IMAGE)
         waiting = {
             IMAGE: [self.picture(image, for_images) for image in flat(fetch_images(images))],
             VIDEO: [self.video(video, for_videos) for video in flat(with_stills(videos))],
@@ -100,9 +100,9 @@ class MergerSmolProcessor(Idefics3Processor):
             raise UserError("This processor reads a video from its file. Give its path, its URL or a list of pictures.")
         video, sampling = fetch_video(file), self.image_processor.video_sampling
         fps, most = options.get("fps") or sampling["fps"], options.get("num_frames") or sampling["max_frames"]
-        total, times = len(video.times), video.times
-        indices = spread(total, frames_to_read(total, video.fps, fps, sampling["min_frames"], most))
-        return self.clip(video.frames(indices), [times[index] for index in indices], total / video.fps, options)
+        total = len(video.times)
+        indices = chosen_frames(total, video.fps, fps, sampling["min_frames"], most)
+        return self.clip(video.frames(indices), video.markers(indices), total / video.fps, options)
 
     def clip(self, frames: Iterable[np.ndarray], times: list[float], duration: float, options: dict[str, Any]) -> Item:
         """The chosen frames of a video, [H,W,3] uint8 each."""

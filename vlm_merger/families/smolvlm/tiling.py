@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Idefics3ImageProcessor
@@ -14,6 +15,7 @@ from transformers.models.smolvlm import video_processing_smolvlm as stock_video
 
 IMAGE, VIDEO, AROUND, GLOBAL = "<image>", "<video>", "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096  # the stock processor's limit
+SKIPPED_SECONDS = 1  # at each end of a long video
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,18 @@ def video_text(times: Sequence[float], duration: float, tile: str) -> str:
     return text + stock_video.DEFAULT_MEDIA_OUTTRO
 
 
+@lru_cache(maxsize=4096)
+def chosen_frames(frames: int, rate: float, fps: float, least: int, most: int) -> tuple[int, ...]:
+    """Which of a video's `frames`, shot at `rate`, are read when `fps` a second are wanted."""
+    duration = frames / rate
+    count = max(min(max(round(duration * fps), least), most), 1)
+    first, last = 0, frames - 1
+    if duration - 2 * SKIPPED_SECONDS > most * fps:  # a product, as in the stock processor
+        inner = int(SKIPPED_SECONDS * rate), min(int(frames - SKIPPED_SECONDS * rate), last)
+        if inner[0] < inner[1]:
+            first, last = inner
+    return tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
+
+
 def frames_to_read(frames: int, rate: float, fps: float, least: int, most: int) -> int:
-    """Of a video's `frames`, shot at `rate`, when `fps` a second are wanted."""
-    return min(max(round(frames / rate * fps), least), most, frames)
+    return len(chosen_frames(frames, rate, fps, least, most))

@@ -17,6 +17,7 @@ from vlm_merger.model.sizing import Resolution
 class TiledView(View):
     side: int  # of a tile, in pixels
     edge: int  # the length that the longer side is given first
+    sampling: tuple[float, int, int] = (1.0, 1, 1)  # of a video: frames a second, and the least and most frames
 
     @property
     def rows_and_columns(self) -> tuple[int, int]:
@@ -32,9 +33,9 @@ def tiled_view(media: Media, resolution: Resolution, tiling: Tiling, size: int) 
     side = tiling.shrunk(size, resolution.shrink)
     edge = tiling.edge(resolution.min_pixels, resolution.max_pixels)
     if media.kind == "video":
-        rate = media.rate or resolution.fps
-        frames = frames_to_read(media.frames, media.fps, rate, resolution.min_frames, resolution.max_frames)
-        return TiledView(frames, side, side, side, max(tiling.usual_edge, edge))
+        sampling = media.rate or resolution.fps, resolution.min_frames, resolution.max_frames
+        frames = frames_to_read(media.frames, media.fps, *sampling)
+        return TiledView(frames, side, side, side, max(tiling.usual_edge, edge), sampling)
     rows, columns = tiling.rows_and_columns(media.height, media.width, edge)
     return TiledView(1, rows * side, columns * side, side, edge)
 
