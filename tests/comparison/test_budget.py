@@ -1,4 +1,7 @@
 import json
+import math
+from dataclasses import replace
+from itertools import product
 
 import pytest
 from PIL import Image
@@ -6,7 +9,10 @@ from PIL import Image
 from tests.helpers import cli, encode
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.comparison import budget as budgeting
+from vlm_merger.comparison.workload import Workload, parse_size
 from vlm_merger.data.store import Store
+from vlm_merger.families import family_of
 
 
 def budget(*options):
@@ -63,6 +69,26 @@ def test_the_reverse_answer_is_what_its_cap_gives(picture):
         given = budget("--image", picture, "--max-pixels", allowed["pixel_cap"])[arm]
         assert all(given[key] == allowed[key] for key in ("width", "height", "visual_tokens"))
         assert 300 < allowed["visual_tokens"] <= 500
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "smolvlm", "idefics3"])
+def test_every_rows_cap_gives_its_tokens(tmp_path, kind):
+    family_of(kind).write_random(tmp_path)
+    source = ModelSource(str(tmp_path))
+    shapes, usual, checked = source.shapes, source.pixels.resolution, 0
+    pictures = [parse_size(size, "image", 1) for size in ("9000x9000", "8000x6000", "3000x9000")]
+    for media, limit in product([*([picture] for picture in pictures), pictures], [40, 150, 576, 5000]):
+        workload = Workload.of([item] for item in media)
+        for row in budgeting.budget(workload, shapes, usual, kinds=["mlp"], max_tokens=limit):
+            if allowed := row["equal_tokens"]:
+                arm = shapes.with_merger(shapes.merger, row["size"])
+                given = workload.measure(arm, replace(usual, max_pixels=allowed["pixel_cap"]))
+                assert given["visual_tokens"] == allowed["visual_tokens"] <= limit * len(media)
+                if row["visual_tokens"] <= limit * len(media):  # what fits as it is loses nothing
+                    assert allowed["visual_tokens"] >= row["visual_tokens"]
+                assert not shapes.tiled or math.sqrt(allowed["pixel_cap"]) % shapes.tiling.tile == 0
+                checked += 1
+    assert checked > 30
 
 
 def test_equal_tokens_stand_beside_equal_pixels(tmp_path):

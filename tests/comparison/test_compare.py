@@ -76,6 +76,57 @@ def test_other_questions_are_not_paired(compare, tmp_path):
     assert found["arms"][0]["difference"] is None and found["tasks"] == ["task"] and len(found["warnings"]) == 2
 
 
+def edited(path, change):
+    result = read_json(path)
+    path.write_text(json.dumps(result | {"rows": [row | change(row) for row in result["rows"]]}))
+    return path
+
+
+def test_rows_that_share_a_picture_count_once_also_across_sources(compare, tmp_path):
+    ours = write_result(tmp_path / "a.json", {"x": right(20, of=20), "y": right(20, of=20)}, "ttr", 3)
+    theirs = write_result(tmp_path / "b.json", {"x": right(0, of=20), "y": right(0, of=20)})
+    assert compare(ours, theirs)["arms"][0]["difference"]["verdict"] == "better"
+    found = compare(edited(ours, lambda row: {"marks": [str(row["position"] % 4)]}), theirs)
+    assert found["arms"][0]["difference"]["verdict"] == "too few to tell" and not found["arms"][0]["pareto"]
+    assert found["warnings"] == [
+        "Too few to tell: the questions are about 4 different pictures or texts, and a verdict needs at least 6."
+    ]
+
+
+def test_questions_that_one_arm_could_not_read_count_for_neither(compare, tmp_path):
+    ours = write_result(tmp_path / "a.json", {"task": right(150)}, "ttr", 3, unreadable=50)
+    edited(
+        ours, lambda row: {"answer": None, "error": "missing file", "exact_match": 0} if row["position"] < 50 else {}
+    )
+    found = compare(ours, write_result(tmp_path / "b.json", {"task": right(150)}))
+    assert [round(arm["score"]) for arm in found["arms"]] == [67, 67] and found["questions"] == {"task": 150}
+    assert found["warnings"] == [
+        "50 questions are left out for every arm, since their media could be read for only some."
+    ]
+
+
+@pytest.mark.parametrize(
+    "change, verdict",
+    [
+        ({"media_fingerprint": "other"}, "not comparable"),
+        ({"settings": {"max_new_tokens": 4}, "cut": 90, "questions": 200}, "not comparable"),
+        ({"settings": {"max_new_tokens": 4}, "cut": 0}, "worse"),
+    ],
+)
+def test_arms_that_were_scored_unalike_get_no_verdict(compare, tmp_path, change, verdict):
+    usual = {"media_fingerprint": "usual", "settings": {"max_new_tokens": 128}}
+    ours = write_result(tmp_path / "a.json", {"task": right(10)}, "ttr", 3, **usual | change)
+    found = compare(ours, write_result(tmp_path / "b.json", {"task": right(99)}, **usual))
+    assert found["arms"][0]["difference"]["verdict"] == verdict
+
+
+def test_a_choice_that_an_earlier_release_scored_is_read_again(compare, tmp_path):
+    asked = {"question": "Which?\nA. red\nB. green", "reference": "B", "answer": "Answer: B"}
+    old = edited(write_result(tmp_path / "a.json", {"task": right(0)}, "ttr", 3), lambda row: asked)
+    new = edited(write_result(tmp_path / "b.json", {"task": right(200)}), lambda row: asked)
+    assert [arm["score"] for arm in compare(old, new)["arms"]] == [100, 100]
+
+
 def test_lmms_evals_own_files(compare, tmp_path):
     for name, correct in [("stock", 30), ("ours", 10)]:
         metrics = {"chartqa": {"relaxed_overall,none": correct / 40}, "mme": {"mme_perception_score,none": 1400}}
@@ -90,6 +141,9 @@ def test_lmms_evals_own_files(compare, tmp_path):
     found = compare(f"stock={tmp_path / 'stock'}", f"ours={tmp_path / 'ours'}")
     assert [arm["score"] for arm in found["arms"]] == [55, 30] and found["arms"][1]["difference"]["verdict"] == "worse"
     assert "mme is left out, since its scale is unknown." in found["warnings"]
+    shared = [row | {"input_media": [f"{row['doc_id'] // 2}.png"]} for row in rows]
+    write_rows(tmp_path / "ours/model/20260101_120000_samples_chartqa.jsonl", shared)
+    assert compare(tmp_path / "stock", tmp_path / "ours")["arms"][1]["difference"]["pictures"] == 20
     assert not (tmp_path / "out/accuracy.png").exists()  # they hold no token counts
     (tmp_path / "ours/model/20260101_120000_samples_chartqa.jsonl").write_text('{"doc_id": 0}\n{"doc')
     with pytest.raises(ValueError, match=r"chartqa\.jsonl, line 2: invalid JSON"):

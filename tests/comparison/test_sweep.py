@@ -5,10 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.comparison.results import write_result
 from tests.helpers import chat, cli, noise, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.comparison import scorer
-from vlm_merger.comparison.curves import smallest
+from vlm_merger.comparison.curves import curve_of, smallest
 from vlm_merger.comparison.smaller import Smaller
 from vlm_merger.comparison.sweep_views import advice
 from vlm_merger.comparison.workload import Workload, parse_size
@@ -45,6 +46,27 @@ def test_without_answers_it_scores_agreement_with_the_first_model(swept, teacher
     assert [point["visual_tokens"] for point in first] == [48, 24, 6] and len(second) == 2
     assert all(p["score"] < 100 and p["kl"] > 0 and p["prefill_ms"] > 0 for p in [*first[1:], *second])
     assert "references are model-written" in printed and (out / "sweep.png").exists()
+
+
+def test_six_pictures_are_called_too_few_before_any_work_and_nothing_is_recommended(swept):
+    out, _, printed = swept
+    words = " ".join(printed.split())
+    assert words.index("Too few to tell") < words.index("Evaluating") and "needs at least 77" in words
+    assert "smallest budget" not in words and "Keep the full size" not in words and "training rows" not in words
+    for curve in read_json(out / "sweep.json")["curves"][:1]:
+        assert curve["smallest"] is None
+        assert all(low < high for low, high in (point["share_interval"] for point in curve["points"][1:]))
+
+
+@pytest.mark.parametrize("keep, needed", [(0.95, 77), (0.9, 38), (0.5, 6)])
+def test_the_number_that_is_named_is_enough_where_all_agree(tmp_path, keep, needed):
+    def curve(count):
+        write_result(tmp_path / "a.json", {"task": [1] * count})
+        return curve_of("model", [({}, "a.json"), ({"max_pixels": 1}, "a.json")], tmp_path, "exact_match", keep)
+
+    assert f"at least {needed}." in curve(needed - 1)["too_few"] and curve(needed)["smallest"] == 1
+    low, high = curve(needed)["points"][1]["share_interval"]
+    assert keep < low < 1 < high
 
 
 def test_a_point_is_what_eval_gives_under_its_setting(swept, teacher, tmp_path):
@@ -117,8 +139,9 @@ def test_each_step_of_the_ladder_has_the_fewer_tokens_that_it_counts(tmp_path, k
 @pytest.mark.parametrize(
     "shares, place, words",
     [
-        ([1, 0.97, 0.96, 0.5], 2, "is 2 of 4 tokens: max_pixels=2. Its interval reaches below"),
+        ([1, 0.98, 0.96, 0.5], 1, "is 3 of 4 tokens: max_pixels=3. Whether 2 tokens keep 95% of the score is open"),
         ([1, 0.99, 0.9, 0.99], 1, "is 3 of 4 tokens: max_pixels=3.$"),
+        ([1, 0.96, 0.9, 0.5], 0, "^Whether 3 tokens .* may tell.$"),
         ([1, 0.9, 0.99, 0.99], 0, "Keep the full size"),
         ([None] * 4, None, "shows nothing"),
     ],
@@ -127,7 +150,7 @@ def test_the_smallest_budget_is_the_last_before_one_fails(shares, place, words):
     points = [
         {
             "share": share,
-            "share_interval": share and [share - 0.02, 1],
+            "share_interval": share and [share - 0.02, share + 0.02],
             "visual_tokens": n,
             "settings": {"max_pixels": n},
         }

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from tests.helpers import chat, cli, noise, prepared, write_rows
-from vlm_merger.checkpoints.runs import SEEN
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import best_score, vqa_accuracy
 from vlm_merger.files import read_json
@@ -66,11 +65,16 @@ def test_rows_about_a_training_picture_are_counted_in_every_report(trained, medi
         assert "2 of 4 questions are about" in text and "not held out" in text and "hit the length limit" in text
 
 
-def test_without_its_marks_a_model_still_knows_its_own_set(trained, mixed, tmp_path):
-    cli("export", trained, "--out", tmp_path / "export")
-    (tmp_path / "export" / SEEN).unlink()
-    result = evaluated(tmp_path / "export", mixed, tmp_path / "eval.json", "--max-new-tokens", 1, "--limit", 2)
-    assert result["trained_on"] == result["questions"]
+def test_an_export_without_its_run_says_that_its_training_rows_are_unknown(trained, mixed, tmp_path):
+    cli("export", shutil.copytree(trained, tmp_path / "run"), "--out", tmp_path / "export")
+    options = "--max-new-tokens", 1, "--limit", 2
+    near = evaluated(tmp_path / "export", mixed, tmp_path / "near.json", *options)
+    shutil.rmtree(tmp_path / "run")
+    away = evaluated(tmp_path / "export", mixed, tmp_path / "away.json", *options)
+    assert (near["trained_on"], away["trained_on"]) == (near["questions"], 0)
+    assert ["could not be checked" in " ".join(result["warnings"]) for result in (near, away)] == [False, True]
+    printed = cli("compare", tmp_path / "near.json", tmp_path / "away.json", "--out", tmp_path / "report")
+    assert "trained on the same data as" in " ".join(printed.split()) and "other data" not in printed
 
 
 def test_a_model_agrees_with_its_own_answers_however_they_were_cut(talkative, tmp_path):
@@ -104,5 +108,5 @@ def test_compare_checks_every_source_before_it_scores_any(model, stock, mixed, t
         cli("compare", model, tmp_path / "typo", "--data", mixed, "--out", tmp_path / "report")
     assert not (tmp_path / "report/evaluations").exists()
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *arguments, **options: str(stock))
-    cli("compare", "Qwen/Stock", "--data", mixed, "--max-new-tokens", 1, "--out", tmp_path / "report")
+    cli("compare", "Qwen/Stock@" + "0" * 40, "--data", mixed, "--max-new-tokens", 1, "--out", tmp_path / "report")
     assert read_json(tmp_path / "report/results.json")["baseline"] == "mlp 2×2"

@@ -1,13 +1,15 @@
 import json
 
 import pytest
+from scipy.stats import binomtest
 
-from tests.helpers import chat, cli, picture_bytes, prepared, write_rows
+from tests.helpers import chat, cli, noise, picture_bytes, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.metrics import anls, character_accuracy, exact_match, relaxed_accuracy, word_f1
-from vlm_merger.evaluation.scoring import Protocol, answered, evaluate, summarise, with_others_media
+from vlm_merger.evaluation.pictures import with_others_media
+from vlm_merger.evaluation.scoring import Protocol, answered, evaluate, summarise
 
 
 @pytest.mark.parametrize(
@@ -65,10 +67,47 @@ def test_the_scores_follow_the_answers(talkative, media, tmp_path):
     assert [row["answer"] for row in result["rows"]] == [said, said, said, None]
 
 
-def test_blind_rows_get_anothers_media_of_the_same_kinds(mixed):
-    rows = [row for row in Store(mixed) if row.sample.modality == "image"]
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """Three pictures with four questions each, one under two names; five with one each; and one alone."""
+    folder = tmp_path_factory.mktemp("sources")
+    for seed in range(9):
+        noise(32, 32, seed).save(folder / f"{seed}.png")
+    noise(32, 32, 0).save(folder / "copy.png")
+    names = {"few": ["copy", 0, 0, 0, *[1] * 4, *[2] * 4], "many": range(3, 8), "alone": [8, 8]}
+    for source, files in names.items():
+        rows = [{"image": f"{file}.png", "question": f"What {n}?", "answer": "cat"} for n, file in enumerate(files)]
+        write_rows(folder / f"{source}.jsonl", rows)
+    cli("data", "prepare", *(folder / f"{name}.jsonl" for name in names), "--workers", 1, "--out", folder / "set")
+    return folder / "set"
+
+
+def test_blind_rows_get_another_picture_of_their_source(sources):
+    rows = list(Store(sources))
+    home = {row.sample.media[0].mark: row.source for row in rows}
     for row, blind in zip(rows, with_others_media(rows), strict=True):
-        assert blind.sample.turns == row.sample.turns and blind.sample.media != row.sample.media
+        assert (blind is None) == ("alone" in row.source)
+        if blind:
+            given = blind.sample.media[0].mark
+            assert blind.sample.turns == row.sample.turns and given != row.sample.media[0].mark
+            assert home[given] == row.source
+
+
+def test_a_result_counts_its_pictures_and_the_rows_that_cannot_be_blinded(talkative, sources, tmp_path):
+    printed = cli("eval", talkative, "--data", sources, "--blind", "--max-new-tokens", 1, "--out", tmp_path / "a.json")
+    result = json.loads((tmp_path / "a.json").read_text())
+    assert (result["questions"], result["different_pictures"], result["not_blinded"]) == (19, 9, 2)
+    assert [("blind" in found, found["different_pictures"]) for found in result["sources"].values()] == [
+        (True, 3), (True, 5), (False, 1)
+    ]  # fmt: skip
+    assert "2 of 19 questions are left out of the blind scores" in printed and "training rows" not in printed
+
+    for row in result["rows"]:  # as an earlier release wrote it: the set still tells the pictures
+        del row["marks"]
+    for name in "bc":
+        (tmp_path / f"{name}.json").write_text(json.dumps(result))
+    cli("compare", f"b={tmp_path / 'b.json'}", f"c={tmp_path / 'c.json'}", "--out", tmp_path / "report")
+    assert json.loads((tmp_path / "report/results.json").read_text())["arms"][1]["difference"]["pictures"] == 9
 
 
 @pytest.mark.parametrize(
@@ -85,8 +124,18 @@ def test_word_f1_and_character_accuracy(answer, reference, f1, accuracy):
     assert (word_f1(answer, reference), character_accuracy(answer, reference)) == pytest.approx((f1, accuracy))
 
 
-def test_a_summary_has_an_interval_over_rows_and_the_blind_scores():
-    rows = [answered({"position": n // 2, "reference": "a b"}, "a b" if n < 100 else "c", 1) for n in range(200)]
-    summary = summarise([row | {"blind_answer": "a c"} for row in rows])
-    assert summary["intervals"]["exact_match"] == pytest.approx([0.4, 0.6], abs=0.015)  # 100 rows, not 200 questions
+def rows_with(answers, each=1):
+    asked = {"question": "What?", "reference": "a b"}
+    return [answered(asked | {"position": n, "marks": [str(n // each)]}, text, 1) for n, text in enumerate(answers)]
+
+
+def test_a_summary_has_an_interval_over_pictures_and_the_blind_scores():
+    summary = summarise([row | {"blind_answer": "a c"} for row in rows_with(["a b"] * 100 + ["c"] * 100, each=2)])
+    assert summary["intervals"]["exact_match"] == pytest.approx([0.4, 0.6], abs=0.01)  # 100 pictures, not 200 rows
     assert (summary["blind"]["exact_match"], summary["blind"]["word_f1"]) == (0, 0.5)
+
+
+@pytest.mark.parametrize("right, count", [(0, 1), (4, 4), (0, 30), (7, 10), (200, 200)])
+def test_an_interval_of_right_and_wrong_is_clopper_and_pearsons(right, count):
+    found = summarise(rows_with(["a b"] * right + ["c"] * (count - right)))["intervals"]["exact_match"]
+    assert found == pytest.approx(list(binomtest(right, count).proportion_ci()), abs=0.02) and found[0] < found[1]

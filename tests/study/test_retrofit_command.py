@@ -39,7 +39,9 @@ def test_a_folder_of_pictures_becomes_a_stock_export_and_a_verdict(finished):
     tokens = {arm["name"]: arm["visual_tokens"] for arm in summary["arms"]}
     assert tokens == {"stock": 36, "retrofit": 16, "smaller pictures, capped": 16, "smaller pictures, shrunk": 16}
     assert summary["arms"][0]["score"] == 100 and len(summary["smaller_pictures"][0]["points"]) > 3
-    assert summary["verdict"][0] == "Just make your pictures smaller."  # two rows can show nothing else
+    assert summary["verdict"][0] == "Too few to tell." and "smaller" not in " ".join(summary["verdict"])
+    before_any_work = " ".join(printed.partition("Answering")[0].partition("step")[0].split())
+    assert "about 2 different pictures or texts, and a verdict needs at least 7" in before_any_work
     assert summary["verdict"][0] in printed and "references are model-written" in printed
     assert "trained on" not in printed and (len(Store(out / "answered")), summary["questions"].popitem()[1]) == (6, 2)
     for name in ("results.md", "report.html"):
@@ -114,8 +116,8 @@ def test_the_advice_on_shrinking_gives_the_model_that_was_scored(finished, tmp_p
     assert read_json(tmp_path / "eval.json")["rows"] == scored["rows"]
 
 
-def arm(name, right, tokens=16):
-    answers = {(row, 1): Answer(float(row < right), "", "", "") for row in range(100)}
+def arm(name, right, tokens=16, rows=100):
+    answers = {(row, 1): Answer(float(row < right), "", "", "") for row in range(rows)}
     return Arm(name, [Result(Path(), {"visual_tokens": tokens}, {"task": Task(right, answers)})])
 
 
@@ -124,7 +126,7 @@ def arm(name, right, tokens=16):
     [
         (80, 78, (50, 60), "The retrofit beats smaller pictures.", "+18.0 points"),
         (80, 60, (30, 40), "The retrofit beats smaller pictures.", "costs 25% of the score"),
-        (80, 78, (50, 76), "Just make your pictures smaller.", "shows no difference"),
+        (80, 78, (50, 76), "No difference shown.", "shows no difference"),
         (80, 50, (78, 40), "Just make your pictures smaller.", "Set max_pixels=0."),
         (0, 5, (0, 0), "This shows nothing.", "scores 0"),
     ],
@@ -133,3 +135,10 @@ def test_the_verdict_needs_a_lead_over_the_best_rival(stock, ours, rivals, concl
     arms = [arm("stock", stock, 36), arm("retrofit", ours), *(arm(str(n), right) for n, right in enumerate(rivals))]
     found = verdict(arms, ["task"], {str(n): {"max_pixels": n} for n in range(2)}, "export")
     assert found[0] == conclusion and reason in " ".join(found)
+    assert ("max_pixels" in " ".join(found)) == ("Just make" in conclusion)
+
+
+@pytest.mark.parametrize("rows, conclusion", [(6, "Too few to tell."), (7, "The retrofit beats smaller pictures.")])
+def test_the_best_case_wins_from_the_number_of_pictures_that_is_named(rows, conclusion):
+    arms = [arm(name, right, rows=rows) for name, right in [("stock", 100), ("retrofit", 100), ("capped", 0)]]
+    assert verdict(arms, ["task"], {"capped": {"max_pixels": 1}}, "export")[0] == conclusion

@@ -55,9 +55,22 @@ def is_set(key: str, value: Any) -> bool:
     return value is not None and key not in LATER_KEYS
 
 
+def has_same_data(result: Result, other: Result) -> bool | None:
+    """Of their training. None where that is unknown: an export that is away from its run does not name its data."""
+    if len(result.training) != len(other.training):
+        return False
+    pairs = [
+        (a["settings"].get("data"), b["settings"].get("data"))
+        for a, b in zip(result.training, other.training, strict=True)
+    ]
+    if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+        return False
+    return None if any(None in pair for pair in pairs) and not result.lengths else True
+
+
 def recipe(result: Result) -> str:
-    """Everything but the seed. Results of which too little is known are never taken for seeds of each other."""
-    seeded = ("seed",) if result.lengths else ("seed", "model")  # the latter is the first weights' fingerprint
+    """All but the seed and the data. Results of which too little is known are never taken for seeds of others."""
+    seeded = ("seed", "data") if result.lengths else ("seed", "data", "model")  # the last names the first weights
     stages = [
         [
             stage["step"],
@@ -83,7 +96,9 @@ def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
         if name:
             named.setdefault(name, Arm(name, [])).results.append(result)
             continue
-        alike = (arm for arm in unnamed if recipe(arm.results[0]) == recipe(result))
+        alike = (
+            arm for arm in unnamed if recipe(arm.results[0]) == recipe(result) and has_same_data(arm.results[0], result)
+        )
         if arm := next((arm for arm in alike if result.seeds not in [other.seeds for other in arm.results]), None):
             arm.results.append(result)
         else:
@@ -122,7 +137,6 @@ def of_settings(*keys: str) -> Callable[[Result], Any]:
 
 # For results that say how their model was trained.
 TRAINING: dict[str, Callable[[Result], Any]] = {
-    "trained on other data": of_stages("data"),
     "trained on another number of samples": lambda r: [(stage["step"], stage["batch_size"]) for stage in r.training],
     "learned from another source of answers": of_stages("teacher"),
     "trained other parts": of_stages("train", "lora"),
@@ -135,7 +149,7 @@ EVALUATION: dict[str, Callable[[Result], Any]] = {
     "is of another family": lambda r: r.facts.get("family", "qwen3_vl"),
     "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
     "was evaluated under other pixel or frame caps": lambda r: caps(r.facts["resolution"]),
-    "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation"),
+    "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation", "system"),
 }
 # For results of `lm eval`.
 NEEDLES: dict[str, Callable[[Result], Any]] = {
@@ -147,6 +161,26 @@ NEEDLES: dict[str, Callable[[Result], Any]] = {
     "was evaluated on other haystacks": lambda r: r.facts["data_fingerprint"],
     "was evaluated with other settings": of_settings("samples", "seed", "gap"),
 }
+
+
+def scored_unalike(results: Sequence[Result]) -> str | None:
+    """Why a difference between these results would come from their evaluation, and not from their models."""
+    if len({result.facts.get("media_fingerprint") for result in results} - {None}) > 1:
+        return "they were evaluated on other pictures. Evaluate them on one set."
+    if len({result.facts.get("data_fingerprint") for result in results} - {None}) > 1:
+        asked = [
+            {(name, key): a.question for name, task in r.tasks.items() for key, a in task.answers.items()}
+            for r in results
+        ]
+        if any(own[key] != asked[0][key] for own in asked for key in own.keys() & asked[0].keys()):
+            return "they were asked other questions. Evaluate them on one set."
+    # The usual limit follows the references' tokens, so only within a family does another limit mean another setting.
+    limits = [(r.facts.get("family", "qwen3_vl"), r.facts.get("settings", {}).get("max_new_tokens")) for r in results]
+    for result, (family, limit) in zip(results, limits, strict=True):
+        is_lower = limit and any(family == other and (more or 0) > limit for other, more in limits)
+        if is_lower and result.facts.get("cut"):
+            return f"only some had their answers cut at {limit:,} tokens. Evaluate them with one --max-new-tokens."
+    return None
 
 
 def caveats_of(facts: dict[str, Any]) -> list[str]:
@@ -170,13 +204,21 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
             checks = checks | (EVALUATION if "resolution" in result.facts and "resolution" in first.facts else {})
             checks = checks | (NEEDLES if result.lengths and first.lengths else {})
             faults = [fault for fault, fact in checks.items() if fact(result) != fact(first)]
+            same_data = has_same_data(result, first) if result.training and first.training else True
+            if same_data is None and arm is not reference:
+                found.append(f"Whether {arm.name} trained on the same data as {reference.name} is not recorded.")
+            elif same_data is False:
+                faults.insert(0, "trained on other data")
             found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
             found += [f"{arm.name}: {caveat}" for caveat in caveats_of(result.facts)]
             if len({r.facts.get("media_fingerprint") for r in (result, first)} - {None}) > 1 and not faults:
                 found.append(f"{arm.name} was evaluated on other pictures than {reference.name}.")
             if any(stage["step"] < stage["steps"] for stage in result.training):
                 found.append(f"{arm.name} had not finished its training.")
-        if len({recipe(result) for result in arm.results if result.training}) > 1:
+        trained = [result for result in arm.results if result.training]
+        if any(
+            recipe(result) != recipe(trained[0]) or has_same_data(result, trained[0]) is False for result in trained
+        ):
             found.append(f"The results named {arm.name} differ in more than their seed.")
         if not arm.results[0].training:
             found.append(f"How {arm.name} was trained is not recorded.")

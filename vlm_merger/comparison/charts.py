@@ -10,7 +10,7 @@ from matplotlib.ticker import LogLocator
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.drawing import COLOURS, encoded, figure
 from vlm_merger.comparison.statistics import pareto_front
-from vlm_merger.comparison.summary import Comparison
+from vlm_merger.comparison.summary import Comparison, is_undecidable
 
 Cost = Literal["visual_tokens", "prefill_ms"]
 COSTS: dict[Cost, str] = {"visual_tokens": "visual tokens a question", "prefill_ms": "measured prefill time, ms"}
@@ -54,7 +54,8 @@ def against_cost(summary: Comparison, cost: Cost, suffix: str = ".svg") -> bytes
             label = " smaller pictures, no training" + f":\n{short(curve['model'])}" * (len(curves) > 1)
             axes.plot(*zip(*line, strict=True), marker=".", linestyle=dashes, color="#999", zorder=1, label=label)
         xs, ys = zip(*sorted((drawn_at[name], points[name][1]) for name in front), strict=True)
-        axes.plot(xs, ys, "o--", color="#444", mfc="none", ms=15, linewidth=1, zorder=1, label=" Pareto front")
+        if not is_undecidable(summary["arms"]):
+            axes.plot(xs, ys, "o--", color="#444", mfc="none", ms=15, linewidth=1, zorder=1, label=" Pareto front")
         axes.set(xlabel=COSTS[cost] + " (arms that tie stand side by side)" * nudged, xlim=(0, widest * 1.12))
         axes.set(ylabel="score (ticks mark the seeds)")
         axes.margins(y=0.08)
@@ -99,7 +100,7 @@ def intervals(summary: Comparison, suffix: str = ".svg") -> bytes | None:
         axes.axvline(0, color="#444", linewidth=1)
         axes.set_yticks(range(len(arms)), [short(name) for _, name, _ in arms])
         axes.set(ylim=(len(arms) - 0.4, -0.6))
-        axes.set(xlabel=f"points against{short(summary['baseline'])} (thick: over questions; thin: with seeds)")
+        axes.set(xlabel=f"points against{short(summary['baseline'])} (thick: over pictures; thin: with seeds)")
         axes.grid(axis="x")
         return encoded(drawn, suffix)
 

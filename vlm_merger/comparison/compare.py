@@ -7,10 +7,10 @@ from statistics import mean, stdev
 from vlm_merger.comparison.arms import Arm, choose_baseline, group, unfairness
 from vlm_merger.comparison.curves import read_curves, score_at
 from vlm_merger.comparison.report_wording import ATTENTION, PAPER_NEEDLES
-from vlm_merger.comparison.results import Result, read_result
+from vlm_merger.comparison.results import Result, leave_out_unreadable, read_result
 from vlm_merger.comparison.sources import Scoring, all_result_files
 from vlm_merger.comparison.statistics import difference, pareto_front
-from vlm_merger.comparison.summary import ArmSummary, Comparison
+from vlm_merger.comparison.summary import NOT_COMPARABLE, TOO_FEW, ArmSummary, Comparison, is_undecidable
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import METRICS
 from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
@@ -40,10 +40,13 @@ def read_arms(
 
 def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, paper: bool = False) -> Comparison:
     results = [result for arm in arms for result in arm.results]
+    left_out = leave_out_unreadable(results)
     every = list(dict.fromkeys(task for result in results for task in result.tasks))
     tasks = [task for task in every if all(task in result.tasks for result in results)]
     if not tasks:
         have = "; ".join(f"{arm.name} has {', '.join(arm.results[0].tasks) or 'none'}" for arm in arms)
+        if left_out:
+            raise UserError("No question's media could be read for every arm. Restore them, and evaluate again.")
         raise UserError(f"The results share no task: {have}. Evaluate them on the same set.")
     baseline = choose_baseline(arms, baseline_name)
     lengths = sorted(set.intersection(*(set(result.lengths) for result in results)))
@@ -52,12 +55,20 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     baseline = baseline or arms[0]
     rows = [describe(arm, baseline, tasks) for arm in arms]
     front = pareto_front({row["name"]: (row["visual_tokens"], row["score"]) for row in rows if row["visual_tokens"]})
+    if is_undecidable(rows):
+        front = []
 
     warnings += [f"{task} is left out, since not every arm has it." for task in every if task not in tasks]
+    warnings += unreadable_note(left_out)
     warnings += unfairness(arms, baseline) + [note for result in results for note in result.notes]
     for row in rows:
         row["pareto"] = row["name"] in front and any(other["score"] for other in rows)
         warnings += caveats(row, baseline.name, tasks)
+    if len(arms) > 1 and all(is_unmarked(result) for result in results):
+        warnings.append(
+            "These results do not say which rows share a picture, and their set is gone or changed. "
+            "If some do, the intervals are too narrow."
+        )
     machines = sorted({result.facts["prefill"]["machine"] for result in results if result.facts.get("prefill")})
     if len(machines) > 1:
         warnings.append(f"Prefill times come from different machines: {'; '.join(machines)}.")
@@ -80,6 +91,16 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
         why = why_zero(results, metric)
         summary["warnings"].insert(0, f"Every arm scores 0, so this comparison shows nothing. {why}")
     return summary
+
+
+def unreadable_note(left_out: int) -> list[str]:
+    text = f"{left_out:,} questions are left out for every arm, since their media could be read for only some."
+    return [text] if left_out else []
+
+
+def is_unmarked(result: Result) -> bool:
+    """Whether it is an older result on a prepared set, whose rows' pictures can no longer be told."""
+    return "data" in result.facts and not result.lengths and any("marks" not in row for row in result.facts["rows"])
 
 
 def shows_nothing(summary: Comparison) -> bool:
@@ -149,6 +170,11 @@ def caveats(arm: ArmSummary, baseline: str, tasks: list[str]) -> Iterator[str]:
             f"{arm['name']}'s difference leaves out {', '.join(unpaired)}: "
             "the questions differ, or have no scores of their own."
         )
+    found = arm["difference"]
+    if found and found["verdict"] == TOO_FEW:
+        yield f"Too few to tell: {found['reason']}"
+    elif found and found["verdict"] == NOT_COMPARABLE:
+        yield f"{arm['name']} and {baseline} get no verdict, since {found['reason']}"
     rates = [trial["lr"] for trial in arm["search"] or []]
     if rates and arm["lr"][0] in (min(rates), max(rates)):
         yield f"{arm['name']}'s best learning rate, {arm['lr'][0]:g}, is at the edge of its search."

@@ -8,9 +8,12 @@ from typing import Any, TypedDict
 import numpy as np
 
 from vlm_merger.comparison.arms import Arm
-from vlm_merger.comparison.results import read_result
-from vlm_merger.comparison.statistics import difference
+from vlm_merger.comparison.enough import too_few
+from vlm_merger.comparison.results import leave_out_unreadable, read_result
+from vlm_merger.comparison.statistics import paired
 from vlm_merger.comparison.summary import Curve, Point
+from vlm_merger.errors import UserError
+from vlm_merger.evaluation.bootstrap import interval, ratio_draws
 from vlm_merger.files import read_versioned
 
 FILE, FORMAT_VERSION = "sweep.json", 1
@@ -29,10 +32,17 @@ class SweepResult(TypedDict):
 def curve_of(model: str, steps: Sequence[tuple[dict[str, Any], str]], folder: Path, metric: str, keep: float) -> Curve:
     """`steps` are settings, each with its result's file in `folder`. The full size comes first."""
     arms = [Arm(file, [read_result(folder / file, metric)]) for _, file in steps]
+    leave_out_unreadable([arm.results[0] for arm in arms])
     tasks, points = list(arms[0].results[0].tasks), []
+    asked = paired(arms[0], arms[0], tasks)
+    if not asked:
+        raise UserError(
+            f"No question's media could be read at every size. Restore them, and delete {folder / 'evaluations'}."
+        )
     full = mean(arms[0].scores(tasks))
     for (settings, file), arm in zip(steps, arms, strict=True):
-        found = difference(arm, arms[0], tasks) if full and arm is not arms[0] else None
+        pair = paired(arm, arms[0], tasks) if full and arm is not arms[0] else None
+        ends = interval(ratio_draws(pair.pictures, pair.weights, pair.ours[0], pair.theirs[0])) if pair else None
         score = mean(arm.scores(tasks))
         points.append(
             Point(
@@ -41,18 +51,22 @@ def curve_of(model: str, steps: Sequence[tuple[dict[str, Any], str]], folder: Pa
                 prefill_ms=arm.prefill_ms,
                 score=score,
                 share=score / full if full else None,
-                share_interval=[1 + end / full for end in found["over_questions"]] if found else None,
+                share_interval=ends,
                 kl=arm.facts.get("kl"),
                 file=file,
             )
         )
+    if reason := too_few(asked.pictures, asked.weights, keep):
+        return Curve(model=model, points=points, smallest=None, too_few=reason)
     return Curve(model=model, points=points, smallest=smallest(points, keep))
 
 
 def smallest(points: Sequence[Point], keep: float) -> int | None:
-    """The last point before the first that fails, so that a lucky one further down does not count."""
-    failing = [(point["share"] or 0) < keep for point in points]
-    return None if failing[0] else [*failing, True].index(True) - 1
+    """The last point before the first whose interval reaches below `keep`. A lucky one further down does not count."""
+    if not points[0]["share"]:
+        return None
+    shown = [(point["share_interval"] or [0])[0] >= keep for point in points[1:]]
+    return [*shown, False].index(False)
 
 
 def read_curves(folder: Path, metric: str) -> list[Curve]:

@@ -60,18 +60,34 @@ def for_media(media: Media, tokens: int, shapes: Shapes, resolution: Resolution)
 
 
 def for_set(workload: Workload, tokens: float, shapes: Shapes, resolution: Resolution) -> Allowance | None:
-    """The highest cap on pictures and frames under which a sample has `tokens` on average. Nothing is enlarged."""
-    area, samples = (shapes.vision.patch_size * shapes.vision.spatial_merge_size) ** 2, workload.samples.total()
+    """The most that a sample can see in `tokens` on average, by a cap on pictures and frames. Nothing is enlarged."""
 
     def under(cap: int) -> Cost:
         return workload.measure(
             shapes, replace(resolution, max_pixels=cap, max_frame_pixels=min(cap, resolution.max_frame_pixels))
         )
 
-    caps = range(area, max(area, resolution.max_pixels, resolution.max_frame_pixels) + 1, area)
-    if not (fitting := bisect_right(caps, tokens * samples, key=lambda cap: under(cap)["visual_tokens"])):
+    def total(cap: int) -> int:
+        return under(cap)["visual_tokens"]
+
+    caps = caps_to_try(shapes, resolution)
+    if not (fitting := bisect_right(caps, tokens * workload.samples.total(), key=total)):
         return None
-    return {"pixel_cap": caps[fitting - 1], **under(caps[fitting - 1])}
+    cap = caps[fitting - 1]
+    if shapes.tiled:  # further tiles along the longer side may add none to these pictures
+        cap = caps[bisect_left(caps, total(cap), key=total)]
+    return {"pixel_cap": cap, **under(cap)}
+
+
+def caps_to_try(shapes: Shapes, resolution: Resolution) -> list[int]:
+    """Whole blocks, or squares of whole tiles, since a cap just under one loses a row of them. Then the model's own."""
+    if shapes.tiled:
+        dot = Media("image", [], height=1, width=1)
+        tile, most = shapes.view(dot, replace(resolution, max_pixels=1, shrink=1)).height, resolution.max_pixels
+        return [*(side**2 for side in range(tile, math.isqrt(most - 1) + 1, tile)), most]
+    area = (shapes.vision.patch_size * shapes.vision.spatial_merge_size) ** 2
+    most = max(resolution.max_pixels, resolution.max_frame_pixels)
+    return [*range(area, most, area), most]
 
 
 def for_tiled_video(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:

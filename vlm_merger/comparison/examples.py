@@ -6,9 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from vlm_merger.comparison.arms import Arm
-from vlm_merger.comparison.results import Answer
+from vlm_merger.comparison.results import Answer, evaluated_set
 from vlm_merger.comparison.tables import task_title
-from vlm_merger.data.store import Store
 from vlm_merger.data.thumbnails import thumbnails_of
 
 EXAMPLES = 12
@@ -50,12 +49,7 @@ def disagreements(
 def thumbnails(facts: dict[str, Any], position: int) -> list[str]:
     """Of a row's media, if the set that was evaluated is still there."""
     with suppress(ValueError, OSError):
-        store = Store(facts["data"], facts["split"], facts.get("media_root")) if "data" in facts else None
-        if (
-            store
-            and store.fingerprint == facts["data_fingerprint"]
-            and facts.get("media_fingerprint") in (None, store.identity.get("media"))
-        ):
+        if store := evaluated_set(facts):
             row = store[position]
             return thumbnails_of(row.sample, row.roots)
     return []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.data.json_rows import read_json_rows
 from vlm_merger.data.sample import BadRow
+from vlm_merger.data.store import Store
 from vlm_merger.errors import UserError
-from vlm_merger.evaluation.metrics import METRICS
+from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
+from vlm_merger.evaluation.pictures import marks_of
+from vlm_merger.evaluation.reading import bare
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
 from vlm_merger.files import read_json
 
@@ -23,12 +27,18 @@ class Answer:
     question: str
     reference: str
     text: str
+    marks: tuple[str, ...] = ()  # of its pictures, where they are known
+    unreadable: bool = False
 
 
 @dataclass(frozen=True)
 class Task:
     score: float  # from 0 to 100
     answers: dict[tuple[int, int], Answer]  # by row and turn
+
+    @classmethod
+    def of(cls, answers: dict[tuple[int, int], Answer]) -> "Task":
+        return cls(100 * sum(answer.score or 0 for answer in answers.values()) / len(answers), answers)
 
 
 @dataclass
@@ -70,28 +80,80 @@ def read_result(path: Path, metric: str) -> Result:
     try:
         if facts.get("format_version", 0) > NEWEST_FORMAT:
             raise UserError(f"{path} has format {facts['format_version']}. Upgrade vlm-merger to open it.")
+        if "attention" in facts:
+            return Result(path, facts, data_tasks(facts["rows"], "found"))
         if "rows" in facts:
-            return Result(path, facts, data_tasks(facts["rows"], "found" if "attention" in facts else metric))
+            add_marks(facts)
+            return Result(path, facts, data_tasks(facts["rows"], metric))
         scored = facts["tasks"] if "format_version" in facts else lmms_tasks(path, facts)
-        found = {name: benchmark_task(name, task) for name, task in scored.items()}
+        found = {
+            name: benchmark_task(name, task, facts.get("marks", {}).get(name, {})) for name, task in scored.items()
+        }
     except (KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is neither a result of `vlm-merger eval` nor lmms-eval's results.json.") from None
     notes = [f"{name} is left out, since its scale is unknown." for name in found if not found[name]]
     return Result(path, facts, {name: task for name, task in found.items() if task}, notes)
 
 
+def evaluated_set(facts: dict[str, Any]) -> Store | None:
+    """The set of a result, if it is still there as it was."""
+    if "data" not in facts:
+        return None
+    with suppress(ValueError, OSError):
+        store = Store(facts["data"], facts["split"], facts.get("media_root"))
+        has_same_media = facts.get("media_fingerprint") in (None, store.identity.get("media"))
+        if store.fingerprint == facts["data_fingerprint"] and has_same_media:
+            return store
+    return None
+
+
+def add_marks(facts: dict[str, Any]) -> None:
+    """An older result does not say which of its rows share a picture, but its set does."""
+    unmarked = [row for row in facts["rows"] if "marks" not in row]
+    if unmarked and (store := evaluated_set(facts)):
+        for row in unmarked:
+            stored = store[row["position"]]
+            row["marks"] = marks_of(stored.sample, stored.roots)
+
+
+def score_of(row: dict[str, Any], metric: str) -> float:
+    """By today's rule. An older result may lack the metric, and took choices and lead-ins word for word."""
+    if metric not in METRICS:
+        return row[metric]
+    question, answer, references = row["question"], row["answer"], row.get("references") or [row["reference"]]
+    if metric not in row or (answer and (bare(answer) != answer or is_choice(question, references))):
+        return scores_of(question, answer, references)[metric]
+    return row[metric]
+
+
 def data_tasks(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
     """Each source is a task."""
     sources: dict[str, dict[tuple[int, int], Answer]] = {}
     for row in rows:
-        if metric not in row and metric in METRICS:  # the result is older than the metric
-            row = row | {metric: 0.0 if row["answer"] is None else METRICS[metric](row["answer"], row["reference"])}
-        answer = Answer(row[metric], row["question"], row["reference"], row["answer"] or row.get("error", ""))
+        said, marks = row["answer"] or row.get("error", ""), tuple(row.get("marks", ()))
+        answer = Answer(score_of(row, metric), row["question"], row["reference"], said, marks, "error" in row)
         sources.setdefault(row["source"], {})[row["position"], row["turn"]] = answer
-    return {
-        name: Task(100 * sum(answer.score or 0 for answer in answers.values()) / len(answers), answers)
-        for name, answers in sources.items()
-    }
+    return {name: Task.of(answers) for name, answers in sources.items()}
+
+
+def leave_out_unreadable(results: list[Result]) -> int:
+    """Takes from all results the questions whose media only some of them could read, and returns their number."""
+    readable: dict[tuple[str, tuple[int, int], str], set[bool]] = {}
+    for result in results:
+        for name, task in result.tasks.items():
+            for key, answer in task.answers.items():
+                readable.setdefault((name, key, answer.question), set()).add(not answer.unreadable)
+    uneven = {question for question, found in readable.items() if len(found) > 1}
+    for result in results if uneven else []:
+        for name, task in list(result.tasks.items()):
+            kept = {key: answer for key, answer in task.answers.items() if (name, key, answer.question) not in uneven}
+            if len(kept) < len(task.answers):
+                if kept:
+                    result.tasks[name] = Task.of(kept)
+                else:
+                    del result.tasks[name]
+        result.facts["unreadable"] = sum(a.unreadable for task in result.tasks.values() for a in task.answers.values())
+    return len(uneven)
 
 
 def lmms_tasks(path: Path, facts: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -115,13 +177,16 @@ def read_samples(file: Path) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def benchmark_task(name: str, task: dict[str, Any]) -> Task | None:
+def benchmark_task(name: str, task: dict[str, Any], marks: dict[str, list[str]]) -> Task | None:
     """A task that we do not know counts by its first metric, if that is the mean of rows between 0 and 1."""
     key = KNOWN_TASKS[name].key if name in KNOWN_TASKS else next(iter(task["metrics"]), "")
     answers = {
         (row["doc_id"], 0): Answer(
             row_score(row.get(key.partition(",")[0])),
-            *(text(row[part]) for part in ("question", "reference", "answer")),
+            text(row["question"]),
+            text(row["reference"]),
+            text(row["answer"]),
+            tuple(marks.get(str(row["doc_id"])) or (f"{name}/{mark}" for mark in row.get("marks", ()))),
         )
         for row in task["rows"]
     }

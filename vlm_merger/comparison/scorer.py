@@ -13,7 +13,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.comparison.smaller import Changes, in_words
 from vlm_merger.comparison.workload import Workload
 from vlm_merger.data.store import Row, Store
-from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.answering import Answerer, usual_dtype
 from vlm_merger.evaluation.asking import progress_beside
 from vlm_merger.evaluation.divergence import Reference
 from vlm_merger.evaluation.scoring import Protocol, asked_positions, evaluate
@@ -82,5 +82,5 @@ class Scorer:
 
     def identity(self, source: ModelSource, changes: Changes) -> list[object]:
         resolution = asdict(replace(source.pixels.resolution, **changes))
-        dtype = self.load.dtype or source.dtype
+        dtype = self.load.dtype or usual_dtype(source)
         return [source.whole_fingerprint, source.settings_fingerprint, source.size, resolution, dtype]

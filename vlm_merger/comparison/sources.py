@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,7 @@ class Scoring:
     data: str | None = None
     max_new_tokens: int | None = None
     trust_remote_code: bool = False
+    counted: set[str] = field(default_factory=set)  # the sets whose pictures were counted, by their fingerprints
 
 
 Pending = Callable[[], Path]  # evaluates a model, and returns the result's file
@@ -113,6 +114,7 @@ def own_held_out(model: Path) -> "Store":
 def pending(model: Path, scoring: Scoring, out: Path) -> Pending:
     from vlm_merger.checkpoints.loading import ModelSource
     from vlm_merger.checkpoints.runs import holds_language_model
+    from vlm_merger.comparison.enough import warn_if_too_few
     from vlm_merger.evaluation.answering import Answerer
     from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_split
 
@@ -124,6 +126,9 @@ def pending(model: Path, scoring: Scoring, out: Path) -> Pending:
         source.pixels, source.whole_fingerprint, source.settings_fingerprint, store.identity, scoring.max_new_tokens
     )
     file = out / "evaluations" / f"{re.sub(r'[^a-zA-Z0-9]+', '-', str(model))[-80:]}-{key[:16]}.json"
+    if not file.exists() and store.fingerprint not in scoring.counted:
+        scoring.counted.add(store.fingerprint)
+        warn_if_too_few(store)
 
     def run() -> Path:
         if not file.exists():

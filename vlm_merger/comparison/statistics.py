@@ -1,61 +1,88 @@
 """Whether two arms differ. docs/comparing.md states the method."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from vlm_merger.comparison.arms import Arm
-from vlm_merger.comparison.summary import Difference
-from vlm_merger.evaluation.bootstrap import DRAWS, interval, resampled_means
-
-NO_DIFFERENCE = "no difference shown"
-
-
-def paired_scores(arms: Sequence[Arm], task: str) -> tuple[np.ndarray, list[np.ndarray]] | None:
-    """The row of each question [Q], and each arm's scores [seeds,Q]. None unless all answered the same questions."""
-    tasks = [[result.tasks[task].answers for result in arm.results] for arm in arms]
-    first = tasks[0][0]
-    for answers in (answers for seeds in tasks for answers in seeds):
-        if not answers or answers.keys() != first.keys():
-            return None
-        if any(a.score is None or a.reference != first[key].reference for key, a in answers.items()):
-            return None
-    keys = sorted(first)
-    scores = [100 * np.array([[answers[key].score for key in keys] for answers in seeds], float) for seeds in tasks]
-    return np.array([row for row, _ in keys]), scores
+from vlm_merger.comparison.arms import Arm, scored_unalike
+from vlm_merger.comparison.enough import too_few, weights_of
+from vlm_merger.comparison.summary import NO_DIFFERENCE, NOT_COMPARABLE, TOO_FEW, Difference
+from vlm_merger.evaluation.bootstrap import DRAWS, TAIL, interval, mean_draws
+from vlm_merger.evaluation.pictures import pictures_of
 
 
-def seed_noise(samples: Sequence[np.ndarray], random: np.random.Generator) -> np.ndarray:
+@dataclass(frozen=True)
+class Paired:
+    """The questions that two arms have both answered."""
+
+    tasks: list[str]
+    pictures: np.ndarray  # [Q], numbered from 0
+    weights: np.ndarray  # [Q], which add up to 1
+    ours: np.ndarray  # [seeds,Q], from 0 to 1
+    theirs: np.ndarray
+
+
+def can_pair(arms: Sequence[Arm], task: str) -> bool:
+    """Whether all answered the same questions, each with a score of its own."""
+    every = [result.tasks[task].answers for arm in arms for result in arm.results]
+    first = every[0]
+    return bool(first) and all(
+        answers.keys() == first.keys()
+        and all(a.score is not None and a.reference == first[key].reference for key, a in answers.items())
+        for answers in every
+    )
+
+
+def paired(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> Paired | None:
+    tasks = [task for task in tasks if can_pair([arm, baseline], task)]
+    if not tasks:
+        return None
+    keys = [(task, key) for task in tasks for key in sorted(arm.results[0].tasks[task].answers)]
+    answers = [[result.tasks[task].answers[key] for task, key in keys] for result in [*arm.results, *baseline.results]]
+    # A row's turns stay together, and so do rows that any of the results knows to share a picture.
+    marks = [
+        [(task, row), *(mark for given in answers for mark in given[number].marks)]
+        for number, (task, (row, _)) in enumerate(keys)
+    ]
+    scores, seeds = np.array([[answer.score for answer in given] for given in answers], float), len(arm.results)
+    return Paired(tasks, pictures_of(marks), weights_of([task for task, _ in keys]), scores[:seeds], scores[seeds:])
+
+
+def seed_noise(samples: Sequence[np.ndarray]) -> np.ndarray:
     """Each arm's score by seed → [DRAWS] errors of the difference of their means, by Welch's t."""
     variances = np.array([scores.var(ddof=1) / len(scores) for scores in samples])
-    if not variances.any():
+    if variances.sum() < 1e-12:
         return np.zeros(DRAWS)
     freedom = variances.sum() ** 2 / (variances**2 / [len(scores) - 1 for scores in samples]).sum()
-    return random.standard_t(freedom, DRAWS) * variances.sum() ** 0.5
+    return np.random.default_rng(1).standard_t(freedom, DRAWS) * variances.sum() ** 0.5
 
 
-def difference(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> Difference | None:
-    """In points, as the mean over the tasks that can be paired."""
-    paired = {task: found for task in tasks if (found := paired_scores([arm, baseline], task))}
-    if not paired:
+def difference(arm: Arm, baseline: Arm, tasks: Sequence[str], rivals: int = 1) -> Difference | None:
+    """In points, as the mean over the tasks that can be paired. The intervals of `rivals` such calls hold together."""
+    pair = paired(arm, baseline, tasks)
+    if not pair:
         return None
-    random = np.random.default_rng(0)
-    draws = np.mean(
-        [resampled_means(rows, a.mean(0) - b.mean(0), random, DRAWS) for rows, (a, b) in paired.values()], axis=0
-    )
-    by_seed = [np.mean([scores[side].mean(1) for _, scores in paired.values()], axis=0) for side in (0, 1)]
-    with_seeds = interval(draws + seed_noise(by_seed, random)) if min(map(len, by_seed)) > 1 else None
-    low, high = with_seeds or interval(draws)
-    # Resampling a handful of rows that agree gives a narrow interval, where a coin would do as well.
-    differing = sum(len(set(rows[a.mean(0) != b.mean(0)])) for rows, (a, b) in paired.values())
-    verdict = NO_DIFFERENCE if low <= 0 <= high or 2 * 0.5**differing > 0.05 else "better" if low > 0 else "worse"
-    return {
-        "points": float(by_seed[0].mean() - by_seed[1].mean()),
-        "over_questions": interval(draws),
+    gains, tail = 100 * (pair.ours.mean(0) - pair.theirs.mean(0)), TAIL / rivals
+    draws = mean_draws(pair.pictures, pair.weights, gains, (-100, 100), DRAWS)
+    by_seed = [100 * scores @ pair.weights for scores in (pair.ours, pair.theirs)]
+    with_seeds = None
+    if min(map(len, by_seed)) > 1:
+        with_seeds = interval((draws + seed_noise(by_seed)).clip(-100, 100), tail)
+    low, high = with_seeds or interval(draws, tail)
+    found: Difference = {
+        "points": round(float(gains @ pair.weights), 10),
+        "over_questions": interval(draws, tail),
         "with_seeds": with_seeds,
-        "verdict": verdict,
-        "tasks": list(paired),
+        "verdict": "better" if low > 0 else "worse" if high < 0 else NO_DIFFERENCE,
+        "tasks": pair.tasks,
+        "pictures": int(pair.pictures.max()) + 1,
     }
+    if reason := scored_unalike([*arm.results, *baseline.results]):
+        found["verdict"], found["reason"] = NOT_COMPARABLE, reason
+    elif reason := too_few(pair.pictures, pair.weights, rivals=rivals):
+        found["verdict"], found["reason"] = TOO_FEW, reason
+    return found
 
 
 def pareto_front(points: dict[str, tuple[float, float]]) -> list[str]:

@@ -3,13 +3,17 @@
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
 
+NO_DIFFERENCE, TOO_FEW, NOT_COMPARABLE = "no difference shown", "too few to tell", "not comparable"
+
 
 class Difference(TypedDict):
     points: float
     over_questions: list[float]
     with_seeds: list[float] | None
-    verdict: str
+    verdict: str  # "better", "worse", or one of the three above
     tasks: list[str]
+    pictures: int  # different ones, which the intervals resample
+    reason: NotRequired[str]  # why there are too few, or why the arms are not comparable
 
 
 class Trial(TypedDict):
@@ -43,6 +47,11 @@ class ArmSummary(TypedDict):
     smaller_pictures: NotRequired[float | None]  # the first curve's score at its tokens
 
 
+def is_undecidable(arms: list[ArmSummary]) -> bool:
+    """Whether some arm can get no verdict. A Pareto front would then name winners that nothing supports."""
+    return any(arm["difference"] and arm["difference"]["verdict"] in (TOO_FEW, NOT_COMPARABLE) for arm in arms)
+
+
 class Point(TypedDict):
     settings: dict[str, Any]  # the fields of Resolution that differ from the full size
     visual_tokens: float
@@ -57,7 +66,8 @@ class Point(TypedDict):
 class Curve(TypedDict):
     model: str
     points: list[Point]  # from the full size down
-    smallest: int | None  # the place of the smallest point that keeps enough
+    smallest: int | None  # the place of the smallest point that is shown to keep enough
+    too_few: NotRequired[str]  # why none could be
 
 
 class Comparison(TypedDict):

@@ -10,7 +10,10 @@ from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.comparison import curves, sweep_views
 from vlm_merger.comparison.arms import by_arms, caveats_of
+from vlm_merger.comparison.compare import unreadable_note
 from vlm_merger.comparison.curves import SweepResult
+from vlm_merger.comparison.enough import warn_if_too_few
+from vlm_merger.comparison.results import leave_out_unreadable, read_result
 from vlm_merger.comparison.scorer import Loader, Scorer
 from vlm_merger.comparison.smaller import Changes, Smaller
 from vlm_merger.comparison.workload import Workload
@@ -19,7 +22,7 @@ from vlm_merger.data.store import Store
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.labelling import Labeller
 from vlm_merger.evaluation.scoring import Protocol, asked_positions
-from vlm_merger.files import read_json, write_json
+from vlm_merger.files import write_json
 from vlm_merger.ownership import SWEEP, claimed
 
 
@@ -43,6 +46,7 @@ def sweep(models: Sequence[ModelSource], store: Store, out: Path, settings: Swee
     store.require_media()
     for model in models:
         model.preprocessing.at(**caps)  # refuses the last model before the first has run
+    warn_if_too_few(store, settings.protocol.limit, settings.keep, advice="The sweep will recommend no setting.")
     result = SweepResult(
         format_version=curves.FORMAT_VERSION,
         metric=settings.metric,
@@ -81,12 +85,14 @@ def answered(store: Store, model: ModelSource, load: Loader, settings: Sweep, ou
 
 
 def add_caveats(result: SweepResult, out: Path) -> None:
-    results = {
-        f"{curve['model']} at {point['visual_tokens']:,.0f} tokens": read_json(out / point["file"])
-        for curve in result["curves"]
-        for point in curve["points"]
-    }
+    results, left_out = {}, 0
+    for curve in result["curves"]:
+        found = [read_result(out / point["file"], result["metric"]) for point in curve["points"]]
+        left_out = max(left_out, leave_out_unreadable(found))
+        for point, own in zip(curve["points"], found, strict=True):
+            results[f"{curve['model']} at {point['visual_tokens']:,.0f} tokens"] = own.facts
     result["machines"] = sorted({facts["prefill"]["machine"] for facts in results.values() if facts["prefill"]})
     result["warnings"] = by_arms({name: caveats_of(facts) for name, facts in results.items()})
+    result["warnings"] += unreadable_note(left_out)
     if len(result["machines"]) > 1:
         result["warnings"].append(f"The times come from different machines: {'; '.join(result['machines'])}.")

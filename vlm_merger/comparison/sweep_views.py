@@ -34,18 +34,23 @@ def score_name(result: SweepResult) -> str:
 
 def advice(curve: Curve, keep: float) -> str:
     full, place = curve["points"][0], curve["smallest"]
+    if "too_few" in curve:
+        return f"Too few to tell: {curve['too_few']}"
     if place is None:
         return "It scores 0 at the full size, so the sweep shows nothing. Look at its answers, or try another --metric."
     if len(curve["points"]) == 1:
         return "No setting gives these pictures fewer tokens within the budgets tried."
+    kept, undecided = f"{100 * keep:g}% of the score", ""
+    for following in curve["points"][place + 1 : place + 2]:
+        if (following["share_interval"] or [0, 0])[1] >= keep:
+            undecided = f"Whether {following['visual_tokens']:,.0f} tokens keep {kept} is open: more pictures may tell."
     if not place:
-        return f"No smaller picture that was tried keeps {100 * keep:g}% of the score. Keep the full size."
+        return undecided or f"The first step down keeps less than {kept}. Keep the full size."
     point = curve["points"][place]
-    sure = (point["share_interval"] or [0])[0] >= keep
     return (
-        f"The smallest budget that keeps {100 * keep:g}% of the score is {point['visual_tokens']:,.0f} of "
-        f"{full['visual_tokens']:,.0f} tokens: {in_words(point['settings'])}."
-    ) + " Its interval reaches below that, so more rows would make it surer." * (not sure)
+        f"The smallest budget that is shown to keep {kept} is {point['visual_tokens']:,.0f} of "
+        f"{full['visual_tokens']:,.0f} tokens: {in_words(point['settings'])}. {undecided}"
+    ).strip()
 
 
 def draw(result: SweepResult, path: Path) -> None:
@@ -59,7 +64,7 @@ def draw(result: SweepResult, path: Path) -> None:
                 axes.plot(xs, ys, marker + "-", ms=5, label=short(curve["model"]), **style(place))
                 for x, point in zip(xs, points, strict=True):
                     if ends := point["share_interval"]:
-                        axes.vlines(x, full * ends[0], full * ends[1], alpha=0.4, **style(place))
+                        axes.vlines(x, full * ends[0], min(100, full * ends[1]), alpha=0.4, **style(place))
                 axes.axhline(result["keep"] * full, linestyle=":", linewidth=1, **style(place))
                 if (best := curve["smallest"]) is not None:
                     axes.plot(xs[best], ys[best], "o", ms=14, mfc="none", **style(place))
@@ -67,6 +72,8 @@ def draw(result: SweepResult, path: Path) -> None:
             axes.grid()
         panels[0].set(ylabel=f"{score_name(result)} ({result['metric']})", ylim=(0, None))
         panels[1].set_xlabel("time to the first token, ViT included, ms")
-        drawn.suptitle(f"A ring marks the smallest pictures that keep {100 * result['keep']:g}% of the score", size=10)
+        title = f"A ring marks the smallest pictures that are shown to keep {100 * result['keep']:g}% of the score"
+        is_open = all("too_few" in curve for curve in result["curves"])
+        drawn.suptitle("Too few pictures to tell how small they can be" if is_open else title, size=10)
         drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
         save(drawn, path)

@@ -54,7 +54,7 @@ def task_title(task: str) -> str:
 def verdict(arm: ArmSummary, baseline: str) -> str:
     if not (found := arm["difference"]):
         return "baseline" if arm["name"] == baseline else "cannot be paired"
-    return found["verdict"] + " (one seed)" * (found["with_seeds"] is None)
+    return found["verdict"] if found["with_seeds"] or "reason" in found else f"{found['verdict']} (one seed)"
 
 
 def overview(summary: Comparison) -> Table:
@@ -73,7 +73,7 @@ def overview(summary: Comparison) -> Table:
     note = (
         f"The score is the mean of the tasks, from 0 to 100 (metric: {summary['metric']}), ± its standard deviation "
         f"over seeds. The difference is against {summary['baseline']}."
-    ) + " ★ marks the Pareto front of score and visual tokens." * ("lengths" not in summary)
+    ) + " ★ marks the Pareto front of score and visual tokens." * any(arm["pareto"] for arm in summary["arms"])
     table = Table("Overview", note, ["arm", "tokens", "prefill, ms", "score", "seeds", "difference", ""], rows)
     return table.without("tokens", "prefill, ms") if "lengths" in summary else table
 
@@ -92,10 +92,10 @@ def differences(summary: Comparison) -> Table:
     ]
     note = (
         f"Points against {summary['baseline']}, with 95% intervals. The first is a paired bootstrap over the "
-        "questions. The second adds the spread over seeds, and decides where both arms have several. With one seed, "
+        "pictures. The second adds the spread over seeds, and decides where both arms have several. With one seed, "
         "a verdict holds for those two models only. Nothing corrects for the number of arms."
     )
-    return Table("Differences", note, ["arm", "difference", "over questions", "with seeds", ""], rows)
+    return Table("Differences", note, ["arm", "difference", "over pictures", "with seeds", ""], rows)
 
 
 def against_smaller(summary: Comparison) -> Table:

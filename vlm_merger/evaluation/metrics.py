@@ -9,15 +9,11 @@ from typing import Literal
 from rapidfuzz.distance import Levenshtein
 
 from vlm_merger.data.sample import VOTERS
+from vlm_merger.evaluation.reading import bare, chosen_option, normalised, options_in, right_letters
 
 Metric = Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"]
 NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 DIGITS = {word: str(value) for value, word in enumerate(NUMBERS)} | {"none": "0"}
-
-
-def normalised(text: str) -> str:
-    """Case, spacing and a closing full stop do not count."""
-    return " ".join(text.casefold().split()).removesuffix(".").removesuffix("。").rstrip()
 
 
 def exact_match(answer: str, reference: str) -> float:
@@ -80,3 +76,21 @@ def best_score(metric: str, answer: str, references: Sequence[str]) -> float:
     if metric == "exact_match" and len(references) == VOTERS:
         return vqa_accuracy(answer, references)
     return max(METRICS[metric](answer, reference) for reference in references)
+
+
+def scores_of(question: str, answer: str | None, references: Sequence[str]) -> dict[str, float]:
+    """By every metric. A choice counts by the option that was chosen, and a free answer also without its lead-in."""
+    if answer is None:
+        return dict.fromkeys(METRICS, 0.0)
+    options = options_in(question)
+    if right := right_letters(references, options):
+        letter = chosen_option(answer, options)
+        if not letter:
+            return dict.fromkeys(METRICS, 0.0)
+        twins = [other for other in right if options[other] == options[letter] != ""]
+        return dict.fromkeys(METRICS, best_score("exact_match", next(iter(twins), letter), right))
+    return {name: max(best_score(name, text, references) for text in {answer, bare(answer)}) for name in METRICS}
+
+
+def is_choice(question: str, references: Sequence[str]) -> bool:
+    return bool(right_letters(references, options_in(question)))

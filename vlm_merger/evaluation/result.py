@@ -7,6 +7,12 @@ from vlm_merger.checkpoints.record import Stage
 from vlm_merger.evaluation.prefill import Timing
 
 FORMAT_VERSION = 1
+COUNTED = {
+    "trained_on": "questions are about pictures or texts that the model was trained on.",
+    "model_written": "references are model-written, so the score is agreement with that model.",
+    "cut": "answers hit the length limit. --max-new-tokens raises it.",
+    "not_blinded": "questions are left out of the blind scores, since their source has no other such media to show.",
+}
 
 
 class ModelFacts(TypedDict):
@@ -42,6 +48,7 @@ class Asked(TypedDict):
     question: str
     reference: str
     references: NotRequired[list[str]]  # every right answer, where there are several
+    marks: NotRequired[list[str]]  # of the row's media, or of its text. Older results lack them
     model_written: bool  # the reference
     trained_on: bool  # the row, or another about its picture
 
@@ -51,11 +58,12 @@ class Answered(Asked, Scores):
     visual_tokens: int
     cut: bool  # by the length limit
     error: NotRequired[str]  # why there is no answer
-    blind_answer: NotRequired[str | None]
+    blind_answer: NotRequired[str | None]  # absent where the source has no other picture to give
 
 
 class Summary(Scores):
     questions: int
+    different_pictures: int  # which the intervals resample
     unreadable: int
     trained_on: int
     model_written: int
@@ -75,6 +83,7 @@ class Evaluation(ModelFacts, Summary):
     settings: dict[str, Any]
     prefill: Timing | None
     blind_accuracy: NotRequired[float]
+    not_blinded: NotRequired[int]  # the questions that the blind scores leave out
     warnings: list[str]
     sources: dict[str, Summary]
     rows: list[Answered]
@@ -82,15 +91,17 @@ class Evaluation(ModelFacts, Summary):
 
 def warnings_of(result: Mapping[str, Any]) -> list[str]:
     """What a reader of the scores must know. It also takes results from before these counts were kept."""
-    trained = result.get("data_fingerprint", "") in [s["settings"].get("data") for s in result.get("training") or []]
-    counts = {"trained_on": result.get("questions", 0) * trained, **result}
-    found = [
-        f"{counts[key]:,} of {result['questions']:,} {text}"
-        for key, text in {
-            "trained_on": "questions are about pictures or texts that the model was trained on.",
-            "model_written": "references are model-written, so the score is agreement with that model.",
-            "cut": "answers hit the length limit. --max-new-tokens raises it.",
-        }.items()
-        if counts.get(key)
-    ]
-    return ["The rows are the set's training rows, and not held out."] * (result.get("split") == "train") + found
+    stages = [stage["settings"] for stage in result.get("training") or []]
+    is_own_set = result.get("data_fingerprint", "") in [settings.get("data") for settings in stages]
+    counts = {"trained_on": result.get("questions", 0) if is_own_set else 0, **result}
+    found = []
+    if result.get("split") == "train" and counts["trained_on"]:
+        found.append("The rows are the set's training rows, and not held out.")
+    elif "split" in result and any("data" not in settings for settings in stages):
+        found.append(
+            "Whether the model was trained on these rows could not be checked: its run's folder is not at hand."
+        )
+    for key, text in COUNTED.items():
+        if counts.get(key):
+            found.append(f"{counts[key]:,} of {result['questions']:,} {text}")
+    return found

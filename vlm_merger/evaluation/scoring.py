@@ -1,9 +1,8 @@
 """A model's accuracy on a prepared set."""
 
-import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import mean
 from typing import Any, cast
@@ -13,13 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.data.sample import Turn
+from vlm_merger.data.sample import Sample
 from vlm_merger.data.store import Row, Split, Store
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
-from vlm_merger.evaluation.bootstrap import interval, resampled_means
-from vlm_merger.evaluation.metrics import METRICS, best_score
+from vlm_merger.evaluation.bootstrap import interval, mean_draws
+from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
+from vlm_merger.evaluation.pictures import marks_of, pictures_of, with_others_media
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.result import (
     FORMAT_VERSION,
@@ -36,6 +36,7 @@ from vlm_merger.terminal import log
 
 TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
 LEAST_LIMIT = 128  # tokens of an answer, however short its reference
+CHOICE_LIMIT = 1024  # a model may reason at length before it names an option
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Pat
     for answer in answers:
         answer["trained_on"] = trained[answer["position"]]
         answer["model_written"] |= "answered_by" in store.manifest and "turns_marked" not in store.manifest
-    turns = [turn for row in rows.values() for turn in row.sample.turns if turn.supervised]
-    longest = max(length_limit(answerer, turn, protocol) for turn in turns)
+    samples = [row.sample for row in rows.values()]
+    longest = max(length_limit(answerer, sample, turn, protocol) for sample in samples for turn in sample.answers)
     prefill = answerer.prefill(answerer.meter.kept)
     sources = defaultdict(list)
     for answer in answers:
@@ -117,6 +118,8 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Pat
     if store.media_root:
         result["media_root"] = str(store.media_root.resolve())
     if protocol.blind:
+        result["not_blinded"] = sum("blind_answer" not in answer for answer in answers)
+    if "blind" in result:
         result["blind_accuracy"] = result["blind"]["exact_match"]
     result["warnings"] += warnings_of(result)
     return result
@@ -129,24 +132,21 @@ def trained_rows(source: ModelSource, store: Store, positions: Sequence[int]) ->
     return [store.fingerprint in [stage["settings"].get("data") for stage in source.history]] * len(positions)
 
 
-def length_limit(answerer: Answerer, turn: Turn, protocol: Protocol) -> int:
+def length_limit(answerer: Answerer, sample: Sample, position: int, protocol: Protocol) -> int:
     """A reference that was cut can be matched only by an answer that is cut alike."""
-    longest = max(len(answerer.encoder.text(text)) for text in turn.references or [turn.text])
-    return protocol.max_new_tokens or turn.cut_at or max(LEAST_LIMIT, 2 * longest)
+    question, turn = sample.turns[position - 1 : position + 1]
+    references = turn.references or [turn.text]
+    least = CHOICE_LIMIT if is_choice(question.text, references) else LEAST_LIMIT
+    longest = max(len(answerer.encoder.text(text)) for text in references)
+    return protocol.max_new_tokens or turn.cut_at or max(least, 2 * longest)
 
 
-def scores_of(answer: str | None, reference: str | Sequence[str]) -> Scores:
-    references = [reference] if isinstance(reference, str) else reference
-    return cast(Scores, {name: 0.0 if answer is None else best_score(name, answer, references) for name in METRICS})
-
-
-def right_answers(asked: Asked) -> str | list[str]:
-    return asked.get("references") or asked["reference"]
+def scored(asked: Asked, answer: str | None) -> Scores:
+    return cast(Scores, scores_of(asked["question"], answer, asked.get("references") or [asked["reference"]]))
 
 
 def answered(asked: Asked, answer: str | None, visual_tokens: int, cut: bool = False) -> Answered:
-    scores = scores_of(answer, right_answers(asked))
-    return {**asked, "answer": answer, "visual_tokens": visual_tokens, "cut": cut, **scores}
+    return {**asked, "answer": answer, "visual_tokens": visual_tokens, "cut": cut, **scored(asked, answer)}
 
 
 def by_metric(scores: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
@@ -158,9 +158,11 @@ def means(scores: Sequence[Scores]) -> Scores:
 
 
 def summarise(answers: list[Answered]) -> Summary:
-    scores, rows, generator = means(answers), np.array([a["position"] for a in answers]), np.random.default_rng(0)
+    scores, weights = means(answers), np.ones(len(answers))
+    pictures = pictures_of([[answer["position"], *answer.get("marks", [])] for answer in answers])
     summary: Summary = {
         "questions": len(answers),
+        "different_pictures": int(pictures.max()) + 1,
         "unreadable": sum("error" in answer for answer in answers),
         "trained_on": sum(answer.get("trained_on", 0) for answer in answers),
         "model_written": sum(answer.get("model_written", 0) for answer in answers),
@@ -169,12 +171,12 @@ def summarise(answers: list[Answered]) -> Summary:
         **scores,
         "visual_tokens": mean(answer["visual_tokens"] for answer in answers),
         "intervals": {
-            name: interval(resampled_means(rows, values, generator, draws=2000))
+            name: interval(mean_draws(pictures, weights, values, (0, 1), draws=4000))
             for name, values in by_metric(answers).items()
         },
     }
-    if "blind_answer" in answers[0]:
-        summary["blind"] = means([scores_of(answer["blind_answer"], right_answers(answer)) for answer in answers])
+    if blind := [scored(answer, answer["blind_answer"]) for answer in answers if "blind_answer" in answer]:
+        summary["blind"] = means(blind)
     return summary
 
 
@@ -196,29 +198,16 @@ def render(result: Evaluation) -> Table:
     return table
 
 
-def with_others_media(rows: list[Row]) -> list[Row]:
-    """Each row takes the media of another row that has the same kinds, if there is one."""
-    groups = defaultdict(list)
-    for position, row in enumerate(rows):
-        groups[tuple(media.kind for media in row.sample.media)].append(position)
-    shuffled = list(rows)
-    for group in groups.values():
-        random.Random(0).shuffle(group)
-        for taker, giver in zip(group, group[1:] + group[:1], strict=True):
-            sample = replace(rows[taker].sample, media=rows[giver].sample.media)
-            shuffled[taker] = replace(rows[taker], sample=sample, roots=rows[giver].roots)
-    return shuffled
-
-
 def answer_all(
     answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str, progress: Path | None = None
 ) -> list[Answered]:
     """`rows` are by their position in the set. A row whose media do not decode counts as wrong, and says why."""
     # The blind questions go with the others, so that each picture is still seen once.
-    asked_rows = [*rows.values(), *(with_others_media(list(rows.values())) if protocol.blind else ())]
+    swapped = with_others_media(list(rows.values())) if protocol.blind else []
+    blind_rows = {position: row for position, row in zip(rows, swapped, strict=False) if row}
     questions = [
-        Question(row.sample.first(turn), row.roots, length_limit(answerer, row.sample.turns[turn], protocol))
-        for row in asked_rows
+        Question(row.sample.first(turn), row.roots, length_limit(answerer, row.sample, turn, protocol))
+        for row in [*rows.values(), *blind_rows.values()]
         for turn in row.sample.answers
     ]
     outcomes = ask_all(answerer, questions, protocol.batch_size, title, progress)
@@ -230,7 +219,8 @@ def answer_all(
         if fault:
             records[-1]["error"] = str(fault)
             log.print(f"Counted as wrong: {question['row']}: {fault}")
-    for record, blind in zip(records, outcomes[len(asked) :], strict=False):
+    blinded = [record for record in records if record["position"] in blind_rows]
+    for record, blind in zip(blinded, outcomes[len(asked) :], strict=True):
         record["blind_answer"] = None if blind.fault else blind.text
     return records
 
@@ -244,6 +234,7 @@ def asked_in(row: Row, position: int, turn: int) -> Asked:
         source=row.source,
         question=question.text,
         reference=reference.text,
+        marks=marks_of(row.sample, row.roots),
         model_written=reference.by_model,
         trained_on=False,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.paper import PAPER_TASKS, Benchmark
+from vlm_merger.files import digest
 
 KNOWN_TASKS = PAPER_TASKS | {
     "videomme": Benchmark("Video-MME", "videomme_perception_score,none", 100),
@@ -34,6 +35,7 @@ def score(
         {"doc_id": sample["doc_id"], "answer": sample["filtered_resps"], "reference": sample["target"]}
         | {"question": sample.get("input") or next(iter(sample.get("arguments") or []), "")}
         | {name: sample[name] for name in sorted(names) if name in sample}
+        | {"marks": [digest(media) for media in sample.get("input_media", ())]}  # paths or data, where it logs them
         for sample in samples
     ]
     return {"score": scaled, "metrics": numbers, "rows": rows}

@@ -17,6 +17,7 @@ from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import checkpoint_folders
+from vlm_merger.comparison.enough import warn_if_too_few
 from vlm_merger.comparison.report import write_report
 from vlm_merger.comparison.scorer import Loader, Scorer
 from vlm_merger.comparison.summary import Comparison
@@ -35,7 +36,7 @@ from vlm_merger.model.sizing import Resolution
 from vlm_merger.ownership import RETROFIT, claimed
 from vlm_merger.settings import Location, Settings, merge, override, validate
 from vlm_merger.study.stages import Stopped, run_stage
-from vlm_merger.study.verdict import judge
+from vlm_merger.study.verdict import RIVALS, judge
 from vlm_merger.terminal import log
 from vlm_merger.training.config import Recipe, StageConfig
 
@@ -200,6 +201,9 @@ def retrofit(settings: Retrofit, out: Path, ranks: int | None = None) -> Compari
             log.print(f"{out} goes on with the rows that it began with.")
         else:
             steps.split()
+        advice = "The retrofit will be trained and exported, but not judged. Give more pictures, or hold out more."
+        warn_if_too_few(Store(out / "data", "held_out"), settings.limit, rivals=RIVALS, advice=advice)
+        if not steps.began:
             steps.answer(load)
         steps.train(ranks or torch.cuda.device_count() or 1)
         protocol = Protocol(max_new_tokens=settings.max_new_tokens, limit=settings.limit)

@@ -6,16 +6,17 @@ from statistics import mean
 
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.comparison.arms import Arm, by_arms, caveats_of
-from vlm_merger.comparison.compare import summarise
+from vlm_merger.comparison.compare import summarise, unreadable_note
 from vlm_merger.comparison.curves import curve_of
-from vlm_merger.comparison.results import read_result
+from vlm_merger.comparison.results import leave_out_unreadable, read_result
 from vlm_merger.comparison.scorer import Scorer
 from vlm_merger.comparison.smaller import Changes, Smaller, in_words
 from vlm_merger.comparison.statistics import difference
-from vlm_merger.comparison.summary import Comparison
+from vlm_merger.comparison.summary import TOO_FEW, Comparison
 from vlm_merger.comparison.tables import shown, span
 
 ENOUGH = 0.9  # of the stock score; below it, the verdict also names the loss
+RIVALS = 2  # the most ways of making pictures smaller. A verdict allows for the choice of the best
 
 
 def rivals(smaller: Smaller, student: ModelSource, tokens: float) -> dict[str, Changes]:
@@ -36,9 +37,10 @@ def judge(
     ours, smaller = arm("retrofit", student, {}), Smaller(stock, scorer.workload, caps)
     ways = rivals(smaller, student, Smaller(student, scorer.workload, {}).tokens())
     arms = [arm("stock", stock, caps), ours, *(arm(name, stock, caps | way) for name, way in ways.items())]
+    left_out = leave_out_unreadable([each.results[0] for each in arms])
     summary = summarise(arms, metric, "stock")
     # That the arms differ in pixels and in training is the point here, and no warning.
-    summary["warnings"] = by_arms({each.name: caveats_of(each.facts) for each in arms})
+    summary["warnings"] = by_arms({each.name: caveats_of(each.facts) for each in arms}) + unreadable_note(left_out)
     if not student.history[-1]["settings"]["teacher"]:
         summary["warnings"].append(
             "The retrofit learned your answers, and the other arms did not. Part of its score is that tuning."
@@ -65,22 +67,35 @@ def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export:
         )
 
     full, ours, *others = arms
+    place = f"The retrofit is in {export}."
+    against_stock = difference(ours, full, tasks, RIVALS)
+    if against_stock and against_stock["verdict"] == TOO_FEW:
+        return ["Too few to tell.", f"Nothing is recommended, since {against_stock['reason']}", place]
     if not score(full):
         return ["This shows nothing.", "The stock model scores 0. Look at its answers, or try another --metric."]
     reasons = [account("The retrofit keeps", ours)]
-    if not others or not (lead := difference(ours, best := max(others, key=score), tasks)):
-        return ["No smaller picture has as few tokens, so there is no rival.", *reasons]
+    leads = [
+        (rival, lead)
+        for rival in sorted(others, key=score, reverse=True)
+        if (lead := difference(ours, rival, tasks, max(RIVALS, len(others))))
+    ]
+    if not leads:
+        return ["No smaller picture has as few tokens, so there is no rival.", *reasons, place]
+    # A rival that is shown to lead decides. Otherwise the retrofit must be shown to lead every one.
+    rival, lead = min(leads, key=lambda found: {"worse": 0, "better": 2}.get(found[1]["verdict"], 1))
     shown_to_be = {"better": "", "worse": ", so it is behind"}.get(lead["verdict"], ", which shows no difference")
     reasons += [
-        account("Smaller pictures keep", best),
-        f"Against them the retrofit has {shown(lead['points'], '+.1f')} points (95% interval: "
-        f"{span(lead['over_questions'])}){shown_to_be}.",
+        account("Smaller pictures keep", rival),
+        f"Against them the retrofit has {shown(lead['points'], '+.1f')} points (95% interval, allowing for the choice "
+        f"of rival: {span(lead['over_questions'])}){shown_to_be}.",
     ]
-    if (kept := score(ours if lead["verdict"] == "better" else best) / score(full)) < ENOUGH:
+    if (kept := max(score(ours), score(rival)) / score(full)) < ENOUGH:
         reasons.append(f"This budget costs {1 - kept:.0%} of the score. If that is too much, keep more tokens.")
     if lead["verdict"] == "better":
         return ["The retrofit beats smaller pictures.", *reasons, f"The model is in {export}."]
-    return ["Just make your pictures smaller.", *reasons, how_to(ways[best.name], best)]
+    if lead["verdict"] == "worse":
+        return ["Just make your pictures smaller.", *reasons, how_to(ways[rival.name], rival)]
+    return ["No difference shown.", *reasons, "Either may be ahead. More held-out pictures narrow the interval.", place]
 
 
 def how_to(way: Changes, arm: Arm) -> str:
