@@ -1,10 +1,11 @@
 """From annotation files to a prepared data set."""
 
+import json
 import multiprocessing
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from vlm_merger.data import report as reporting
-from vlm_merger.data.containers import find_files
+from vlm_merger.data.annotations import UNASKED, UNNAMED, Contents
+from vlm_merger.data.containers import Found, find_source
 from vlm_merger.data.keys import Reading
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
-from vlm_merger.data.report import Counts, Note, Rejection, Report, SourceCounts
+from vlm_merger.data.report import Counts, LeftOut, Note, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
 from vlm_merger.data.splitting import Earlier, Splitter, settings_of
 from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, positions_of, read_part
@@ -59,7 +61,8 @@ class Scanned:
     advice: list[str] = field(default_factory=list)
     fresh_rows: int = 0
     notes: dict[tuple[str, str], Note] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)  # on the split
+    left_out: list[LeftOut] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # on the folders and the split
 
 
 class TooLittleLeft(UserError):
@@ -102,6 +105,7 @@ def prepare(mixture: Mixture, start: Path, out: Path, options: Options | None = 
             **reporting.describe_rows(scanned.parts, np.concatenate(list(splits.values()))),
             "notes": list(scanned.notes.values()),
             "advice": advice_for(rejected, scanned) + scanned.remarks,
+            "left_out": scanned.left_out,
             "rejected": rejected,
         }
         split_by: dict[str, Any] = {"split_by": settings_of(mixture), "overlap": mixture.overlap}
@@ -136,19 +140,41 @@ def advice_for(rejected: list[Rejection], scanned: Scanned) -> list[str]:
     return [where, *scanned.advice] if lacking else []
 
 
-def locate(source: Source, start: Path, options: Options) -> list[tuple[Path, Path]]:
-    """Each of the source's files, with its media root."""
+def locate(source: Source, start: Path, options: Options) -> Found:
+    """Each of the source's files comes with its media root."""
     root = start / Path(source.media_root).expanduser() if source.media_root else options.media_root
-    files = find_files(source.path, start)
     reading = options.reading(source)
-    if (bare := next((file for file, _ in files if file.is_dir()), None)) and not reading.prompt:
+    files, folders = find_source(source.path, start, reading=reading)
+    for bare in (contents.listing.folder for contents in folders if not contents.tables and not reading.prompt):
         raise UserError(f"{bare} has pictures or videos, and no annotation file. Say what to ask, with --prompt TEXT.")
     if root and not root.exists():
         raise UserError(f"The media root {root} of {source.label} does not exist.")
-    return [(file, Path(os.path.abspath(folder if file.is_dir() else root or folder))) for file, folder in files]
+    return Found([(file, Path(os.path.abspath(root or folder))) for file, folder in files], folders)
 
 
-def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path, options: Options) -> Scanned:
+def loose_media(scanned: Scanned, source: int) -> tuple[list[str], bool]:
+    """The paths that a source's rows name, and whether its media are all inside its tables and archives instead."""
+    paths, has_media = [], False
+    for part, file, owner in zip(scanned.parts, scanned.file_of_part, scanned.source_of_part, strict=True):
+        if owner == source:
+            table, root = read_part(part), scanned.files[file]["media_root"]["absolute"]
+            places = (place for watched in table["watched"].to_pylist() for place in json.loads(watched))
+            paths += [os.path.join(root, place["path"]) for place in places if "path" in place]
+            has_media |= any(kind not in (None, "text") for kind in table["modality"].unique().to_pylist())
+    return paths, has_media and not paths
+
+
+def media_to_ask_about(contents: Contents, named: list[str], packed: bool, prompt: str | None) -> list[str]:
+    """A folder's pictures and videos that no row names. Beside a set that holds its own, they only illustrate it."""
+    unnamed = contents.unnamed_media(named)
+    contents.settle()
+    if contents.tables and (packed or not prompt):
+        contents.listing.leave_out(unnamed, UNNAMED if packed else UNASKED)
+        return []
+    return unnamed
+
+
+def scan_all(mixture: Mixture, located: list[Found], out: Path, options: Options) -> Scanned:
     scanned, workers = Scanned(rejected=[[] for _ in located]), options.workers or available_cores()
     (out / "parts").mkdir(exist_ok=True)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
@@ -166,19 +192,34 @@ def scan_all(mixture: Mixture, located: list[list[tuple[Path, Path]]], out: Path
         scanned.source_of_part.append(number)
         progress.update(task, advance=len(read_part(part)), description=f"Checking {file.name}")
 
+    def scan(number: int, position: int, file: Path, root: Path, reading: Reading) -> None:
+        done = partial(finished, number, file, len(scanned.files))
+        scanner.scan(file, Roots(root, file.parent, out / "downloads"), (number, position), done, reading)
+        paths = {"path": remember(file, out), "media_root": remember(root, out)}
+        sizes = {name: found[0] for name, found in [(file.name, stamp(file)), *scanner.archives[root]] if found}
+        scanned.files.append({"name": str(file), "source": mixture.sources[number].label, **paths, "sizes": sizes})
+
+    def scan_folders(number: int, first: int, folders: list[Contents], reading: Reading) -> None:
+        named: list[str] = []
+        packed = False
+        if any(contents.tables and contents.media for contents in folders):
+            scanner.drain()
+            named, packed = loose_media(scanned, number)
+        for position, contents in enumerate(folders, start=first):
+            folder = contents.listing.folder
+            if files := media_to_ask_about(contents, named, packed, reading.prompt):
+                scan(number, position, folder, Path(os.path.abspath(folder)), replace(reading, files=files))
+                if contents.tables:
+                    scanned.remarks.append(f"{folder}: {len(files):,} files that no row names are asked the prompt.")
+            scanned.left_out += contents.listing.account()
+
     try:
         with progress_bar() as progress:
             task = progress.add_task("Checking", total=None)
-            for number, (source, files) in enumerate(zip(mixture.sources, located, strict=True)):
+            for number, (source, (files, folders)) in enumerate(zip(mixture.sources, located, strict=True)):
                 for position, (file, root) in enumerate(files):
-                    roots = Roots(root, file.parent, out / "downloads")
-                    done = partial(finished, number, file, len(scanned.files))
-                    scanner.scan(file, roots, (number, position), done, options.reading(source))
-                    paths = {"path": remember(file, out), "media_root": remember(root, out)}
-                    sizes = {
-                        name: found[0] for name, found in [(file.name, stamp(file)), *scanner.archives[root]] if found
-                    }
-                    scanned.files.append({"name": str(file), "source": source.label, **paths, "sizes": sizes})
+                    scan(number, position, file, root, options.reading(source))
+                scan_folders(number, len(files), folders, options.reading(source))
             scanner.drain()
     finally:
         pool.shutdown(cancel_futures=True)

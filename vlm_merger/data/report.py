@@ -12,8 +12,8 @@ from rich.text import Text
 
 from vlm_merger.data.store import read_part, row_name
 
-FORMAT_VERSION = 1
-SHOWN_REJECTIONS, SHOWN_NOTES = 10, 20
+FORMAT_VERSION = 2  # 1 lacks `left_out`
+SHOWN_REJECTIONS, SHOWN_NOTES, SHOWN_FILES = 10, 20, 5
 
 
 class Rejection(TypedDict):
@@ -53,11 +53,20 @@ class Note(TypedDict):
     example: str
 
 
+class LeftOut(TypedDict):
+    """Files of a folder that are not read."""
+
+    folder: str
+    reason: str
+    files: list[str]  # below the folder; a folder stands for all that it holds
+
+
 class Report(Counts, Contents):
     format_version: int
     sources: list[SourceCounts]
     notes: list[Note]
     advice: list[str]
+    left_out: list[LeftOut]
     rejected: list[Rejection]
 
 
@@ -78,6 +87,12 @@ def add_notes(notes: dict[tuple[str, str], Note], part: Path, file: str, source:
 
 def describe_rejection(entry: Rejection) -> str:
     return f"{row_name(entry['file'], entry['row'], entry['line'])}: {entry['reason']}"
+
+
+def describe_left_out(entry: LeftOut) -> str:
+    files = entry["files"]
+    more = f" and {len(files) - SHOWN_FILES:,} more" if len(files) > SHOWN_FILES else ""
+    return f"{entry['folder']}: {len(files):,} left out as {entry['reason']}: {', '.join(files[:SHOWN_FILES])}{more}"
 
 
 def count_reasons(rejected: list[Rejection]) -> dict[str, int]:
@@ -122,6 +137,7 @@ def render(report: Report) -> RenderableType:
     ]
     if len(notes) > SHOWN_NOTES:
         lines.append(f"... and {len(notes) - SHOWN_NOTES:,} more such notes in report.json")
+    lines += map(describe_left_out, report.get("left_out", []))
     lines += report["advice"]
     if report["untagged"]:
         lines.append(f"{report['untagged']:,} rows have media and no tag; their media go first.")

@@ -47,6 +47,14 @@ def groups(path: Path, columns: list[str] | None = None, only: int | None = None
             yield iter([batch.slice(start, BATCH) for start in range(0, len(batch), BATCH)])
 
 
+def column_names(path: Path) -> list[str]:
+    """Of a parquet file, without reading a row."""
+    try:
+        return pq.read_schema(path).names
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read: {error}. Was its download cut short?") from None
+
+
 def read_table_rows(path: Path) -> Iterator[Any]:
     """Each binary value becomes its place in the file; `data` carries the bytes until they are measured."""
     try:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
 
-from vlm_merger.data.folders import media_names
-from vlm_merger.data.media_entries import PICTURE
+from vlm_merger.data.folders import media_kind, media_names
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow
 from vlm_merger.errors import UserError
@@ -36,9 +35,8 @@ class ForEach(NamedTuple):
     limit: int  # of an answer, in tokens
 
     def about(self, file: Path) -> Question:
-        sample = (
-            question_about(self.text, [file]) if PICTURE.search(file.name) else question_about(self.text, [], [file])
-        )
+        images, videos = ([file], []) if media_kind(file) == "image" else ([], [file])
+        sample = question_about(self.text, images, videos)
         return Question(with_system(sample, self.system), Roots(), self.limit)
 
 
