@@ -99,7 +99,7 @@ def test_files_are_known_by_their_content_and_the_rest_is_accounted_for(photos, 
     assert len(rejected) == 2 and "2.jpg" in rejected[0] and "6.png" in rejected[1]
 
     capsys.readouterr()
-    answers = vlm_merger.load(talkative).ask_each(photos, "What?", max_new_tokens=1)
+    answers = vlm_merger.load(talkative).ask_each("What?", photos, max_new_tokens=1)
     assert [row["file"] for row in answers if "error" not in row] == [name for name, _ in found]
     assert [row["file"] for row in answers if "error" in row] == ["2.jpg", "6.png"]
     said = capsys.readouterr().err
@@ -138,3 +138,13 @@ def test_an_unchanged_folder_is_prepared_without_opening_a_picture(photos, monke
     assert read(photos, photos / "data", prompt="What?")[0] == first
     assert "Nothing has changed" in capsys.readouterr().err
     assert opened and not [path for path in opened if path.parent == photos]
+
+
+def test_a_changed_folder_is_read_again(photos):
+    read(photos, prompt="What?")
+    (photos / "0.txt").write_text("Tea.")
+    assert read(photos, prompt="What?")[0] == [("0.jpg", "Tea."), *unanswered(PICTURES[1:])]
+    (photos / "3.jpg").rename(photos / "4.jpg")
+    assert read(photos, prompt="What?")[0][-1] == ("4.jpg", "")
+    (photos / "4.jpg").write_text("<html>404</html>")
+    assert "4.jpg" in read(photos, prompt="What?")[2][0]

@@ -111,7 +111,7 @@ def test_an_interrupted_scan_resumes(pictures, tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "PART_ROWS", 2)
     read_rows, out = scan.read_rows, tmp_path / "out"
 
-    def interrupted(path):
+    def interrupted(path, files):
         yield from list(read_rows(path))[:7]
         raise KeyboardInterrupt
 

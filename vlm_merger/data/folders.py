@@ -150,4 +150,6 @@ def read_folder_rows(folder: Path, files: Sequence[str] | None = None) -> Iterat
 
 
 def folder_stamp(folder: Path) -> str:
-    return digest([(name, stamp(os.path.join(folder, name))) for name in list_folder(folder).files])
+    """Of its captions. A part knows the names of its rows' files, and watches those itself."""
+    captions = (name for name in list_folder(folder).files if name.lower().endswith(".txt"))
+    return digest([(name, stamp(folder / name)) for name in captions])
