@@ -119,6 +119,19 @@ def test_a_row_is_not_the_header(folder):
     ]
 
 
+def test_a_column_that_no_row_has_is_an_error(folder):
+    (folder / "rows.csv").write_text("image,question,answer,corrected\na.png,What?,wrong,right\n")
+    with pytest.raises(UserError, match="No row has the key 'corected' for the answer"):
+        answers(folder / "rows.csv", columns={"answer": "corected"})
+    assert answers(folder / "rows.csv", columns={"answer": "corrected"}) == ["right"]
+
+
+def test_a_caption_that_is_not_utf8_is_refused(folder):
+    (folder / "a.txt").write_bytes("café".encode("cp1252"))
+    with pytest.raises(UserError, match=r"a\.txt, line 1: this is not UTF-8"):
+        prepared(folder, folder.with_name("data"), prompt="What?")
+
+
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 3), ("utf-16", 1)])
 @pytest.mark.parametrize(
     ("name", "text"),
@@ -138,7 +151,7 @@ def test_a_file_that_is_not_utf8_is_refused_whole(folder, name, text, encoding, 
 def test_a_picture_is_found_by_the_index_of_the_row_that_holds_it(folder, monkeypatch):
     monkeypatch.setattr("vlm_merger.data.scan.PART_ROWS", 2)
     first, second = (base64.b64encode(picture_bytes(seed=seed)).decode() for seed in (1, 2))
-    images = {"1000007": "7", "0": first, "x_1": "0", "9": "8", "7": second}
+    images = {"1000007": "7.0", "0": first, "x_1": "0", "9": "8", "7": second}
     with (folder / "rows.tsv").open("w", newline="") as file:
         rows = [[index, image, "What?", "tea"] for index, image in images.items()]
         csv.writer(file, delimiter="\t").writerows([["index", *HEADER], *rows])

@@ -42,12 +42,17 @@ def counts_from_one(rows: Iterator[dict[str, Any]]) -> bool:
     return reaches_count
 
 
+def index_text(value: Any) -> str:
+    """pandas writes 41.0 in a column of numbers that has a gap."""
+    return str(value).strip().removesuffix(".0")
+
+
 def index_named(row: dict[str, Any]) -> str | None:
     """VLMEvalKit's tables hold a picture once. Other rows about it have the `index` of that row as their `image`."""
-    if "index" not in row or type(row.get("image")) not in (str, int):
+    if "index" not in row or type(row.get("image")) not in (str, int, float):
         return None
-    text = str(row["image"]).strip()
-    return text if 0 < len(text) <= LONGEST_INDEX and not MEDIA_FILE.search(text) else None
+    text = index_text(row["image"])
+    return text if 0 < len(text) <= LONGEST_INDEX and text != "nan" and not MEDIA_FILE.search(text) else None
 
 
 def shared_pictures(read: Callable[[], Iterator[dict[str, Any]]]) -> dict[str | None, Any]:
@@ -59,7 +64,7 @@ def shared_pictures(read: Callable[[], Iterator[dict[str, Any]]]) -> dict[str | 
         if "index" not in row or not row.get("image") or index_named(row):
             continue
         has_inline |= bool(INLINE_PICTURE.match(str(row["image"])))
-        index = str(row["index"])
+        index = index_text(row["index"])
         if index in wanted and pictures.setdefault(index, row["image"]) != row["image"]:
             pictures[index] = BadRow("bad picture index", f"rows with different pictures have the index {index}")
     for missing in wanted - pictures.keys() if has_inline else ():

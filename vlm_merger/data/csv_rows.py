@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from vlm_merger.data import limits
 from vlm_merger.data.headers import TITLE_LINES, Line, header_among, keyed_rows, known_headings, report_title
 from vlm_merger.data.sample import BadRow
-from vlm_merger.data.text_files import not_utf8, open_text
+from vlm_merger.data.text_files import open_text
 from vlm_merger.errors import UserError
 
 SUFFIXES = (".csv", ".tsv")
@@ -35,7 +35,7 @@ def lines_of(file: TextIO, path: Path) -> Iterator[str]:
         if len(line) > limits.MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {number}: the limit is {limits.MAX_ROW_CHARACTERS:,} characters.")
         if "\0" in line:
-            raise not_utf8(path, number)
+            raise UserError(f"{path}, line {number}: a NUL character, so this is no UTF-8 table. Save it as CSV UTF-8.")
         yield line
 
 

@@ -12,6 +12,7 @@ from vlm_merger.data.media_entries import PICTURE, VIDEO
 from vlm_merger.data.outputs import is_model, is_our_figure, outputs_in
 from vlm_merger.data.report import LeftOut, describe_left_out
 from vlm_merger.data.sample import Kind
+from vlm_merger.data.text_files import open_text
 from vlm_merger.data.webdataset import natural_order
 from vlm_merger.files import digest, stamp
 from vlm_merger.terminal import log
@@ -144,7 +145,8 @@ def read_folder_rows(folder: Path, files: Sequence[str] | None = None) -> Iterat
         row = {media_kind(folder / name): name, "folder": Path(name).parent.name or None}
         for caption in caption_names(name):
             if (folder / caption).is_file():
-                row["answer"] = (folder / caption).read_text("utf-8-sig", "surrogateescape").strip()
+                with open_text(folder / caption) as file:
+                    row["answer"] = file.read().strip()
         yield row
     listing.tell()
 

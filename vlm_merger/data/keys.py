@@ -72,6 +72,11 @@ class Reading:
         self.columns = {role_named(role): plain(key) for role, key in sorted(self.columns.items())}
 
 
+def lacking_column(role: str, key: str) -> str:
+    """The subject of a note."""
+    return f"there is no {key!r} for the {role}"
+
+
 def role_named(name: str) -> str:
     for role, keys in ROLES.items():
         if plain(name) in (role, *keys):
@@ -110,7 +115,7 @@ class Fields(dict[str, Any]):
             if values := [self.pop(name) for name in names if name in self]:
                 chosen[role] = values[0] if len(values) == 1 else values
             else:
-                self.notes[f"there is no {keys!r} for the {role}"] = list(self)
+                self.notes[lacking_column(role, keys)] = list(self)
         for role, value in chosen.items():
             self.notes |= {f"the key {key!r} is not read": self.pop(key) for key in ROLES[role] if key in self}
             self[ROLES[role][0]] = value

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ import numpy as np
 from vlm_merger.data import report as reporting
 from vlm_merger.data.annotations import UNASKED, UNNAMED, Contents
 from vlm_merger.data.containers import Found, find_source
-from vlm_merger.data.keys import Reading
+from vlm_merger.data.keys import Reading, lacking_column
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
 from vlm_merger.data.report import Counts, LeftOut, Note, Rejection, Report, SourceCounts
@@ -246,6 +247,7 @@ def draw_all(
             faults.append(f"{source.label} has no usable rows.")
         elif kept < options.min_kept * counts["rows"]:
             faults.append(f"Only {kept:,} of the {counts['rows']:,} rows of {source.label} are usable; see --min-kept.")
+    faults += absent_columns(mixture, scanned, options, summaries)
     files = [scanned.files[number]["name"] for number in scanned.file_of_part]
     splitter = Splitter(mixture, list(map(read_part, scanned.parts)), files, usable, owners, earlier, scanned.remarks)
     try:
@@ -261,6 +263,19 @@ def draw_all(
     if mixture.shuffle:
         splits["train"] = splits["train"][np.random.RandomState(mixture.seed).permutation(len(splits["train"]))]
     return splits, summaries, faults
+
+
+def absent_columns(mixture: Mixture, scanned: Scanned, options: Options, summaries: list[SourceCounts]) -> list[str]:
+    """A column that no row has is a slip, and another key would be trained in its place."""
+    rows: Counter[tuple[str, str]] = Counter()
+    for source, summary in zip(mixture.sources, summaries, strict=True):
+        rows.update(dict.fromkeys(options.reading(source).columns.items(), summary["rows"]))
+    faults = []
+    for (role, key), count in rows.items():
+        notes = [note for note in scanned.notes.values() if note["subject"] == lacking_column(role, key)]
+        if notes and sum(note["rows"] for note in notes) == count:
+            faults.append(f"No row has the key {key!r} for the {role}. The first has {notes[0]['example']}.")
+    return faults
 
 
 def usable_rows(path: Path, part: int) -> np.ndarray:

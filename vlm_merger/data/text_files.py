@@ -16,14 +16,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with path.open(encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError:
-        raise not_utf8(path, first_bad_line(path)) from None
-
-
-def not_utf8(path: Path, line: int) -> UserError:
-    return UserError(
-        f"{path}, line {line}: this is not UTF-8 text, so the file is not read. Save it as UTF-8. "
-        'From Excel, save as "CSV UTF-8", or give the workbook itself.'
-    )
+        raise UserError(
+            f"{path}, line {first_bad_line(path)}: this is not UTF-8 text, so the file is not read. Save it as UTF-8. "
+            'From Excel, save as "CSV UTF-8", or give the workbook itself.'
+        ) from None
 
 
 def first_bad_line(path: Path) -> int:
