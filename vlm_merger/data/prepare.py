@@ -247,6 +247,8 @@ def draw_all(
             faults.append(f"{source.label} has no usable rows.")
         elif kept < options.min_kept * counts["rows"]:
             faults.append(f"Only {kept:,} of the {counts['rows']:,} rows of {source.label} are usable; see --min-kept.")
+            if source.count and source.exact and kept < source.count:
+                faults.append("A part of a download also needs `exact: false`, as in data_prep/rehearsal.sh.")
     faults += absent_columns(mixture, scanned, options, summaries)
     files = [scanned.files[number]["name"] for number in scanned.file_of_part]
     splitter = Splitter(mixture, list(map(read_part, scanned.parts)), files, usable, owners, earlier, scanned.remarks)
