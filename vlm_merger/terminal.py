@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from rich.console import Console, ConsoleOptions, ConsoleRenderable, RenderHook, RenderResult
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -30,6 +31,7 @@ def plain_console(stderr: bool) -> Console:
 
 
 out, log = plain_console(stderr=False), plain_console(stderr=True)
+say_once = cache(log.print)
 
 
 def progress_bar() -> Progress:

@@ -20,12 +20,13 @@ from vlm_merger.model.pictures import upright_size
 from vlm_merger.model.sizing import Resolution
 
 
-def media_of(what: Location | Image.Image, kind: Kind, fps: float) -> Media:
+def media_of(what: Location | Image.Image, kind: Kind, fps: float) -> list[Media]:
+    """A file may hold several pages."""
     if isinstance(what, Image.Image):
-        return Media(kind, [], False, *upright_size(what))
+        return [Media(kind, [], False, *upright_size(what))]
     if isinstance(what, str) and not (what and path_of(what).exists()):
-        return parse_size(what, kind, fps)
-    return Reader().measure(with_frames(Media(kind, [{"path": str(path_of(what))}]), path_of("")))
+        return [parse_size(what, kind, fps)]
+    return Reader().contents(with_frames(Media(kind, [{"path": str(path_of(what))}]), path_of("")))
 
 
 def budget(
@@ -65,7 +66,7 @@ def budget(
         store = Store(what, "train") or Store(what, "held_out")
         workload = Workload.of(store[position].sample.media for position in range(len(store)))
     else:
-        workload = Workload.of([[media_of(what, "video" if kind == "video" else "image", resolution.fps)]])
+        workload = Workload.of([media_of(what, "video" if kind == "video" else "image", resolution.fps)])
     rows = budgeting.budget(workload, shapes, resolution, several(sizes), several(mergers), max_visual_tokens)
     if plot:
         name = "{}x{}".format(*what.size) if isinstance(what, Image.Image) else plain(what)

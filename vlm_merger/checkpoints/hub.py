@@ -17,14 +17,13 @@ from vlm_merger import moved
 from vlm_merger.checkpoints import adapters, custom
 from vlm_merger.errors import UserError
 from vlm_merger.files import digest, read_json
-from vlm_merger.terminal import log
+from vlm_merger.terminal import say_once
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
 DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME, adapters.JOINED_CONFIG]
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")  # with a revision or without
 COMMIT = re.compile(r"[0-9a-f]{40}")
 WAIT_SECONDS = 10  # for the hub's word on a model that is here already
-say_once = cache(log.print)
 
 
 def in_cache(repository: str, revision: str, patterns: list[str]) -> Path | None:

@@ -20,6 +20,7 @@ from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.families.qwen3_vl.authors import their_tokenizer_config
 from vlm_merger.families.vlm import VLM, MergerConfig
 from vlm_merger.files import atomic_folder, read_json, write_json
+from vlm_merger.terminal import log
 
 Layout = Literal["auto", "code", "authors"]
 
@@ -54,6 +55,9 @@ def save_model(
     shrinks = preprocessing.pixels.resolution.shrink != 1  # which the stock processor cannot do
     remote_code = layout == "code" or (layout == "auto" and (shrinks or not is_stock(config)))
 
+    if layout == "auto" and not remote_code and preprocessing.pixels.resolution.min_frame_pixels:
+        log.print("A stock processor does not enlarge small video frames as training did. --layout code does.")
+        preprocessing = preprocessing.at(min_frame_pixels=0)  # so that it is scored as it is served
     with atomic_folder(out) as folder:
         if layout == "authors":
             if shrinks:

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -19,6 +20,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
+from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample, Turn
 from vlm_merger.engine.devices import usable_gpus
 from vlm_merger.engine.ranks import fast_dtype
@@ -26,7 +28,9 @@ from vlm_merger.errors import UserError
 from vlm_merger.evaluation.decoding import Decoder
 from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
 from vlm_merger.evaluation.questions import Outcome, Question, SharedMedia
+from vlm_merger.evaluation.stock_pictures import as_stock_shows, stock_misreads
 from vlm_merger.evaluation.workers import Worker
+from vlm_merger.families.encoder import Encoder
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.files import digest
 from vlm_merger.model.pictures import viewable
@@ -63,7 +67,7 @@ def question_about(text: str, images: Sequence[Picture] = (), videos: Sequence[s
         for kind, items in given
         for item in items
     ]
-    return Sample([Turn("user", [*[None] * len(media), text])], [Reader().measure(item) for item in media])
+    return Reader().measure_sample(Sample([Turn("user", [*[None] * len(media), text])], media))
 
 
 def finest_size(sample: Sample, preprocessing: Preprocessing, limit: int, video_size: int | None = None) -> int:
@@ -110,7 +114,7 @@ class Answerer:
     ) -> None:
         """`ranks` processes share long lists of questions; None is one for each GPU."""
         self.source, self.preprocessing = source, source.preprocessing.at(**resolution).sized(size, video_size)
-        self.encoder = self.preprocessing.encoder()
+        self.encoder = self.served_encoder()
         gpus = 0 if device == "cpu" else usable_gpus()
         self.ranks = ranks or gpus or 1
         if 0 < gpus < self.ranks:
@@ -131,8 +135,18 @@ class Answerer:
         """The same weights, with some fields of the resolution changed."""
         other = copy(self)
         other.preprocessing, other.meter = self.preprocessing.at(**resolution), Meter()
-        other.encoder = other.preprocessing.encoder()
+        other.encoder = other.served_encoder()
         return other
+
+    def served_encoder(self) -> Encoder:
+        """It reads pictures as the model's processor will, once the model is served."""
+        encoder = self.preprocessing.encoder()
+        if self.source.keeps_stock_processor(encoder.resolution.shrink):
+            encoder.show = as_stock_shows
+        return encoder
+
+    def misread(self, sample: Sample, roots: Roots) -> bool:
+        return self.encoder.show is as_stock_shows and stock_misreads(sample, roots)
 
     @property
     def identity(self) -> str:
@@ -165,7 +179,8 @@ class Answerer:
         return most - used + 1  # the last token is written, and never read
 
     def encode(self, sample: Sample, reader: Reader | None = None) -> Encoded:
-        return self.encoder.encode(self.encoder.layout(sample), reader or Reader(), prompt=True)
+        reader = replace(reader or Reader(), show=self.encoder.show)
+        return self.encoder.encode(self.encoder.layout(sample), reader, prompt=True)
 
     def answer(self, prompts: Sequence[Encoded], max_new_tokens: int) -> list[str]:
         return [reply.text for reply in self.reply(prompts, [max_new_tokens] * len(prompts))]
