@@ -2,7 +2,12 @@
 
 import sys
 
+import torch
+from transformers import SmolVLMVisionConfig
+from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionEmbeddings
+
 from tests.helpers import ROOT, run
+from vlm_merger.families.smolvlm.bases import with_exact_positions
 
 # In vLLM's environment the plugin is installed without its dependencies.
 WITHOUT_DEPENDENCIES = """
@@ -20,3 +25,11 @@ print(len([importlib.import_module(name) for name in {*needed, "vlm_merger.check
 
 def test_the_plugin_needs_nothing_of_training():
     assert int(run(sys.executable, "-c", WITHOUT_DEPENDENCIES, ROOT / "vlm_merger/serving").stdout) > 15
+
+
+def test_vllm_is_given_the_positions_that_transformers_finds_for_a_tile_of_27():
+    embeddings = SmolVLMVisionEmbeddings(SmolVLMVisionConfig(hidden_size=4, image_size=384, patch_size=14))
+    tiles = torch.randn(2, 3, 384, 384)
+    _, given = with_exact_positions(embeddings, (), {"pixel_values": tiles, "position_ids": None})
+    served = embeddings.patch_embedding(tiles).flatten(2).mT + embeddings.position_embedding(given["position_ids"])
+    assert served.equal(embeddings(tiles, torch.ones(2, 27, 27, dtype=torch.bool)))

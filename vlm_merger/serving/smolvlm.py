@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
-from vlm_merger.families.smolvlm.bases import TILES_AT_ONCE, with_smooth_positions
+from vlm_merger.families.smolvlm.bases import TILES_AT_ONCE, with_exact_positions, with_smooth_positions
 from vlm_merger.families.smolvlm.connector import build_connector, tile_tokens
 from vlm_merger.serving.mergers import merger_spec, served_class
 from vlm_merger.serving.smolvlm_inputs import MARKS, Dummies, Info, Processor
@@ -27,7 +27,9 @@ class WithConnector:
         if not isinstance(self.model.connector, StageMissingLayer):  # as it is when only text is served
             widths = config.vision_config.hidden_size, config.scale_factor, config.text_config.hidden_size
             self.model.connector = build_connector(spec, *widths)
-            self.model.vision_model.embeddings.register_forward_hook(with_smooth_positions, with_kwargs=True)
+            embeddings = self.model.vision_model.embeddings
+            embeddings.register_forward_pre_hook(with_exact_positions, with_kwargs=True)
+            embeddings.register_forward_hook(with_smooth_positions, with_kwargs=True)
 
     @classmethod
     def get_placeholder_str(cls, modality: str, i: int) -> str:

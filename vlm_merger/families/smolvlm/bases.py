@@ -43,6 +43,14 @@ def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], st
     return (embeddings.patch_embedding(tiles) + positions).flatten(2).mT
 
 
+def with_exact_positions(embeddings: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A pre-hook for vLLM, which finds a patch's row and column by rounding, and misses one of each at a side of 27."""
+    tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
+    if [side // embeddings.patch_size for side in tiles.shape[-2:]] != [full, full]:
+        return args, kwargs
+    return args, kwargs | {"position_ids": torch.arange(full**2, device=tiles.device).expand(len(tiles), -1)}
+
+
 class SmolConfig(MergerConfig):
     guarded = "num_channels"
 
