@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,7 +16,8 @@ from huggingface_hub import get_token, is_offline_mode, whoami
 from vlm_merger.engine.devices import GIB, usable_gpus
 from vlm_merger.engine.launcher import on_this_node
 from vlm_merger.engine.ranks import Ranks, fast_dtype, leave
-from vlm_merger.locks import lock_file
+from vlm_merger.families.qwen.linear_attention import require_sound_backward
+from vlm_merger.locks import LEASE_SECONDS, lock_file
 from vlm_merger.processes import available_cores, die_with_launcher
 from vlm_merger.training import attention
 from vlm_merger.training.forecast import SHARED_MEMORY
@@ -58,6 +60,13 @@ def kernels() -> Verdict:
     return "ok", f"{' and '.join(names)} against plain attention, forward and backward"
 
 
+def linear_attention() -> Verdict:
+    if not find_spec("fla"):
+        return "ok", "PyTorch's, for Qwen3.5 and Qwen4. On a GPU, flash-linear-attention is faster"
+    require_sound_backward()
+    return "ok", "flash-linear-attention, for Qwen3.5 and Qwen4"
+
+
 def collective() -> Verdict:
     ranks = torch.cuda.device_count() or 2
     with subprocess.Popen([*on_this_node(ranks), "-m", __name__], stderr=subprocess.PIPE, text=True) as launcher:
@@ -96,7 +105,8 @@ def locks(folder: Path) -> Verdict:
     with tempfile.TemporaryFile("w", dir=folder) as file:
         works = lock_file(file)
     free = f"{shutil.disk_usage(folder).free / 1e9:,.0f} GB are free"
-    return ("ok", f"they work in {folder}, where {free}") if works else ("warning", f"none in {folder}, where {free}")
+    kind = "the system's" if works else f"lock files, which expire {LEASE_SECONDS} s after a run is killed,"
+    return "ok", f"{kind} in {folder}, where {free}"
 
 
 def login() -> Verdict:
@@ -111,6 +121,7 @@ def examine(folder: Path = Path()) -> Iterator[Finding]:
         "driver": driver,
         "GPUs": devices,
         "attention": kernels,
+        "linear attention": linear_attention,
         "collective": collective,
         "shared memory": shared_memory,
         "locks": lambda: locks(Path(os.path.abspath(folder))),

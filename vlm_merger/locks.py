@@ -5,15 +5,16 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import get_ident
 from typing import IO
 
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import log
+from filelock import SoftFileLease, Timeout
 
+from vlm_merger.errors import UserError
+
+LEASE_SECONDS = 60
 # The system's locks tell only processes apart. By lock file, the thread that holds it.
 holders: dict[tuple[int, Path], int] = {}
 
@@ -26,11 +27,6 @@ def in_use(place: Path) -> InUse:
     return InUse(f"{place} is in use by another run. Stop that one, or choose another place.")
 
 
-@cache
-def warn_of_no_locks() -> None:
-    log.print("Warning: this file system has no locks, so nothing keeps a second run out of the same folder.")
-
-
 def lock_file(file: IO[str], wait: bool = True) -> bool:
     """False where the file system has no locks, as on some Lustre and NFS mounts."""
     try:
@@ -38,7 +34,6 @@ def lock_file(file: IO[str], wait: bool = True) -> bool:
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
-        warn_of_no_locks()
         return False
     return True
 
@@ -52,12 +47,15 @@ def holding(lock: Path, place: Path, wait: bool) -> Iterator[None]:
         time.sleep(0.05)
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
-        with lock.open("a") as file:
+        with lock.open("a") as file, ExitStack() as held:
             try:
-                lock_file(file, wait)
+                if not lock_file(file, wait):
+                    # A file that its holder keeps touching. That of a run which was killed expires.
+                    lease = SoftFileLease(f"{lock}.lease", lease_duration=LEASE_SECONDS, timeout=-1 if wait else 0)
+                    held.enter_context(lease)
                 if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last holder has just removed it
                     raise in_use(place)
-            except (BlockingIOError, PermissionError, FileNotFoundError):
+            except (BlockingIOError, PermissionError, FileNotFoundError, Timeout):
                 raise in_use(place) from None
             yield
     finally:

@@ -113,7 +113,8 @@ def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str
             raise UserError(f"attention={wanted} needs bfloat16 on an Ampere or later GPU. Use attention=sdpa.")
         if wanted == "flash" and not has_flash():
             raise UserError(
-                "attention=flash needs version 2 of the flash-attn package. attention=varlen needs nothing more."
+                "attention=flash needs version 2 of flash-attn: pip install --no-build-isolation 'flash-attn<3'. "
+                "attention=varlen needs nothing more."
             )
         require_agreement(wanted, device, dtype)
     return wanted

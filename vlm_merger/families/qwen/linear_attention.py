@@ -1,14 +1,30 @@
 """Gated DeltaNet on a pack. The stock layer would carry its state and its short convolution into the next sample."""
 
 import sys
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from vlm_merger.errors import UserError
 from vlm_merger.families.segments import Segments
+
+
+def require_sound_backward() -> None:
+    """With some releases of Triton, flash-linear-attention's backward pass on an H100 is wrong, or raises."""
+    on_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    if not on_hopper or not find_spec("fla") or find_spec("tilelang"):
+        return
+    if Version("3.4") <= Version(version("triton")) < Version("3.7.1"):
+        raise UserError(
+            f"On this GPU, flash-linear-attention needs Triton 3.7.1 or later to train, and {version('triton')} is "
+            "installed. Upgrade torch, which brings Triton, or install tilelang."
+        )
 
 
 class PackedDeltaNet(nn.Module):
@@ -19,6 +35,7 @@ class PackedDeltaNet(nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
+        require_sound_backward()
         self.dt_bias, self.A_log, self.conv1d = stock.dt_bias, stock.A_log, stock.conv1d
         self.norm, self.out_proj = stock.norm, stock.out_proj
         self.in_proj_qkv, self.in_proj_z = stock.in_proj_qkv, stock.in_proj_z
