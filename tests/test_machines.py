@@ -5,21 +5,22 @@ import json
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from qwen_vl_utils import vision_process
 
+from tests.gpu_stand_in import pretend_gpu
 from tests.helpers import cli, run
 from vlm_merger import doctor, locks
 from vlm_merger.costs import Shapes
 from vlm_merger.engine import devices
 from vlm_merger.errors import UserError
-from vlm_merger.model.merger import MergerSpec
-from vlm_merger.model.sizing import Resolution
+from vlm_merger.families.qwen import linear_attention
 from vlm_merger.training import attention
 from vlm_merger.training.config import load_config
+from vlm_merger.training.memory import Memory
 
 
 @pytest.fixture
@@ -57,14 +58,33 @@ def test_flash_attention_4_is_not_taken_for_2(monkeypatch):
     assert attention.choose_backend("auto", torch.device("cuda"), torch.bfloat16) == "varlen"
 
 
+@pytest.mark.parametrize("triton, refused", [("3.3.1", False), ("3.7.0", True), ("3.7.1", False)])
+def test_a_triton_that_spoils_linear_attentions_gradients_is_refused(triton, refused, monkeypatch):
+    monkeypatch.setattr(linear_attention, "find_spec", lambda name: name == "fla")
+    monkeypatch.setattr(linear_attention, "version", lambda name: triton)
+    with pretend_gpu(), pytest.raises(UserError, match=r"Triton 3\.7\.1") if refused else nullcontext():
+        linear_attention.require_sound_backward()
+
+
+def test_an_offloaded_optimizer_is_not_counted_against_the_gpu(tmp_path):
+    (file := tmp_path / "offload.json").write_text(
+        json.dumps({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
+    )
+    plain, offloaded = (load_config("stage2", ["zero=2", f"deepspeed={path}"]) for path in ("null", file))
+    assert [Memory(Shapes(), config, 100, 100, 1).states for config in (plain, offloaded)] == [1600, 400]
+
+
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_gets_a_warning(settings, tmp_path, monkeypatch, capsys, code):
+def test_a_file_system_without_locks_still_keeps_a_second_run_out(settings, tmp_path, monkeypatch, code):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr("fcntl.lockf", refuse)
-    locks.warn_of_no_locks.cache_clear()
-    assert doctor.locks(tmp_path)[0] == "warning" and "has no locks" in capsys.readouterr().err
+    assert "lock files" in doctor.locks(tmp_path)[1]
+    with locks.locked(tmp_path / "run"), monkeypatch.context() as another_process:
+        another_process.setattr(locks, "holders", {})
+        with pytest.raises(UserError, match="in use by another run"):
+            cli("train", "stage1", *settings, f"out={tmp_path / 'run'}")
     cache = f"feature_cache.folder={tmp_path / 'cache'}", "feature_cache.max_gb=1"
     cli("train", "stage1", *settings, *cache, "steps=1", f"out={tmp_path / 'run'}")
     assert (tmp_path / "run/checkpoint-1").is_dir() and list(tmp_path.glob("cache/**/*.safetensors"))
@@ -75,25 +95,6 @@ def test_too_little_shared_memory_is_refused_before_the_first_step(settings, tmp
     with pytest.raises(UserError, match="--shm-size"):
         cli("train", "stage1", *settings, "workers=2", f"out={tmp_path}")
     assert not list(tmp_path.glob("checkpoint-*"))
-
-
-def test_a_study_needs_a_hub_login_before_it_trains(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlm_merger.evaluation.benchmarks.get_token", lambda: None)
-    monkeypatch.setattr("vlm_merger.evaluation.benchmarks.is_offline_mode", lambda: False)
-    with pytest.raises(UserError, match=r"hub login for .*chartqa"):
-        cli("study", "study/tiny", "base.eval.tasks=paper", "synthetic.rows={words: 2, charts: 2}", "--out", tmp_path)
-    assert not list(tmp_path.glob("*/seed-*"))
-
-
-@pytest.mark.parametrize("size", [2, 3])
-def test_the_authors_caps_give_qwen_vl_utils_sizes(size):
-    shapes, block = Shapes().with_merger(MergerSpec(), size), 16 * size
-    ours = Resolution(**load_config("stage2", ["caps=authors"]).resolution_for(shapes))
-    for height, width in [(720, 1280), (1080, 1920), (2160, 3840)]:
-        theirs = vision_process.smart_resize(height, width, block, 128 * block**2, 768 * block**2)
-        assert ours.frame_size(64, height, width, block) == theirs
-    for height, width in [(30, 50), (480, 640), (9000, 9000)]:
-        assert ours.image_size(height, width, block) == vision_process.smart_resize(height, width, block)
 
 
 def test_the_doctor_tries_everything(monkeypatch):

@@ -41,6 +41,7 @@ class TextShapes:
     num_key_value_heads: int = 8
     head_dim: int = 128
     vocab_size: int = 151_936
+    max_position_embeddings: int = 262_144
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from threading import Event
+from threading import Event, Thread
 
 PR_SET_PDEATHSIG = 1
+TEARDOWN_SECONDS = 20
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 EVERY_STOP = (*STOP_SIGNALS, signal.SIGINT)
 
@@ -25,11 +26,27 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def obey_parent() -> None:
+    """SIGTERM ends this process only if its parent sent it. Python sends it at exit, and then waits for the child."""
+    if sys.platform != "linux":  # elsewhere the sender cannot be known
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return
+
+    def watch() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    Thread(target=watch, daemon=True).start()
+
+
 @contextmanager
 def exit_without_teardown() -> Iterator[None]:
     """After a success, one of several ranks skips Python's teardown, in which a library's thread can abort it.
 
-    The exit handlers that the block registers still run.
+    The exit handlers that the block registers still run. After a failure the teardown has a time limit, since CUDA
+    and NCCL may then wait for ever, and the job would keep its GPUs.
     """
 
     def exit_now() -> None:
@@ -44,6 +61,7 @@ def exit_without_teardown() -> Iterator[None]:
     except BaseException as ending:
         if not isinstance(ending, SystemExit) or ending.code:
             atexit.unregister(exit_now)
+            atexit.register(signal.alarm, TEARDOWN_SECONDS)  # SIGALRM kills, wherever the process is stuck
         raise
 
 

@@ -11,15 +11,25 @@ from tests.helpers import chat, cli, encode, metrics, picture_bytes, prepared, r
 from tests.training.reference import load_plain, mean_loss, train_plainly
 from tests.training.test_train import assert_same_run, poisoned, weights
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.tiny import write_random_model
 from vlm_merger.data.store import Store
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 
 ZERO = [1, 2, 3]
+BUCKETS = {"reduce_bucket_size": 2e4, "stage3_prefetch_bucket_size": 2e4}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+# Left alone, ZeRO-3 would keep all of a tiny model's weights whole, which it never does at a real size.
+SHARDED = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+FAMILIES = {
+    "qwen3_5": ["model.size=3", "train=mergers,llm,vision", "checkpoint_layers=2"],
+    "qwen3_5_moe": ["model.size=3", "lora.rank=2"],
+    "smolvlm": ["model.size=2", "model.shrink=2", "train=mergers,llm,vision"],
+}
 
 
 @pytest.fixture(scope="module")
-def runs(settings, media, mixed, model, elastic, teacher, tmp_path_factory):
+def runs(settings, media, mixed, stock, model, elastic, teacher, tmp_path_factory):
     """The folder of all runs, and each one's settings."""
     folder = tmp_path_factory.mktemp("two-ranks")
     lopsided = [
@@ -46,9 +56,14 @@ def runs(settings, media, mixed, model, elastic, teacher, tmp_path_factory):
         folder / "split",
     )
 
-    plans = {"validated": ["zero=3", f"data={folder / 'split'}", "validate_every=1", "steps=3"]}
+    def own(name, options):
+        (folder / f"{name}.json").write_text(json.dumps({"zero_optimization": BUCKETS | options}))
+        return f"deepspeed={folder / name}.json"
+
+    sharded = own("sharded", SHARDED)
+    plans = {"validated": ["zero=3", sharded, f"data={folder / 'split'}", "validate_every=1", "steps=3"]}
     for zero in ZERO:
-        packing = [f"zero={zero}", "pack_tokens=90", "checkpoint_layers=2"]
+        packing = [f"zero={zero}", "pack_tokens=90", "checkpoint_layers=2", *([sharded] if zero == 3 else [])]
         plans[f"stage2-{zero}"] = packing
         plans[f"stage1-{zero}"] = [*packing, "train=mergers"]
         plans[f"retrofit-{zero}"] = [*packing, "train=mergers", f"model={elastic}", f"teacher={teacher}"]
@@ -69,17 +84,27 @@ def runs(settings, media, mixed, model, elastic, teacher, tmp_path_factory):
             "max_bad_steps=1",
         ]
     plans["cut"] = ["zero=3", f"data={folder / 'cut'}", "steps=2"]
-    plans["lora"] = ["zero=3", "lora.rank=3", "steps=3", "save_every=1", "keep=9", "checkpoint_layers=all"]
+    plans["lora"] = ["zero=3", sharded, "lora.rank=3", "steps=3", "save_every=1", "keep=9", "checkpoint_layers=all"]
     plans["lora"].append(
         f"model={folder / 'stage2-1'}"
     )  # so that it also saves frozen weights that differ from the base
     plans["lora-resumed"] = plans["lora"]
     plans["regrouped"] = ["zero=3", "save_every=2", "keep=9"]
+    for zero in (2, 3):
+        offload = own(f"offload-{zero}", {"stage": zero} | OFFLOAD)
+        plans[f"offload-{zero}"] = [f"zero={zero}", offload, "steps=2", "save_every=1"]
+        plans[f"offload-resumed-{zero}"] = plans[f"offload-{zero}"]
+    plans["odd"] = [f"model={{vision: {stock}, options: {{ridge: scalar}}}}", "zero=2", "steps=2"]
+    for family, changes in FAMILIES.items():
+        write_random_model(folder / f"stock-{family}", family)
+        source = f"model={{vision: {folder}/stock-{family}}}"
+        plans[family] = [source, *changes, "zero=3", sharded, "steps=2", "pack_tokens=120"]
     plans = {name: [*settings, f"out={folder / name}", *changes] for name, changes in plans.items()}
 
     copies = {f"resumed-{zero}": f"bf16-{zero}/checkpoint-{zero + 1}" for zero in ZERO} | {
         "lora-resumed": "lora/checkpoint-1"
     }
+    copies |= {f"offload-resumed-{zero}": f"offload-{zero}/checkpoint-1" for zero in (2, 3)}
     run_on_two_ranks(folder, "stage2", plans, {name: folder / copy for name, copy in copies.items()})
     return folder, plans
 
@@ -161,3 +186,37 @@ def test_a_mid_run_zero_3_checkpoint_exports_with_the_right_names(runs, model, t
     assert all(
         torch.equal(exported[name], tensor) for name, tensor in weights(runs[0] / "regrouped/checkpoint-2").items()
     )
+
+
+def engine_facts(folder):
+    return json.loads((folder / "engine.json").read_text())
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "odd", "offload-2", "offload-3"])
+def test_sharded_offloaded_and_padded_runs_take_one_ranks_steps(runs, name, tmp_path):
+    train(load_config("stage2", [*runs[1][name], "zero=1", "deepspeed=null", f"out={tmp_path / 'run'}"]))
+    found, expected = (metrics(out, "loss", "grad_norm") for out in (runs[0] / name, tmp_path / "run"))
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=0)
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_an_offloaded_optimizer_resumes_exactly(runs, zero):
+    assert metrics(runs[0] / f"offload-resumed-{zero}")[0] == metrics(runs[0] / f"offload-{zero}")[0]  # with its time
+    assert_same_run(runs[0] / f"offload-{zero}", runs[0] / f"offload-resumed-{zero}")
+
+
+@pytest.mark.parametrize("name", ["stage1-3", "stage2-3", "retrofit-3", *FAMILIES])
+def test_zero_3_shards_every_weight_before_the_model_is_moved(runs, name):
+    facts = engine_facts(runs[0] / name)
+    assert (facts["kept whole"], facts.get("moved whole", 0)) == (0, 0)
+    assert engine_facts(runs[0] / "stage2-2")["moved whole"] > 0
+
+
+def test_the_weights_after_one_of_odd_size_are_aligned(runs):
+    assert any(tensor.numel() == 1 for tensor in weights(runs[0] / "odd").values())
+    assert engine_facts(runs[0] / "odd")["unaligned"] == 0
+
+
+@pytest.mark.parametrize("zero", ZERO)
+def test_zeros_own_group_waits_as_long_as_ours(runs, zero):
+    assert engine_facts(runs[0] / f"stage2-{zero}")["minutes"] == 120

@@ -13,6 +13,9 @@ OURS = {
     "train_micro_batch_size_per_gpu": 1,  # the loop says where a step ends
     "gradient_accumulation_steps": 1,
     "fp16": {"enabled": False},
+    "zero_force_ds_cpu_optimizer": False,  # offload steps the recipe's own AdamW, which is fused on a CPU too
+    # Or the weights after one of odd size would not start at 16 bytes: products are then slow, and grouped_mm raises.
+    "zero_optimization": {"parameter_alignment": True},
 }
 
 
@@ -27,3 +30,11 @@ def deepspeed_settings(config: RunConfig) -> dict[str, Any]:
             raise UserError(f"{path} sets {key}, which the stage's config decides. Remove it.")
     bf16 = {"enabled": config.dtype == "bfloat16", "check_grad_overflow": True}
     return merge(settings, OURS | {"gradient_clipping": config.max_grad_norm, "bf16": bf16})
+
+
+def offloads(config: RunConfig, what: str) -> bool:
+    """Whether the user's settings keep the "optimizer", or each "param", off the GPU."""
+    if not config.deepspeed:
+        return False
+    offload = deepspeed_settings(config)["zero_optimization"].get(f"offload_{what}") or {}
+    return offload.get("device", "none") != "none"

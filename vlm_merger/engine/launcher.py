@@ -2,12 +2,16 @@
 
 import signal
 import sys
+import time
+from contextlib import suppress
 
 import psutil
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import parse_args, run
 
 from vlm_merger.processes import EVERY_STOP, handling
+
+interrupts: list[float] = []  # when Ctrl-C was pressed
 
 
 def on_this_node(ranks: int) -> list[str]:
@@ -20,8 +24,16 @@ def pass_on(number: int, frame: object) -> None:
     ranks = psutil.Process().children()
     if not ranks:
         sys.exit(128 + number)
+    if number == signal.SIGINT:
+        interrupts.append(time.monotonic())
+        if interrupts[-1] - interrupts[0] > 1:  # pressed again: a rank that is stuck in a collective would not hear it
+            for rank in ranks:
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
+            sys.exit(128 + number)
     for rank in ranks:
-        rank.send_signal(number)
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
 
 
 def main() -> None:

@@ -17,9 +17,14 @@ import torch.distributed as dist
 
 from vlm_merger.engine.devices import usable_gpus
 from vlm_merger.errors import UserError, is_users
-from vlm_merger.processes import EVERY_STOP, available_cores, die_with_parent
+from vlm_merger.processes import EVERY_STOP, available_cores, die_with_parent, obey_parent
 
 WAIT_MINUTES = 120
+
+
+def longest_wait() -> timedelta:
+    """For another rank, which may be downloading and assembling a model, or writing to a slow disk."""
+    return timedelta(minutes=float(os.environ.get("VLM_MERGER_WAIT_MINUTES", WAIT_MINUTES)))
 
 
 def fast_dtype() -> str:
@@ -58,9 +63,7 @@ class Ranks:
             os.environ.update(address, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        # The others wait while the first rank downloads and assembles a model.
-        timeout = timedelta(minutes=float(os.environ.get("VLM_MERGER_WAIT_MINUTES", WAIT_MINUTES)))
-        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timeout)
+        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=longest_wait())
 
     def total(self, *values: Any) -> list[float]:
         """Each number summed over the ranks."""
@@ -121,4 +124,5 @@ def leave() -> None:
 def start_worker(number: int) -> None:
     """Schedulers signal every process of a job, and a worker that died would take the step with it."""
     ignore_stops()
+    obey_parent()
     die_with_parent()

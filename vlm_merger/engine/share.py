@@ -27,7 +27,6 @@ class Share:
     rows: list[str] = field(default_factory=list)
     too_long: list[str] = field(default_factory=list)
     shortened: Counter[str] = field(default_factory=Counter)
-    flops: float = 0.0
     largest_pack: int = 0  # in tokens, over all ranks
 
     def pin_memory(self) -> "Share":

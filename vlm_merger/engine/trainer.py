@@ -62,6 +62,10 @@ class StepTrainer(TrainerNames, ABC):
         """Readies the model for the step, and returns what metrics.jsonl should say of that."""
 
     @abstractmethod
+    def flops(self, step: int, share: Share) -> float:
+        """What this rank has just computed of the step."""
+
+    @abstractmethod
     def idle_pack(self) -> Packed:
         """A pack with nothing supervised."""
 
@@ -76,7 +80,7 @@ class StepTrainer(TrainerNames, ABC):
         """Until the last step, or until `stop` is set on any rank."""
         with ExitStack() as held:
             self.engine = self.new_engine()
-            held.callback(self.engine.destroy)  # or DeepSpeed's hooks would keep the model for the life of the process
+            held.push(self.release_engine)
             self.restore()
             self.trackers = open_trackers(self.job, held) if self.ranks.first else []
             shares = iter(self.get_train_dataloader())
@@ -85,15 +89,23 @@ class StepTrainer(TrainerNames, ABC):
                 self.training_step(self.engine, share)
                 self.report_latest()
 
+    def release_engine(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Or DeepSpeed's hooks would keep the model for the life of the process.
+
+        DeepSpeed first waits for the GPU, which after a crash may itself be waiting for the other ranks.
+        """
+        if error is None or isinstance(error, UserError) or self.ranks.count == 1:
+            self.engine.destroy()
+
     def new_engine(self) -> Engine:
         config = self.job.config
-        for parameter in self.model.to(self.ranks.device).parameters():  # buffers, such as RoPE's, keep their digits
+        for parameter in self.model.parameters():  # buffers, such as RoPE's, keep their digits
             parameter.data = parameter.data.to(getattr(torch, config.dtype))
         if not config.needs_deepspeed(self.ranks.count):
-            return Alone(self.model, self.create_optimizer(), config.max_grad_norm)
+            return Alone(self.model.to(self.ranks.device), self.create_optimizer(), config.max_grad_norm)
         from vlm_merger.engine import zero
 
-        return zero.start(self.model, self.create_optimizer(), config)
+        return zero.start(self.model, self.create_optimizer(), config, self.ranks.device)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.AdamW:
         self.optimizer = self.new_optimizer()
@@ -142,13 +154,14 @@ class StepTrainer(TrainerNames, ABC):
             self.give_up(fault)
 
         metrics: dict[str, Any] = {"step": step, "loss": None, "grad_norm": None}
-        loss = torch.zeros((), device=self.ranks.device)
+        loss, flops = torch.zeros((), device=self.ranks.device), 0.0
         if supervised:
             torch.manual_seed(hash((config.seed, step, self.ranks.rank)))  # a resumed run needs no saved generator
             self.set_rates(lr_factor(step - 1, self.job.steps, config))
             # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
             loss = self.update(engine, share.packs, self.ranks.count / supervised)
-        sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set())
+            flops = self.flops(step - 1, share)
+        sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set(), flops)
         if supervised and engine.was_step_applied():
             metrics |= {"loss": sums[0], "grad_norm": float(engine.get_global_grad_norm())}
         elif supervised:
@@ -157,7 +170,7 @@ class StepTrainer(TrainerNames, ABC):
             metrics["not_finite"] = share.rows
 
         seconds = time.perf_counter() - self.step_began
-        flops = share.flops / seconds / self.ranks.count
+        flops = sums[3] / seconds / self.ranks.count
         events = {"skipped": skipped, "too_long": share.too_long, "shortened": dict(share.shortened)}
         metrics |= {
             "lr": config.lr * lr_factor(step - 1, self.job.steps, config),

@@ -13,12 +13,25 @@ from torch import Tensor, nn
 
 from vlm_merger.engine.config import RunConfig
 from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.ranks import longest_wait
 
 
-def start(model: nn.Module, optimizer: torch.optim.Optimizer, config: RunConfig) -> DeepSpeedEngine:
+def start(
+    model: nn.Module, optimizer: torch.optim.Optimizer, config: RunConfig, device: torch.device
+) -> DeepSpeedEngine:
+    """`model` is still on the CPU."""
     if not torch.cuda.is_available():
         deepspeed.ops.__compatible_ops__ = {}  # or its shared-memory all-reduce would be compiled, for two minutes
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=deepspeed_settings(config))[0]
+    settings = deepspeed_settings(config)
+    if config.zero == 3:
+        # One weight at a time goes to the GPU and is sharded there. `initialize` would first move them all.
+        deepspeed.zero.Init(module=model, config_dict_or_path=settings, dtype=getattr(torch, config.dtype))
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+    engine.seq_data_parallel_group.set_timeout(longest_wait())  # ZeRO makes its own group, with NCCL's 10 minutes
+    return engine
 
 
 @dataclass

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from vlm_merger.engine.ranks import ignore_stops
 from vlm_merger.errors import UserError, is_users
 from vlm_merger.evaluation.questions import Outcome, Question
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.processes import exit_without_teardown
 
 if TYPE_CHECKING:
     from vlm_merger.evaluation.answering import Answerer
@@ -93,7 +95,5 @@ def serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     ignore_stops()
-    try:
+    with exit_without_teardown(), suppress(EOFError, ConnectionError):  # by which the first process has gone
         serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        sys.exit()  # the first process has gone

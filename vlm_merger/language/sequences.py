@@ -65,12 +65,12 @@ class TextSteps(Dataset[Share]):
     def __getitem__(self, position: int) -> Share:
         job, step = self.job, self.numbers[position]
         rows, length = self.rows_of(step), job.length_at(step) if self.training else job.config.length
-        sizes, pieces = [job.config.length] * len(rows), job.config.length // length
+        sizes = [job.config.length] * len(rows)
         packs: list[Packed] = [
             TextPack.of([found for item in items for found in self.sequences(step, rows[item], length)], length)
             for items in spread_step(sizes, sizes, self.ranks, job.config.pack_tokens)[self.rank]
         ]
-        return Share(packs, rows=[f"row {row}" for row in rows], flops=len(rows) * pieces * job.flops(length))
+        return Share(packs, rows=[f"row {row}" for row in rows])
 
     def sequences(self, step: int, row: int, length: int) -> Iterator[Sequence]:
         config = self.job.config

@@ -56,6 +56,10 @@ class LMTrainer(StepTrainer):
     def arrange(self, step: int, share: Share) -> dict[str, Any]:
         return {"length": self.job.length_at(step)}
 
+    def flops(self, step: int, share: Share) -> float:
+        sequences = sum(len(pack.input_ids) for pack in share.packs if len(pack.targets))  # type: ignore[attr-defined]
+        return sequences * self.job.flops(self.job.length_at(step))
+
     def idle_pack(self) -> TextPack:
         return TextPack.of([], self.job.length_at(self.first_step))
 

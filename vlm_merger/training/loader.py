@@ -41,7 +41,6 @@ class Steps(Dataset[Share]):
         tokens = [layout.tokens for _, layout in usable]
         spread = spread_step(costs, tokens, self.ranks, scale.pack_tokens)
         share.shortened.update(loss for _, layout in usable for loss in layout.shortened)
-        share.flops = sum(costs)
         share.largest_pack = max(sum(tokens[item] for item in items) for packs in spread for items in packs)
 
         for items in spread[self.rank]:

@@ -1,11 +1,13 @@
 """An estimate of a rank's memory, and from it how many layers must recompute their activations."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from vlm_merger import moved
 from vlm_merger.costs import Shapes
 from vlm_merger.engine.alone import SLICE
+from vlm_merger.engine.deepspeed_settings import offloads
 from vlm_merger.engine.job import CHECKPOINT_BYTES
 from vlm_merger.engine.loss import CHUNK
 from vlm_merger.training.config import StageConfig
@@ -29,14 +31,21 @@ class Memory:
 
     @property
     def width(self) -> int:
-        return 2 if self.config.dtype == "bfloat16" else 4
+        return 4 if self.config.dtype == "float32" else 2
 
-    @property
+    @cached_property
+    def updated(self) -> float:
+        """The parameters whose optimizer is on this rank's device."""
+        return 0 if offloads(self.config, "optimizer") else self.trainable / self.ranks
+
+    @cached_property
     def states(self) -> float:
         """Weights, gradients, and the float32 master weights with Adam's two moments."""
         weights = self.width * self.parameters / (self.ranks if self.config.zero == 3 else 1)
+        if self.config.zero == 3 and offloads(self.config, "param"):
+            weights = 0
         gradients = self.width * self.trainable / (self.ranks if self.config.zero >= 2 else 1)
-        return weights + gradients + 12 * self.trainable / self.ranks
+        return weights + gradients + 12 * self.updated
 
     @property
     def layer_activations(self) -> int:
@@ -61,7 +70,7 @@ class Memory:
         )
         per_logit = self.width + (16 if self.config.teacher else 8)
         logits = text.vocab_size * (min(tokens, CHUNK) * per_logit + self.width * text.hidden_size)
-        at_once = self.trainable / self.ranks if self.config.needs_deepspeed(self.ranks) else min(self.trainable, SLICE)
+        at_once = self.updated if self.config.needs_deepspeed(self.ranks) else min(self.trainable, SLICE)
         update = (4 + self.width) * at_once  # the gradient's float32 copy
         return self.states + max(patch_values * kept_values * self.width + max(tower, layers + logits), update)
 

@@ -16,6 +16,7 @@ from vlm_merger.families.preprocessing import Pixels
 from vlm_merger.families.segments import Segments
 from vlm_merger.families.vlm import VLM
 from vlm_merger.training import attention
+from vlm_merger.training.computed import Computed
 from vlm_merger.training.packs import Pack
 from vlm_merger.training.routing import Routing, recompute_routed
 from vlm_merger.training.shortcuts import Needed, Shortcuts
@@ -59,6 +60,7 @@ class PackedModel(nn.Module):
         for block in self.family.tower_blocks(vlm):
             if any(parameter.requires_grad for parameter in block.parameters()):
                 recompute(block, lambda: True)
+        self.computed = Computed(self)
 
     def vit_hints(self, grids: Sequence[Grid]) -> dict[str, Any]:
         frames = [h * w for t, h, w in grids for _ in range(t)]

@@ -20,6 +20,10 @@ class Needed:
     gradients: Tensor | None = None  # whose gradient can reach a weight that trains
 
 
+def saves_enough(rows: int, length: int) -> bool:
+    return rows <= (1 - LEAST_SAVING) * length
+
+
 def spread_out(x: Tensor, rows: Tensor, length: int) -> Tensor:
     """[1,R,d] → [1,L,d], with zeros between."""
     return x.new_zeros(1, length, x.shape[-1]).index_copy_(1, rows, x)
@@ -76,7 +80,7 @@ class Shortcuts:
 
         def forward(x: Tensor) -> Tensor:
             rows, length = self.needed.gradients, self.needed.length
-            if rows is None or x.shape[:-1] != (1, length) or len(rows) > (1 - LEAST_SAVING) * length:
+            if rows is None or x.shape[:-1] != (1, length) or not saves_enough(len(rows), length):
                 return stock(x)
             return FrozenLinear.apply(x, linear, rows)
 

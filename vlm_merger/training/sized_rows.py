@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from vlm_merger.costs import Shapes
 from vlm_merger.data.encoding import Encoded, Layout
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import BadRow, Sample
+from vlm_merger.data.sample import TOO_LONG, BadRow, Sample
 from vlm_merger.data.store import Row, Store
 from vlm_merger.families.encoder import Encoder
 from vlm_merger.model.sizing import spread
@@ -42,14 +44,34 @@ class SizedRows:
     def layout(self, sample: Sample) -> Layout:
         """It keeps only the rounds that fit for the teacher too."""
         if not self.teacher:
-            return self.encoder.layout(sample, self.config.max_length)
+            return self.fitted(sample)
         seen = self.teacher.layout(sample)
-        layout = self.encoder.layout(seen.sample, self.config.max_length)
+        layout = self.fitted(seen.sample)
         if "rounds" in layout.shortened:
             seen = self.teacher.layout(layout.sample)
         elif "rounds" in seen.shortened:
             layout.shortened += ("rounds",)
         return replace(layout, teacher=seen)
+
+    def fitted(self, sample: Sample) -> Layout:
+        """Within `max_length`, and within the LM's positions."""
+        layout, most = self.encoder.layout(sample, self.config.max_length), self.shapes.text.max_position_embeddings
+        if layout.tokens <= most or self.positions_of(layout) <= most:
+            return layout
+        try:
+            return self.encoder.layout(sample, most)
+        except BadRow as fault:
+            if fault.reason != TOO_LONG:
+                raise
+            raise BadRow(TOO_LONG, f"its first round alone needs more than the LM's {most:,} positions") from None
+
+    def positions_of(self, layout: Layout) -> int:
+        """With M-RoPE they are fewer than the tokens, since a picture takes only as many as its longer side."""
+        undecoded = [
+            (torch.empty(0), grid, [media.ends_at] * grid[0] if media.kind == "video" else [])
+            for media, grid in zip(layout.sample.media, layout.grids, strict=True)
+        ]
+        return int(self.encoder.assemble(layout.sample, undecoded, False, layout.views).positions.max()) + 1
 
     def encode(self, layout: Layout, reader: Reader) -> list[Encoded]:
         """For the model, and then for its teacher, which gets no patches of what both see alike."""

@@ -39,8 +39,13 @@ class StageTrainer(StepTrainer):
 
     def arrange(self, step: int, share: Share) -> dict[str, Any]:
         scale = self.job.scale_of(step)
+        self.model.computed.seen.clear()
         self.model.recomputed_layers = scale.memory.layers_to_recompute(share.largest_pack, self.capacity)
         return {"size": scale.encoder.size, "recomputed_layers": self.model.recomputed_layers}
+
+    def flops(self, step: int, share: Share) -> float:
+        scale = self.job.scale_of(step)
+        return self.model.computed.of_step(share.packs, scale.shapes, scale.teacher and scale.teacher.shapes)
 
     def idle_pack(self) -> Pack:
         return self.job.scales[0].pack([])
