@@ -5,8 +5,7 @@ from typing import Any
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY, VideoBackend
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vlm_merger.families.smolvlm.tiling import frames_to_read
-from vlm_merger.model.sizing import spread
+from vlm_merger.families.smolvlm.tiling import chosen_frames
 
 SMOL_LOADER = "vlm_merger_smolvlm"
 
@@ -18,7 +17,7 @@ class SmolFrames(VideoBackend):
         total, bounds = source.total_frames_num, (kwargs["min_frames"], kwargs["max_frames"])
         if source.original_fps <= 0 or target.fps <= 0:
             raise ValueError("This model reads a video by its frame rate. Give fps and max_frames, and not num_frames.")
-        return spread(total, frames_to_read(total, source.original_fps, target.fps, *bounds))
+        return list(chosen_frames(total, source.original_fps, target.fps, *bounds))
 
 
 def sample_as_trained(model_config: Any) -> None:
