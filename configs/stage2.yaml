@@ -11,10 +11,11 @@ min_lr: 0
 warmup: 0.03
 weight_decay: 0.02
 max_length: 16384
+caps: auto # the authors' resolution, unless you chose caps of your own. `model` is the cheaper one
 video:
   max_frames: 64
 
-dtype: bfloat16
+dtype: auto # bfloat16, where the device has it
 zero: 1
 checkpoint_layers: auto
 save_every: 1000

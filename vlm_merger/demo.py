@@ -83,7 +83,8 @@ def run_demo(folder: Path, tiny: bool) -> Evaluation:
         synthesise_mixture(data := folder / "data" / name, stage.rows, demo.held_out, seed, stage.captions)
         heading(f"Training {name}")
         places = {"model": str(model), "data": str(data), "out": str(folder / name), "dtype": dtype}
-        train(validate(StageConfig, merge(read_yaml(find_config(name)), stage.changes | places), path))
+        changes = stage.changes | places | {"caps": "model"}
+        train(validate(StageConfig, merge(read_yaml(find_config(name)), changes), path))
         model = folder / name
         if not (checkpoint := ModelSource(str(model)).checkpoint) or not checkpoint.finished:
             raise UserError("The demo was stopped. The same command resumes it.")

@@ -22,4 +22,4 @@ lr: 3.0e-4
 min_lr: 3.0e-5
 warmup: 0.01
 weight_decay: 0.1
-dtype: bfloat16
+dtype: auto # bfloat16, where the device has it

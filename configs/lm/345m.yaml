@@ -21,4 +21,4 @@ lr: 3.0e-4
 min_lr: 3.0e-4
 warmup: 0.007
 weight_decay: 0.01
-dtype: bfloat16
+dtype: auto # bfloat16, where the device has it

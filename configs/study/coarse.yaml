@@ -15,7 +15,7 @@ base:
     projector_width: 3072 # 4d
     projector_init: fan_in
   stages:
-    stage2: {batch_size: 16, steps: 900, lr: 1.0e-3, min_lr: 5.0e-5, part_lr: {llm: 2.0e-3}, dtype: float32}
+    stage2: {caps: model, batch_size: 16, steps: 900, lr: 1.0e-3, min_lr: 5.0e-5, part_lr: {llm: 2.0e-3}, dtype: float32}
   search: {lr: [3.0e-4, 1.0e-3, 3.0e-3]}
   eval: {max_new_tokens: 30, batch_size: 50}
   seeds: [1, 2, 3] # ttr_multi was chosen with seed 0

@@ -1,6 +1,5 @@
 # Pretrained small towers on dense pictures, cut down until 2 CPU cores can train all arms and seeds in hours.
 # `sheets` needs Fashion-MNIST: apt-get install dataset-fashion-mnist.
-# On a CPU without bf16 instructions, add base.stages.stage2.dtype=float32.
 synthetic: {rows: {numbers: 1200, tables: 1200, bars: 1200, sheets: 1200}, held_out: 100}
 cache_gb: 2
 keep: exports
@@ -16,7 +15,7 @@ base:
     projector_init: fan_in
   stages:
     # The LM has lost most of its layers, so it learns beside the merger from the first step.
-    stage2: {batch_size: 8, lr: 1.0e-3, min_lr: 5.0e-5, part_lr: {llm: 7.0e-4}, lora: {rank: 32, alpha: 64}}
+    stage2: {caps: model, batch_size: 8, lr: 1.0e-3, min_lr: 5.0e-5, part_lr: {llm: 7.0e-4}, lora: {rank: 32, alpha: 64}}
   search: {lr: [3.0e-4, 1.0e-3, 3.0e-3, 1.0e-2]}
   eval: {max_new_tokens: 14, batch_size: 50}
   seeds: [0, 1, 2]

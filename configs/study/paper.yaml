@@ -1,4 +1,5 @@
-# The six rows of the paper's table, at 4B. Prepare data/stage1 and data/stage2 first, with the scripts in data_prep/.
+# The six rows of the paper's table, at 4B and at the authors' resolution.
+# Prepare data/stage1 and data/stage2 first, with the scripts in data_prep/.
 paper: true
 
 base:

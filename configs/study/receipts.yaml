@@ -1,7 +1,6 @@
 # SmolVLM-256M at 36, 25 and 16 of its 64 tokens a tile, on bands of real receipts.
 # See docs/results.md.
 #   python data_prep/sroie.py ROOT --receipts 200 --no-fields --out data/bands
-# On a CPU without bf16 instructions, add base.stages.stage1.dtype=float32.
 metric: word_f1
 baseline: smaller
 cache_gb: 20

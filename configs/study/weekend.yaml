@@ -6,8 +6,8 @@ baseline: mlp-2x2
 base:
   model: {vision: Qwen/Qwen3-VL-2B-Instruct, llm: Qwen/Qwen3-1.7B}
   stages:
-    stage1: {data: data/stage1}
-    stage2: {data: data/weekend, keep: 1}
+    stage1: {data: data/stage1, caps: model}
+    stage2: {data: data/weekend, caps: model, keep: 1}
   eval: {tasks: paper}
   seeds: [0, 1, 2]
 

@@ -158,9 +158,10 @@ def test_an_elastic_arm_as_the_baseline_stands_for_its_default_size(study, tmp_p
 def test_the_shipped_studies(tmp_path):
     _, arms = load_study("study/paper", [], tmp_path)
     assert [f"{arm.model.merger} {arm.model.size}×{arm.model.size}" for arm in arms] == list(PAPER_SCORES)
+    keys = *Recipe.model_fields, "caps", "image", "video"
     for arm in arms:
         for name in ("stage1", "stage2"):
-            assert all(getattr(arm.stages[name], key) == getattr(load_config(name), key) for key in Recipe.model_fields)
+            assert all(getattr(arm.stages[name], key) == getattr(load_config(name), key) for key in keys)
     for name in ("cpu", "coarse", "elastic"):
         _, arms = load_study(f"study/{name}", [], tmp_path)
         assert all((arm.search, arm.seeds[0]) == (arms[0].search, arms[0].seeds[0]) for arm in arms)

@@ -18,7 +18,7 @@ def test_the_shipped_stages_are_the_papers():
     for stage in (one, two):
         assert (stage.epochs, stage.dtype, stage.zero, stage.warmup, stage.max_length) == (
             1,
-            "bfloat16",
+            "auto",
             1,
             0.03,
             16_384,

@@ -1,7 +1,7 @@
 """The settings that every kind of training has. docs/training.md describes each key."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -23,9 +23,9 @@ class Schedule(Settings):
     max_grad_norm: float = Field(1, ge=0)
     seed: int = Field(0, ge=0, lt=2**32)
     dtype: Annotated[
-        Literal["bfloat16", "float32"],
+        Literal["auto", "bfloat16", "float32"],
         BeforeValidator(lambda name: {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name)),
-    ] = "bfloat16"
+    ] = "auto"  # `run_folder.settled` replaces it before a run starts
 
     @model_validator(mode="after")
     def descending(self) -> Self:
@@ -50,6 +50,14 @@ class RunConfig(Schedule):
     validate_every: PositiveInt | None = None
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], Words] = []
     max_bad_steps: NonNegativeInt = 0
+
+    def as_begun(self, began: dict[str, Any]) -> Self:
+        """What is left to `auto` stays as in `began`, the settings that a run has stored."""
+        return self.with_dtype(began["dtype"])
+
+    def with_dtype(self, dtype: str) -> Self:
+        """Unless it has one."""
+        return self.model_copy(update={"dtype": dtype}) if self.dtype == "auto" else self
 
     def needs_deepspeed(self, ranks: int) -> bool:
         """Settings of the user's own may offload, which helps one rank too."""

@@ -4,14 +4,17 @@ import json
 import math
 from pathlib import Path
 from statistics import mean
-from typing import Any
+from typing import Any, TypeVar
 
 from vlm_merger.checkpoints.runs import checkpoint_folders, clear_unfinished
 from vlm_merger.engine.config import RunConfig
+from vlm_merger.engine.devices import usable_gpus
+from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, digest, read_versioned, write_json
 from vlm_merger.ownership import RUN, require_ours
 
+Config = TypeVar("Config", bound=RunConfig)
 FORMAT_VERSION = 1
 # The keys of an identity that hold a fingerprint.
 OTHER = {
@@ -43,6 +46,19 @@ def require_same(out: Path, before: dict[str, Any], now: dict[str, Any]) -> None
 
 def read_run(out: Path) -> dict[str, Any]:
     return read_versioned(out / "run.json", FORMAT_VERSION, "identity", "config")
+
+
+def settled(config: Config, dtype: str | None = None) -> Config:
+    """What is left to `auto` stays as the run began, under any release. A new run takes `dtype`, or the device's."""
+    out = Path(config.out)
+    if checkpoint_folders(out) and (out / "run.json").exists():
+        return config.as_begun(read_run(out)["config"])
+    return config.with_dtype(dtype or device_dtype())
+
+
+def device_dtype() -> str:
+    usable_gpus()  # it must come before CUDA starts
+    return fast_dtype()
 
 
 def identity_of(out: Path) -> dict[str, Any]:

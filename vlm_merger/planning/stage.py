@@ -7,6 +7,7 @@ from vlm_merger.checkpoints.hub import HUB_ID
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import checkpoint_folders
 from vlm_merger.data.store import Store
+from vlm_merger.engine.run_folder import settled
 from vlm_merger.planning.bill import Unknowns
 from vlm_merger.planning.outline import outline_of, source_named
 from vlm_merger.planning.rows import assumed_rows
@@ -34,6 +35,7 @@ def model_of(config: StageConfig, unknowns: Unknowns) -> str | ModelSource:
 
 
 def planned_job(config: StageConfig, gpus: int, unknowns: Unknowns, rows: Store | None = None) -> Job:
+    config = settled(config, "bfloat16")  # for the GPU that is named, whatever this machine has
     teacher = source_named(config.teacher, config.trust_remote_code, unknowns) if config.teacher else None
     job = Job(config, model_of(config, unknowns), gpus, rows or assumed_rows(config.data, unknowns), teacher)
     job.check()

@@ -14,8 +14,9 @@ from vlm_merger.checkpoints.tiny import RANDOM_MODELS
 from vlm_merger.data.synth import KINDS
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import Metric
-from vlm_merger.settings import Location, Settings, Words, find_config, merge, override, read_yaml, validate
-from vlm_merger.study.varying import varied
+from vlm_merger.settings import Location, Settings, Words, find_config, merge, read_yaml, validate
+from vlm_merger.study.choosing import chosen, misnaming, overridden
+from vlm_merger.terminal import log
 from vlm_merger.training.config import StageConfig
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._+×-]{0,63}"  # arms and stages become folders
@@ -67,8 +68,9 @@ class Synthetic(Settings):
 
 class Study(Settings):
     base: dict[str, Any]
-    arms: dict[str, Changes] = {}
+    arms: dict[str, dict[str, Any] | None] = {}  # None drops one
     vary: dict[str, Any] = {}  # keys of an arm, each with a list of values: every arm runs at every combination
+    only: Annotated[list[str], Words] = []  # the names of the arms to run; empty, all
     pictures: bool = True  # whether the report's examples show them
     synthetic: Synthetic | None = None
     cache_gb: float = Field(0, ge=0)
@@ -80,11 +82,12 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def baseline_is_an_arm(self) -> Self:
-        self.arms, self.vary = varied(self.arms, self.vary), {}
-        if not self.arms:
-            raise UserError("there are no arms. Give arms, or vary")
+        self.arms, self.vary, self.only = chosen(self.arms, self.vary, self.only), {}, []
         if self.baseline and not {self.baseline, re.sub(r"-\dx\d$", "", self.baseline)} & self.arms.keys():
-            raise UserError(f"the baseline {self.baseline!r} is not among the arms")
+            raise UserError(
+                f"the baseline {self.baseline!r} is not among the arms: {', '.join(self.arms)}. "
+                "Keep it, or name another with baseline=NAME"
+            )
         return self
 
 
@@ -103,10 +106,21 @@ class Arm:
 def load_study(name: str | Path, overrides: Sequence[str], out: Path) -> tuple[Study, list[Arm]]:
     """Every arm is checked here, so that a slip in the last does not wait for the others."""
     path = find_config(name, "study")
-    study = validate(Study, override(read_yaml(path), overrides), path.name)
+    study = validate(Study, overridden(read_yaml(path), overrides), path.name)
     arms = [resolve(study, arm, out, f"{path.name}, arm {arm}") for arm in study.arms]
     baseline_of(study, arms)
+    kinds = {arm.model.merger for arm in arms if arm.name.startswith(arm.model.merger)}
+    for arm in arms:
+        if fault := misnaming(arm.name, arm.model, kinds):
+            if not has_trained(out / "arms" / arm.name):
+                raise UserError(f"{path.name}: {fault} Change its model, or its name.")
+            log.print(f"Warning: {fault}")  # another name would lose its work
     return study, arms
+
+
+def has_trained(home: Path) -> bool:
+    """`home` is an arm's folder."""
+    return any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export"))
 
 
 def baseline_of(study: Study, arms: list[Arm]) -> str | None:
@@ -122,7 +136,7 @@ def baseline_of(study: Study, arms: list[Arm]) -> str | None:
 
 
 def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
-    arm = validate(ArmSettings, merge(study.base, study.arms[name]), where)
+    arm = validate(ArmSettings, merge(study.base, study.arms[name] or {}), where)
     for folder in (name, *arm.stages):
         if not re.fullmatch(NAME, folder) or folder in ("model", "export"):
             raise UserError(f"{where}: {folder!r} cannot name a folder here. Use letters, digits and . _ + -")

@@ -4,7 +4,7 @@ import gc
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from vlm_merger.checkpoints.runs import checkpoint_folders, discard
 from vlm_merger.comparison.sources import STUDY_VERSION, result_name, seed_folder
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
-from vlm_merger.engine.run_folder import differences
+from vlm_merger.engine.run_folder import device_dtype, differences
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
@@ -28,9 +28,40 @@ from vlm_merger.evaluation.prefill import TIMED_PROMPTS
 from vlm_merger.files import read_json, read_versioned, write_json
 from vlm_merger.model.sizing import spread
 from vlm_merger.ownership import is_result
-from vlm_merger.study.config import Arm
+from vlm_merger.study.config import Arm, has_trained
 from vlm_merger.study.stages import at_rate, choose_rate, final_loss, run_stage
 from vlm_merger.training.config import Recipe, StageConfig
+
+NOTE = "arm.json"
+
+
+def stored_identity(home: Path) -> dict[str, Any]:
+    """Of the arm in that folder, as this release would state it."""
+    identity = read_versioned(home / NOTE, STUDY_VERSION, "identity")["identity"]
+    identity["model"].setdefault("inherit", False)  # the first release could not
+    for stage in identity["stages"].values():
+        if "caps" not in stage:  # the first releases kept it in the resolution, and had no floor for frames
+            resolution = dict(stage["resolution"])
+            stage["caps"] = resolution.pop("caps", None)
+            if stage["caps"]:
+                resolution["min_frame_pixels"] = 0
+            stage["resolution"] = sorted(map(list, resolution.items()))
+    return identity
+
+
+def settled_arms(study: Path, arms: list[Arm]) -> list[Arm]:
+    """What is left to `auto` stays as the study began. An arm that has not begun follows those that have."""
+    homes = [note.parent for note in sorted(study.glob(f"arms/*/{NOTE}")) if has_trained(note.parent)]
+    begun = {home.name: stored_identity(home)["stages"] for home in homes}
+
+    def settled(arm: Arm, name: str) -> StageConfig:
+        for stages in (begun.get(arm.name, {}), *begun.values()):
+            if name in stages:
+                video = {"min_frame_pixels": dict(stages[name]["resolution"]).get("min_frame_pixels")}
+                return arm.stages[name].as_begun(stages[name] | {"video": video})
+        return arm.stages[name].with_dtype(device_dtype())
+
+    return [replace(arm, stages={name: settled(arm, name) for name in arm.stages}) for arm in arms]
 
 
 @dataclass
@@ -54,9 +85,9 @@ class SeedRun:
     def identity(self) -> dict[str, Any]:
         """What decides the weights."""
         stages = {
-            name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"} | {"teacher"})
+            name: stage.model_dump(mode="json", include=set(Recipe.model_fields) - {"seed"} | {"teacher", "caps"})
             | Store(stage.data).identity
-            | {"resolution": sorted(map(list, stage.resolution.items())) + [["caps", stage.caps]] * bool(stage.caps)}
+            | {"resolution": sorted(map(list, stage.resolution.items()))}
             for name, stage in self.arm.stages.items()
         }
         model: dict[str, Any] = self.arm.model.model_dump(mode="json") | {"merger": self.arm.model.spec().kind}
@@ -90,11 +121,10 @@ class SeedRun:
     def claim(self) -> None:
         """Refuses other settings once an arm has anything to lose."""
         home = self.folder.parent
-        note = home / "arm.json"
-        before = read_versioned(note, STUDY_VERSION, "identity")["identity"] if note.exists() else self.identity
-        before["model"].setdefault("inherit", False)  # the first release could not
+        note = home / NOTE
+        before = stored_identity(home) if note.exists() else self.identity
         if changed := differences(before, self.identity):
-            if any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export")):
+            if has_trained(home):
                 raise UserError(
                     f"{self.arm.name} was run with other settings: {'; '.join(changed)}. "
                     f"Restore them, give the arm another name, or delete {home}."

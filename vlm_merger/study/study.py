@@ -21,8 +21,8 @@ from vlm_merger.errors import UserError
 from vlm_merger.evaluation.benchmarks import find_tasks, require_login
 from vlm_merger.files import InUse, locked, read_versioned, write_json
 from vlm_merger.model.sizing import spread
-from vlm_merger.study.config import Arm, Study, baseline_of
-from vlm_merger.study.run import SeedRun
+from vlm_merger.study.config import Arm, Study, baseline_of, has_trained
+from vlm_merger.study.run import SeedRun, settled_arms
 from vlm_merger.study.stages import Stopped
 from vlm_merger.terminal import log
 
@@ -31,22 +31,27 @@ CHECKED_ROWS = 2000  # of the questions, before training. A result counts all of
 
 def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None) -> Comparison | None:
     """Returns the comparison, or None where another process will write it."""
-    # First seeds first, so that a study cut short still has every arm.
-    places = range(max(len(arm.seeds) for arm in arms))
-    runs = [SeedRun(out, arm, arm.seeds[place]) for place in places for arm in arms if place < len(arm.seeds)]
     with ownership.claimed(out, ownership.STUDY, wait=True):
+        arms = settled_arms(out, arms)
+        # First seeds first, so that a study cut short still has every arm.
+        places = range(max(len(arm.seeds) for arm in arms))
+        runs = [SeedRun(out, arm, arm.seeds[place]) for place in places for arm in arms if place < len(arm.seeds)]
         set_up(study, arms, out)
         for run in runs[: len(arms)]:
             run.claim()
-        write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {arm.name: arm.seeds for arm in arms}})
+        list_arms(arms, out)
 
     failures = work(runs, ranks or torch.cuda.device_count() or 1, study.keep == "all")
     with locked(out, wait=True):
+        list_arms(arms, out)  # again, since a process that shares the folder may have chosen others
         if failures:
             raise UserError(" ".join([*failures, f"`vlm-merger compare {out}` compares what has finished."]))
         if not all(run.done for run in runs):
             log.print("Other processes have the remaining runs. The last to finish writes the report.")
             return None
+        others = {home.name for home in out.glob("arms/*") if has_trained(home)} - {arm.name for arm in arms}
+        if others:
+            log.print(f"The report leaves out {', '.join(sorted(others))}, whose work stays in {out / 'arms'}.")
         if study.sweep:
             sweep_baseline(study, runs[: len(arms)], out)
         log.print("\nTiming every arm's prefill", style="bold")
@@ -54,6 +59,11 @@ def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None
             run.time_prefill()
         shown = study.model_dump(include={"metric", "paper", "pictures"})
         return compare([str(out)], out, baseline=baseline_of(study, arms), **shown)
+
+
+def list_arms(arms: list[Arm], out: Path) -> None:
+    """`compare` reads these, and no other arm that the folder holds."""
+    write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {arm.name: arm.seeds for arm in arms}})
 
 
 def sweep_baseline(study: Study, first_seeds: list[SeedRun], out: Path) -> None:

@@ -22,8 +22,10 @@ from vlm_merger.data.media import Backend
 from vlm_merger.engine.config import RunConfig, Schedule
 from vlm_merger.errors import UserError
 from vlm_merger.families.family import Part
+from vlm_merger.model.sizing import Resolution
 from vlm_merger.model.ttr import Kernel
 from vlm_merger.settings import Location, Settings, Words, find_config, override, read_yaml, validate
+from vlm_merger.training.caps import Caps, preset
 
 Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
 PathOrAssembly = Annotated[
@@ -43,6 +45,7 @@ class VideoSettings(Settings):
     max_frames: PositiveInt | None = None
     min_frames: PositiveInt | None = None
     fps: PositiveFloat | None = None
+    min_frame_pixels: NonNegativeInt | None = None
     max_frame_pixels: PositiveInt | None = None
     max_video_pixels: PositiveInt | None = None
     backend: Backend = "pyav"
@@ -91,7 +94,7 @@ class StageConfig(Recipe, RunConfig):
     media_root: Location | None = None
     base: Location | None = None  # where the model that an earlier stage began from is now
     trust_remote_code: bool = False
-    caps: Literal["authors"] | None = None  # a preset for the resolution, which `image` and `video` override
+    caps: Caps | None = None  # a preset for the resolution, which `image` and `video` override
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
@@ -119,7 +122,7 @@ class StageConfig(Recipe, RunConfig):
     def teachable(self) -> Self:
         if self.teacher and ("vision" in self.train or ("llm" in self.train and not self.lora)):
             raise UserError("a teacher shares the ViT and the LM, so only the mergers and lora may train")
-        if self.teacher and self.caps:
+        if self.teacher and self.caps == "authors":
             raise UserError("the authors' caps follow the block size, and a teacher must see the student's pixels")
         return self
 
@@ -129,19 +132,25 @@ class StageConfig(Recipe, RunConfig):
         video = self.video.model_dump(exclude_none=True, exclude={"backend", "timeout"})
         return self.image.model_dump(exclude_none=True) | video
 
-    def resolution_for(self, shapes: Shapes) -> dict[str, Any]:
-        """With the preset, for this model."""
-        if not self.caps:
-            return self.resolution
-        if shapes.tiled:
+    def resolution_for(self, shapes: Shapes, own: Resolution | None = None) -> dict[str, Any]:
+        """With the preset, for a model whose resolution is `own`."""
+        if self.caps == "authors" and shapes.tiled:
             raise UserError("caps=authors is for models that see a picture at its own shape, and this one takes tiles.")
-        return authors_caps(shapes.vision.patch_size * shapes.vision.spatial_merge_size) | self.resolution
+        has_one_block_size = not (self.teacher or shapes.merger.elastic_sizes)
+        if not self.caps or shapes.tiled or (self.caps == "auto" and not has_one_block_size):
+            return self.resolution
+        block = shapes.vision.patch_size * shapes.vision.spatial_merge_size
+        return preset(self.caps, block, own or Resolution(), self.resolution) | self.resolution
 
-
-def authors_caps(block: int) -> dict[str, int]:
-    """qwen-vl-utils' defaults, which count tokens of `block`×`block` pixels."""
-    tokens = {"min_pixels": 4, "max_pixels": 16_384, "max_frame_pixels": 768, "max_video_pixels": 230_400}
-    return {key: count * block**2 for key, count in tokens.items()}
+    def as_begun(self, began: dict[str, Any]) -> Self:
+        config = super().as_begun(began)
+        # Where a run had no preset, it had the model's caps.
+        if config.caps == "auto" or (config.caps == "model" and not began.get("caps")):
+            config = config.model_copy(update={"caps": began.get("caps")})
+        had_no_floor = began.get("video", {}).get("min_frame_pixels", 0) == 0  # as in all runs of the first releases
+        if config.caps == "authors" and had_no_floor and config.video.min_frame_pixels is None:
+            config = config.model_copy(update={"video": config.video.model_copy(update={"min_frame_pixels": 0})})
+        return config
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> StageConfig:

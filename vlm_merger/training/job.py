@@ -43,7 +43,8 @@ class Job(BaseJob):
         self.store = Store(config.data, "train", config.media_root, self.copy) if store is None else store
         self.source = inputs.source_of(config, model) if isinstance(model, str) else model
         self.teacher = teacher or (ModelSource(config.teacher, config.trust_remote_code) if config.teacher else None)
-        self.preprocessing = self.source.preprocessing.at(**config.resolution_for(self.source.shapes))
+        caps = config.resolution_for(self.source.shapes, self.source.pixels.resolution)
+        self.preprocessing = self.source.preprocessing.at(**caps)
         resolution, balance = self.preprocessing.pixels.resolution, config.balance
 
         def cost(row: int) -> float:

@@ -13,12 +13,14 @@ from vlm_merger.data.sample import BadRow
 from vlm_merger.data.show import marked
 from vlm_merger.engine.lifecycle import agreed_checkpoint, announce, conduct, say, see_through
 from vlm_merger.engine.ranks import Ranks
+from vlm_merger.engine.run_folder import settled
 from vlm_merger.model.ttr import TTR
 from vlm_merger.planning.bill import Unknowns
 from vlm_merger.planning.stage import planned_job
 from vlm_merger.terminal import log
 from vlm_merger.training.attention import choose_backend
 from vlm_merger.training.base_model import model_in
+from vlm_merger.training.caps import unlike_the_authors
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.forecast import Forecast, forecast, require_room
 from vlm_merger.training.inputs import BASE, keep_base
@@ -40,6 +42,7 @@ def dry_run(config: StageConfig, gpu: str, gpus: int) -> Forecast:
 
 def train(config: StageConfig) -> None:
     """Every rank calls this."""
+    config = settled(config)
     base = Path(config.out) / BASE
 
     def prepare() -> None:
@@ -81,8 +84,18 @@ def run(job: Job, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None
     share = f"{job.memory.trainable:,} of {job.memory.parameters:,} parameters"
     announce(trainer, f"{job.identity['merger']}: training {', '.join(config.train)} ({share})")
     if ranks.first:
+        show_caps(job)
         show_first_sample(job, resumed.step if resumed else 0)
     see_through(trainer)
+
+
+def show_caps(job: Job) -> None:
+    preprocessing = job.preprocessing
+    own = unlike_the_authors(preprocessing.pixels.resolution, preprocessing.patch * preprocessing.size)
+    if own:
+        log.print(f"The caps for {' and '.join(own)} are not the paper's. {preprocessing.describe()}")
+    else:
+        log.print("The caps for pictures and videos are the paper's.")
 
 
 def show_first_sample(job: Job, step: int) -> None:
