@@ -16,6 +16,14 @@ data/stage2:
     - {rows: 200000, media: [640x480, 640x480, 640x480, 640x480], question: 60, answer: 30}
     - {rows: 200000, media: [640x360x20], rounds: 3, question: 30, answer: 60}
     - {rows: 200000, media: [1280x720x90], rounds: 3, question: 30, answer: 60}
+data/rehearsal:
+  title: a part of each of stage 2's sources
+  download_gb: 4 # a guess: a shard, 1 GB of M4-Instruct's rows, and 1 GB each of its zips and of video
+  unpacked_gb: 1
+  kinds:
+    - {<<: *photos, rows: 780}
+    - {rows: 200, media: [640x480, 640x480, 640x480, 640x480], question: 60, answer: 30}
+    - {rows: 400, media: [640x360x20], rounds: 3, question: 30, answer: 60}
 data/weekend:
   title: two fifths of LLaVA-NeXT
   download_gb: 40 # a guess

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vlm_merger.api.arguments import Dtype, Location, given, path_of, plain, require_positive, several, torch_dtype
 from vlm_merger.api.results import Run, Written
@@ -62,8 +62,8 @@ def export(
     trust_remote_code: bool = False,
 ) -> Written:
     """Writes a run, a checkpoint or the authors' layout as a Hugging Face folder."""
-    if layout not in ("auto", "authors"):
-        raise UserError(f"layout must be auto or authors, and not {layout}.")
+    if layout not in get_args(Layout):
+        raise UserError(f"layout must be one of {', '.join(get_args(Layout))}, and not {layout}.")
     if holds_language_model(name := plain(model)):
         from vlm_merger.language import source as language
 

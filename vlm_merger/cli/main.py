@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from vlm_merger import __version__
-from vlm_merger.cli import comparing, data, language, models, usage
+from vlm_merger.cli import comparing, data, fetching, language, models, usage
 from vlm_merger.cli.options import with_home_expanded
 from vlm_merger.errors import is_users
 from vlm_merger.processes import exit_without_teardown
@@ -29,6 +29,7 @@ app.add_typer(language.app, name="lm")
 COMMANDS: list[Callable[..., None]] = [
     models.demo, usage.doctor, comparing.sweep, comparing.retrofit, usage.ask, usage.evaluate, models.assemble,
     models.train, models.export, comparing.budget, comparing.study, comparing.compare, comparing.inspect,
+    fetching.fetch,
 ]  # fmt: skip
 for command in COMMANDS:
     app.command("eval" if command is usage.evaluate else None)(command)

@@ -59,7 +59,10 @@ class Source(Settings):
         """Its training rows and its held-out ones. `rest` is in random order."""
         wanted = math.ceil(round((self.share or 1) * len(rest), 6)) if self.count is None else self.count
         if wanted > len(rest) and self.exact:
-            raise UserError(f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}.")
+            raise UserError(
+                f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}. To take the rows that there "
+                "are, give the source `exact: false`. For a part of the paper's data, run data_prep/rehearsal.sh."
+            )
         ranked = {"random": rest, "first": np.sort(rest), "end": np.sort(rest)[::-1]}[self.pick]
         chosen = np.sort(ranked[:wanted])
         return (held, chosen) if self.split == "held_out" else (chosen, np.sort(held))

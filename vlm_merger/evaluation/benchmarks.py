@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from huggingface_hub import get_token, is_offline_mode
 from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.benchmark_data import require_data, without_waiting
 from vlm_merger.evaluation.lmms_plugin import NAME
-from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
+from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS, task_names
 from vlm_merger.evaluation.result import warnings_of
 from vlm_merger.evaluation.scoring import describe_model
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
@@ -29,19 +29,12 @@ def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
         raise UserError("Benchmarks need lmms-eval. In the checkout, run: pip install '.[eval]'")
     from lmms_eval.tasks import TaskManager
 
-    tasks = [task for name in names.split(",") for task in (PAPER_TASKS if name.strip() == "paper" else [name.strip()])]
+    tasks = task_names(names)
     manager = TaskManager("ERROR", include_path=include_path and str(include_path), model_name=NAME)
     for task in tasks:
         if task not in manager.all_tasks:
             raise UserError(f"lmms-eval has no task {task!r}. Did you mean {nearest(task, manager.all_tasks)!r}?")
     return tasks, manager
-
-
-def require_login(tasks: list[str], manager: Any) -> None:
-    """Most of lmms-eval's tasks ask the hub for their data with a token, and fail without one."""
-    asking = [task for task in tasks if (manager._get_config(task).get("dataset_kwargs") or {}).get("token") is True]
-    if asking and not get_token() and not is_offline_mode():
-        raise UserError(f"lmms-eval needs a hub login for {', '.join(asking)}. Run `hf auth login`, or set HF_TOKEN.")
 
 
 def run_tasks(
@@ -57,7 +50,7 @@ def run_tasks(
 ) -> dict[str, Any]:
     """Files that the tasks write themselves go to a folder beside `out`."""
     tasks, manager = find_tasks(names, include_path)
-    require_login(tasks, manager)
+    require_data(tasks, manager, include_path)
     from lmms_eval.evaluator import simple_evaluate
 
     from vlm_merger.evaluation.lmms_adapter import Adapter
@@ -65,15 +58,16 @@ def run_tasks(
     answerer = load()
     adapter = Adapter(answerer, batch_size, max_new_tokens=max_new_tokens, progress=progress, system_prompt=system)
     try:
-        found = simple_evaluate(
-            model=adapter,
-            tasks=list(dict.fromkeys(tasks)),
-            task_manager=manager,
-            limit=limit,
-            bootstrap_iters=0,
-            verbosity="ERROR",
-            cli_args=Namespace(output_path=str(out.with_name(f"{out.stem}-files")), process_with_media=False),
-        )
+        with without_waiting(tasks, manager):
+            found = simple_evaluate(
+                model=adapter,
+                tasks=list(dict.fromkeys(tasks)),
+                task_manager=manager,
+                limit=limit,
+                bootstrap_iters=0,
+                verbosity="ERROR",
+                cli_args=Namespace(output_path=str(out.with_name(f"{out.stem}-files")), process_with_media=False),
+            )
     except (Exception, SystemExit) as error:
         raise UserError(f"lmms-eval failed: {type(error).__name__}: {error}") from error
 

@@ -32,3 +32,8 @@ PAPER_SCORES = {
     "ttr 3×3": (76.46, 52.40, 65.62, 45.89, 75.23, 58.70, 38.27, 67.16, 26.80, 36.50),
     "ttr_conv 3×3": (76.63, 51.16, 65.88, 47.44, 75.16, 60.00, 39.70, 67.16, 28.90, 36.50),
 }
+
+
+def task_names(names: str) -> list[str]:
+    """`names` has commas between tasks, and `paper` stands for the ten."""
+    return [task for name in map(str.strip, names.split(",")) for task in (PAPER_TASKS if name == "paper" else [name])]

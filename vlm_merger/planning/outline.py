@@ -39,10 +39,11 @@ def files_of(name: str, unknowns: Unknowns) -> Path:
         return path
     if path.name in RANDOM_MODELS and not (SHIPPED / (name := path.name)).is_dir():
         raise UserError(f"A dry run does not know the shapes of {name}, which the run itself makes.")
-    cached = try_to_load_from_cache(name, "config.json") if HUB_ID.fullmatch(name) else None
+    repository, _, revision = name.partition("@")
+    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None) if HUB_ID.fullmatch(name) else None
     if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
         return Path(cached).parent
-    if (shipped := SHIPPED / name.replace("/", "--")).is_dir():
+    if (shipped := SHIPPED / repository.replace("/", "--")).is_dir():
         if size := read_json(shipped / "config.json")["download_gb"]:
             unknowns.downloads[name] = size
             unknowns.assume(f"{name} is not downloaded, and has its published shapes.")

@@ -6,12 +6,14 @@ from typing import TypedDict
 from vlm_merger.data.containers import find_files, read_rows
 from vlm_merger.data.store import Store
 from vlm_merger.engine.devices import GIB
+from vlm_merger.evaluation.paper import PAPER_TASKS, task_names
 from vlm_merger.planning.bill import Bill, Unknowns, bill, lines_of
 from vlm_merger.planning.outline import source_named
 from vlm_merger.planning.rows import ANSWER_TOKENS, AnsweredRows, AssumedRows, assumptions, is_prepared
 from vlm_merger.planning.stage import planned_job
 from vlm_merger.study.config import Arm, Study
 from vlm_merger.study.retrofit import Retrofit, Steps
+from vlm_merger.study.run import settled_arms
 from vlm_merger.training.forecast import Forecast, disk_needed, forecast
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
@@ -52,7 +54,7 @@ def plan_study(study: Study, arms: list[Arm], out: Path, gpu: str, gpus: int) ->
     """Of the whole study, whatever of it has already run."""
     unknowns, kept, passing = Unknowns(), study.cache_gb * 1e9, 0.0
     costs: list[ArmCost] = []
-    for arm in arms:
+    for arm in settled_arms(out, arms, "bfloat16"):
         jobs = jobs_of(study, arm, out, gpus, unknowns)
         stages, seeds, model = [forecast(job, gpu) for job in jobs], len(arm.seeds), jobs[0].memory.model_bytes
         hours, trials = seeds * sum(stage["gpu_hours"] for stage in stages), 0
@@ -60,9 +62,11 @@ def plan_study(study: Study, arms: list[Arm], out: Path, gpu: str, gpus: int) ->
             trials = len(search.lr) - (not search.steps)  # a trial of full length is the first seed's run
             hours += trials * stages[0]["gpu_hours"] * (search.steps or jobs[0].steps) / jobs[0].steps
         if arm.eval.tasks:
-            hours += seeds * BENCHMARK_GPU_HOURS * len(arm.model.sizes or [arm.model.size])
-            unknowns.downloads["the benchmarks"] = BENCHMARK_GB
-            unknowns.assume(f"The benchmarks take {BENCHMARK_GPU_HOURS:g} GPU-hour a model, and {BENCHMARK_GB:g} GB.")
+            share = len(task_names(arm.eval.tasks)) / len(PAPER_TASKS)
+            each, gb = share * BENCHMARK_GPU_HOURS, share * BENCHMARK_GB
+            hours += seeds * each * len(arm.model.sizes or [arm.model.size])
+            unknowns.downloads["the benchmarks"] = max(gb, unknowns.downloads.get("the benchmarks", 0))
+            unknowns.assume(f"The benchmarks take {each:g} GPU-hours a model, and {gb:g} GB.")
         else:
             unknowns.assume("Scoring on a prepared set takes no time.")
         run, searched = model + sum(map(left_behind, jobs)), trials * left_behind(jobs[0])

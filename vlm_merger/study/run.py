@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from vlm_merger.checkpoints import hub
 from vlm_merger.checkpoints.assemble import assemble
 from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.features import FeatureCache, cache_features
@@ -25,14 +26,14 @@ from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import progress_beside
 from vlm_merger.evaluation.prefill import TIMED_PROMPTS
-from vlm_merger.files import read_json, read_versioned, write_json
+from vlm_merger.files import locked, read_json, read_versioned, write_json
 from vlm_merger.model.sizing import spread
 from vlm_merger.ownership import is_result
 from vlm_merger.study.config import Arm, has_trained
 from vlm_merger.study.stages import at_rate, choose_rate, final_loss, run_stage
 from vlm_merger.training.config import Recipe, StageConfig
 
-NOTE = "arm.json"
+NOTE, REVISIONS = "arm.json", "revisions.json"
 
 
 def stored_identity(home: Path) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def stored_identity(home: Path) -> dict[str, Any]:
     return identity
 
 
-def settled_arms(study: Path, arms: list[Arm]) -> list[Arm]:
+def settled_arms(study: Path, arms: list[Arm], dtype: str | None = None) -> list[Arm]:
     """What is left to `auto` stays as the study began. An arm that has not begun follows those that have."""
     homes = [note.parent for note in sorted(study.glob(f"arms/*/{NOTE}")) if has_trained(note.parent)]
     begun = {home.name: stored_identity(home)["stages"] for home in homes}
@@ -59,7 +60,7 @@ def settled_arms(study: Path, arms: list[Arm]) -> list[Arm]:
             if name in stages:
                 video = {"min_frame_pixels": dict(stages[name]["resolution"]).get("min_frame_pixels")}
                 return arm.stages[name].as_begun(stages[name] | {"video": video})
-        return arm.stages[name].with_dtype(device_dtype())
+        return arm.stages[name].with_dtype(dtype or device_dtype())
 
     return [replace(arm, stages={name: settled(arm, name) for name in arm.stages}) for arm in arms]
 
@@ -175,10 +176,23 @@ class SeedRun:
     def source(self, folder: Path) -> ModelSource:
         return ModelSource(str(folder), trust_remote_code=True)  # the only code is what the study's own config names
 
+    def pinned(self, name: str | None) -> str | None:
+        """A hub model at the revision that the study first took, so that all arms and seeds start alike."""
+        if not name or Path(name).expanduser().exists():
+            return name
+        with locked(self.study, wait=True):
+            file = self.study / REVISIONS
+            revisions = read_json(file) if file.exists() else {}
+            if name not in revisions:
+                revisions[name] = hub.pinned(name)
+                write_json(file, revisions)
+        return revisions[name]
+
     def train(self, ranks: int) -> Path:
         model = self.folder / "model"
         if not model.exists():
-            assemble(self.arm.model.model_copy(update={"seed": self.seed}), model)
+            towers = {tower: self.pinned(getattr(self.arm.model, tower)) for tower in ("vision", "llm")}
+            assemble(self.arm.model.model_copy(update=towers | {"seed": self.seed}), model)
         for number, (name, stage) in enumerate(self.arm.stages.items()):
             stage = stage.model_copy(update={"model": str(model), "seed": self.seed, "trust_remote_code": True})
             if number == 0 and self.arm.search:

@@ -18,7 +18,8 @@ from vlm_merger.comparison.sweep import Sweep, sweep
 from vlm_merger.data.store import Store
 from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.errors import UserError
-from vlm_merger.evaluation.benchmarks import find_tasks, require_login
+from vlm_merger.evaluation.benchmark_data import require_data
+from vlm_merger.evaluation.benchmarks import find_tasks
 from vlm_merger.files import InUse, locked, read_versioned, write_json
 from vlm_merger.model.sizing import spread
 from vlm_merger.study.config import Arm, Study, baseline_of, has_trained
@@ -95,7 +96,8 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
         store.require_media()
     for tasks, folder in {(arm.eval.tasks, arm.eval.include_path) for arm in arms}:
         if tasks:
-            require_login(*find_tasks(tasks, Path(folder) if folder else None))
+            include_path = Path(folder) if folder else None
+            require_data(*find_tasks(tasks, include_path), include_path)
 
     def steps(arm: Arm) -> list[Any]:
         return [(s.data, s.batch_size, s.steps or s.epochs, s.balance) for s in arm.stages.values()]

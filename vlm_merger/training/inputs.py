@@ -10,7 +10,7 @@ from vlm_merger.checkpoints.base import is_in
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.lora import plain_name
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import INFO, checkpoint_folders, with_whole_weights
+from vlm_merger.checkpoints.runs import INFO, as_begun, checkpoint_folders, with_whole_weights
 from vlm_merger.data.store import Store
 from vlm_merger.engine.run_folder import read_run
 from vlm_merger.errors import UserError
@@ -36,7 +36,7 @@ class Origin(ModelSource):
     def load_with_changes(self, dtype: torch.dtype | None = None) -> tuple[VLM, set[str]]:
         """The changed parameters are left for resuming to fill."""
         assert self.checkpoint
-        model = self.family.load(self.folder(weights=True), self.config, dtype or self.dtype)
+        model = self.load_base(dtype)
         return model, {plain_name(name) for name in self.checkpoint.record.tensors if ".lora_" not in name}
 
 
@@ -49,7 +49,7 @@ def began_with(config: StageConfig, key: str) -> bool:
 
 def source_of(config: StageConfig, model: str) -> ModelSource:
     out, folder = Path(config.out), Path(model).expanduser()
-    source = ModelSource(model, config.trust_remote_code)
+    source = ModelSource(as_begun(model, out), config.trust_remote_code)
     is_gone = not (checkpoint_folders(folder) or (folder / INFO).exists() or (folder / "config.json").exists())
     if is_gone and began_with(config, "model") and (own := next(with_whole_weights(out), None)):
         source = Origin(str(own.folder), config.trust_remote_code)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlm_merger.checkpoints.hub import pinned
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.checkpoints.record import Base, StageRecord
-from vlm_merger.checkpoints.runs import write_seen
+from vlm_merger.checkpoints.runs import as_begun, write_seen
 from vlm_merger.data.plan import Plan, blind_cost
 from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
@@ -42,7 +43,9 @@ class Job(BaseJob):
         self.copy, self.rows_are_own = inputs.kept_rows(config), store is None
         self.store = Store(config.data, "train", config.media_root, self.copy) if store is None else store
         self.source = inputs.source_of(config, model) if isinstance(model, str) else model
-        self.teacher = teacher or (ModelSource(config.teacher, config.trust_remote_code) if config.teacher else None)
+        self.teacher = teacher
+        if config.teacher and not teacher:
+            self.teacher = ModelSource(as_begun(config.teacher, self.out), config.trust_remote_code)
         caps = config.resolution_for(self.source.shapes, self.source.pixels.resolution)
         self.preprocessing = self.source.preprocessing.at(**caps)
         resolution, balance = self.preprocessing.pixels.resolution, config.balance
@@ -148,10 +151,11 @@ class Job(BaseJob):
     def record(self, step: int, folder: Path) -> StageRecord:
         config, base = self.config, Path(self.source.base).expanduser()
         parts = [f"{part} (LoRA)" if part == "llm" and config.lora else part for part in config.train]
-        place = remember(base, folder) if base.exists() else {"hub": self.source.base}
+        place = remember(base, folder) if base.exists() else {"hub": pinned(self.source.base)}
         return StageRecord(
             step=step,
             history=[*self.source.history, {"trained": parts, **self.history_entry(step)}],
+            teacher=pinned(self.teacher.name) if self.teacher else None,
             base=Base(**place, fingerprint=self.source.fingerprint, settings=self.source.settings_fingerprint),
             **{key: self.identity[key] for key in ("steps", "merger", "dtype", "lora", "resolution")},
         )
