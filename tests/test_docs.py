@@ -1,14 +1,19 @@
 """Runs the manual's commands and Python: each page in order, in a fresh folder, on tiny stand-ins."""
 
+import json
 import re
 import shlex
 import shutil
 import sys
+import tomllib
+from importlib.util import find_spec
 
 import pytest
+from typer.main import get_command
 
 from tests.helpers import ROOT, cli, noise, run, write_clip, write_rows
 from vlm_merger.checkpoints.tiny import write_random_model
+from vlm_merger.cli.main import app
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -23,7 +28,7 @@ SCRIPTS = {
 NOT_RUN = re.compile(
     r"pip |hf |python -m benchmarks|VLLM=|VLM_MERGER_DEBUG=|vllm "
     r"|make |data_prep/|python data_prep/|eval/paper.sh|lmms-eval |lm_eval |transformers serve|.* --tasks "
-    r"|vlm-merger (doctor|study study/tiny|compare .*=logs/)"
+    r"|vlm-merger (doctor|fetch|study study/tiny|compare .*(=logs/|paper.json))"
 )
 SHORT_STAGE = "steps=1 batch_size=2 workers=0 dtype=float32"
 TINY_LM = "model.layers=1 model.width=32 model.mlp_width=32 model.heads=2 batch_size=2 dtype=float32"
@@ -60,16 +65,30 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-def commands(block):
+def shell_commands(block):
+    """Each as a list of words, once a shell has gone through the variables and loops. Nothing is run."""
+    script = ['say() { printf "%q " "$@"; echo; }', "set -eu"]
     for line in block.replace("\\\n", " ").splitlines():
-        for command in re.sub(r" +#.*", "", line).split(" && "):
-            for script, meaning in SCRIPTS.items():
-                command = command.replace(script, meaning)
-            if command and not NOT_RUN.match(command):
-                program, rest = command.split(" ", 1)
-                assert program == "vlm-merger", f"Say in this test how to run: {command}"
-                more = next((more for start, more in SHORTENED.items() if re.match(start, rest)), "")
-                yield shlex.split(rest if "--dry-run" in rest else f"{rest} {more}")
+        line = re.sub(r"(^| +)#.*", "", line).strip()
+        is_the_shells = not line or re.fullmatch(r"for .*; do|done|\w+=\(.*\)", line)
+        script += [line] if is_the_shells else [f"say {command}" for command in line.split(" && ")]
+    return [shlex.split(line) for line in run("bash", "-fc", "\n".join(script), LC_ALL="C.UTF-8").stdout.splitlines()]
+
+
+def commands(block):
+    for words in shell_commands(block):
+        command = shlex.join(words)
+        for script, meaning in SCRIPTS.items():
+            command = command.replace(script, meaning)
+        if not NOT_RUN.match(command):
+            program, rest = command.split(" ", 1)
+            assert program == "vlm-merger", f"Say in this test how to run: {command}"
+            more = next((more for start, more in SHORTENED.items() if re.match(start, rest)), "")
+            yield shlex.split(rest if "--dry-run" in rest else f"{rest} {more}")
+
+
+def has_something_to_run(page):
+    return blocks(page, "python") or any(next(commands(block), None) for block in blocks(page, "sh"))
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +113,7 @@ def home(teacher, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if "```" in page.read_text()])
+@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if has_something_to_run(page)])
 def test_a_page_can_be_followed(name, home, tmp_path, monkeypatch, request):
     page = PAGES[name]
     shutil.copytree(home, tmp_path, dirs_exist_ok=True)
@@ -110,6 +129,10 @@ def test_a_page_can_be_followed(name, home, tmp_path, monkeypatch, request):
         for command in commands(block):
             print(command)
             cli(*command)
+    if name == "README.md":
+        report = json.loads((tmp_path / "runs/report/results.json").read_text())
+        assert [(arm["name"], arm["merger"]) for arm in report["arms"]] == [("ttr", "ttr_conv 3×3"), ("mlp", "mlp 2×2")]
+        assert report["baseline"] == "mlp"
     code = "".join(blocks(page, "python"))
     if "processor" in code or "pipeline" in code:  # an export's own classes must not meet ours
         run(sys.executable, "-c", LOADED * (name == "elastic.md") + code, HF_MODULES_CACHE=tmp_path / "modules")
@@ -117,8 +140,63 @@ def test_a_page_can_be_followed(name, home, tmp_path, monkeypatch, request):
         exec(code, {})
 
 
+def faults_of(words):
+    """What a command names, and the project does not have."""
+    while words and re.match(r"[A-Z_]+=", words[0]):
+        words = words[1:]
+    program, *rest = words or [""]
+    if program == "vlm-merger":
+        command = get_command(app)
+        while rest and rest[0].isalpha() and hasattr(command, "commands"):
+            if rest[0] not in command.commands:
+                return [rest[0]]
+            command, rest = command.commands[rest[0]], rest[1:]
+        flags = {"--help"} | {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+        return [word for word in rest if word.startswith("--") and word.partition("=")[0] not in flags]
+    if program == "make":
+        targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+        return [word for word in rest if "=" not in word and word not in targets]
+    if program == "pip":
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        return [word for word in rest if word.startswith(".[") and set(word[2:-1].split(",")) - extras.keys()]
+    if program == "python" and rest[:1] == ["-m"]:
+        return [] if find_spec(rest[1]) else [rest[1]]
+    return []
+
+
+def missing_files(words):
+    own = re.compile(r"(benchmarks|configs|data_prep|docs|eval|tests|train|vlm_merger|\.ci)/[\w./-]*")
+    return [word for word in words if own.fullmatch(word) and not (ROOT / word).exists()]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_what_a_page_names_is_there(name):
+    """Also in the commands that cannot run here, and in those of the prose."""
+    named = [words for block in blocks(PAGES[name], "sh") for words in shell_commands(block)]
+    named += [span.split() for span in re.findall(r"`([^`\n]+)`", prose_of(PAGES[name]))]
+    assert [fault for words in named for fault in faults_of(words) + missing_files(words)] == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["vlm-merger trian", "A=1 vlm-merger data prepare --otu x", "make tests", "python -m benchmarks.gone",
+     "pip install .[evals]", "train/stage3.sh"],
+)  # fmt: skip
+def test_a_slip_in_a_page_would_be_found(command):
+    assert len(faults_of(command.split()) + missing_files(command.split())) == 1
+
+
+def test_the_map_of_the_code_has_every_package():
+    listed = set(re.findall(r"^\| `(\w+)/` \|", PAGES["development.md"].read_text(), re.M)) - {"vlm_merger"}
+    assert listed == {file.parent.name for file in ROOT.glob("vlm_merger/*/__init__.py")}
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+
+
 def anchors(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    prose = prose_of(page)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
 
 

@@ -74,6 +74,14 @@ def test_a_missing_benchmark_is_named_before_a_model_is_opened_or_trained(offlin
     assert not list(tmp_path.glob("study/arms/*/seed-*"))
 
 
+def test_a_hub_that_answers_needs_a_login(tasks, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_merger.evaluation.benchmark_data.get_token", lambda: None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with hub_of_data(tmp_path, tmp_path) as environment, pytest.raises(UserError, match="hub login for clips"):
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", environment["HF_ENDPOINT"])
+        cli("fetch", "--tasks", "clips", "--include-path", tasks)
+
+
 def test_fetch_finds_the_models_of_studies_and_configs(stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     asked = []
@@ -133,9 +141,8 @@ def test_the_rehearsal_goes_from_a_part_of_each_source_to_a_report(talkative, ta
     archives = {file.name for file in Path("part").rglob("*") if file.suffix in (".parquet", ".zip", ".gz")}
     assert archives == {"train-00000-of-00250.parquet", "small.zip", "0_30_s_nextqa_videos_0.tar.gz"}
 
-    for least in ("0.25", "0"):
-        with pytest.raises(UserError, match=r"data_prep/rehearsal\.sh"):
-            cli("data", "prepare", "instructions-1.4m", "--root", "part", "--min-kept", least, "--out", "data/stage2")
+    with pytest.raises(UserError, match=r"exact: false.*data_prep/rehearsal\.sh"):
+        cli("data", "prepare", "instructions-1.4m", "--root", "part", "--min-kept", 0, "--out", "data/stage2")
     run(ROOT / "data_prep/rehearsal.sh", "part", "--workers", 1, **programs)
     kinds = sorted([item.kind for item in row.sample.media] for row in Store("data/rehearsal"))
     assert kinds == [["image"]] * 3 + [["image", "image"]] * 2 + [["video"]]

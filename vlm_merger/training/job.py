@@ -17,8 +17,10 @@ from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.engine.optimizer import trainable
+from vlm_merger.engine.run_folder import identity_of, require_same
 from vlm_merger.errors import UserError
 from vlm_merger.files import digest, remember
+from vlm_merger.model.sizing import Resolution
 from vlm_merger.terminal import log
 from vlm_merger.training import inputs
 from vlm_merger.training.config import Recipe, StageConfig
@@ -120,6 +122,13 @@ class Job(BaseJob):
             )
         for extra in [*config.report_to, *{config.video.backend} - {"pyav"}]:
             require_extra(extra)
+
+    def require_same_caps(self) -> None:
+        """The identity of an earlier release lacks the caps that came later. Its run had their defaults."""
+        if (self.out / "run.json").exists() and (began := identity_of(self.out).get("resolution")):
+            now = asdict(self.preprocessing.pixels.resolution)
+            later = {key: value for key, value in asdict(Resolution()).items() if key not in began}
+            require_same(self.out, {"resolution": later}, {"resolution": now})
 
     @cached_property
     def identity(self) -> dict[str, Any]:

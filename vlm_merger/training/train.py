@@ -55,6 +55,7 @@ def train(config: StageConfig) -> None:
     def plan(ranks: Ranks) -> Job:
         job = Job(config, config.model if isinstance(config.model, str) else str(base), ranks.count)
         job.check()
+        job.require_same_caps()
         return job
 
     conduct(config, prepare=prepare, plan=plan, require_room=require_room, run=run, memory_advice=MEMORY_ADVICE)
