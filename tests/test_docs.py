@@ -173,7 +173,8 @@ def missing_files(words):
 def test_what_a_page_names_is_there(name):
     """Also in the commands that cannot run here, and in those of the prose."""
     named = [words for block in blocks(PAGES[name], "sh") for words in shell_commands(block)]
-    named += [span.split() for span in re.findall(r"`([^`\n]+)`", prose_of(PAGES[name]))]
+    spans = re.findall(r"`([^`\n]+)`", prose_of(PAGES[name]))
+    named += [re.sub(r"\"[^\"]*\"|'", "", span).split() for span in spans]
     assert [fault for words in named for fault in faults_of(words) + missing_files(words)] == []
 
 

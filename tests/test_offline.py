@@ -148,12 +148,18 @@ def test_the_rehearsal_goes_from_a_part_of_each_source_to_a_report(talkative, ta
     assert kinds == [["image"]] * 3 + [["image", "image"]] * 2 + [["video"]]
 
     rows = write_rows(tmp_path / "rows.jsonl", [{"question": "What?", "answer": "no"}] * 21)
-    local = TASK.replace("maker/clips", "json").replace("token: true, video: true, cache_dir: clips", "data_files: ROWS")
+    local = TASK.replace("maker/clips", "json").replace(
+        "token: true, video: true, cache_dir: clips", "data_files: ROWS"
+    )
     (tasks / "clips.yaml").write_text(local.replace("ROWS", f"{{test: {rows}}}"))
     (tasks / "media.py").write_text(f"def clip(doc): return ['{media / 'clip.mp4'}']\n")
     monkeypatch.setenv("LMMS_EVAL_DATASETS_CACHE", str(tmp_path / "home/datasets"))
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    changes = f"base.model={{vision: {talkative}, llm: null}}", "base.eval.tasks=clips", f"base.eval.include_path={tasks}"
+    changes = (
+        f"base.model={{vision: {talkative}, llm: null}}",
+        "base.eval.tasks=clips",
+        f"base.eval.include_path={tasks}",
+    )
     short = "base.stages={stage1: {steps: 1}, stage2: {steps: 1}}"
     cli("study", "study/rehearsal", *changes, short, "--out", "runs/rehearsal")
     report = read_json(Path("runs/rehearsal/results.json"))

@@ -73,5 +73,7 @@ def require_data(tasks: list[str], manager: Any, include_path: Path | None) -> N
         command = ["vlm-merger", "fetch", "--tasks", ",".join(faults)]
         if include_path:
             command += ["--include-path", str(include_path)]
-        message += f"\nThe hub is out of reach. On a machine that reaches it and shares HF_HOME, run: {shlex.join(command)}"
+        message += (
+            f"\nThe hub is out of reach. On a machine that reaches it and shares HF_HOME, run: {shlex.join(command)}"
+        )
     raise UserError(message)

@@ -40,7 +40,9 @@ def files_of(name: str, unknowns: Unknowns) -> Path:
     if path.name in RANDOM_MODELS and not (SHIPPED / (name := path.name)).is_dir():
         raise UserError(f"A dry run does not know the shapes of {name}, which the run itself makes.")
     repository, _, revision = name.partition("@")
-    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None) if HUB_ID.fullmatch(name) else None
+    cached = (
+        try_to_load_from_cache(repository, "config.json", revision=revision or None) if HUB_ID.fullmatch(name) else None
+    )
     if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
         return Path(cached).parent
     if (shipped := SHIPPED / repository.replace("/", "--")).is_dir():
