@@ -30,7 +30,7 @@ def test_the_shipped_stages_give_qwen_vl_utils_sizes(stage, size):
     ours, block = resolution(stage=stage, size=size), 16 * size
     for height, width in [(30, 50), (480, 640), (9000, 9000)]:
         assert ours.image_size(height, width, block) == vision_process.smart_resize(height, width, block)
-    for height, width in [(192, 288), (384, 672), (1152, 1920)]:  # whole blocks, since it rounds a list twice
+    for height, width in [(192, 384), (384, 768), (1152, 1920)]:  # whole blocks, since it rounds a list twice
         frames = {"video": [Image.new("RGB", (width, height))] * 2}
         theirs = vision_process.fetch_video(frames, image_patch_size=block // 2)
         assert ours.frame_size(2, height, width, block) == theirs.shape[2:]
@@ -77,7 +77,7 @@ def test_a_run_of_an_earlier_release_resumes_with_its_own_caps_and_dtype(inputs,
     began = ModelSource(str(out)).pixels.resolution
     shutil.rmtree(out / "checkpoint-2")
     stored = read_json(out / "run.json")
-    del stored["config"]["video"]["min_frame_pixels"], stored["identity"]["resolution"]["min_frame_pixels"]
+    del stored["config"]["video"]["min_frame_pixels"]
     write_json(out / "run.json", stored)
 
     for change, named in [("dtype=float32", "dtype was bfloat16"), ("video.min_frame_pixels=5", "min_frame_pixels")]:

@@ -65,6 +65,7 @@ def require_data(tasks: list[str], manager: Any, include_path: Path | None) -> N
             except (Exception, SystemExit) as error:
                 faults[task] = f"{type(error).__name__}: {error}"
         is_offline = is_offline_mode()
+    manager.task_group_map.clear()  # or the run would take a group's tasks for second copies
     if not faults:
         return
     first = next(iter(faults))

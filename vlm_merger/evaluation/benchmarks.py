@@ -30,7 +30,10 @@ def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
     from lmms_eval.tasks import TaskManager
 
     tasks = task_names(names)
-    manager = TaskManager("ERROR", include_path=include_path and str(include_path), model_name=NAME)
+    folder = include_path and str(include_path)
+    manager = TaskManager("ERROR", include_path=folder, include_defaults=False, model_name=NAME)
+    if not set(tasks) <= set(manager.all_subtasks):  # reading the thousands that it ships takes many seconds
+        manager = TaskManager("ERROR", include_path=folder, model_name=NAME)
     for task in tasks:
         if task not in manager.all_tasks:
             raise UserError(f"lmms-eval has no task {task!r}. Did you mean {nearest(task, manager.all_tasks)!r}?")
@@ -92,6 +95,7 @@ def run_tasks(
         "cut": adapter.cut,
         "tasks": scores,
         "pictures": adapter.pictures,
+        "marks": adapter.marks,
     }
     result["warnings"] = warnings_of(result)
     return json.loads(

@@ -160,7 +160,11 @@ class SeedRun:
 
     def finish(self, ranks: int, keep_all: bool) -> None:
         if not (self.folder / "export").exists():
-            export(self.source(self.train(ranks)), self.folder / "export")
+            trained = self.source(self.train(ranks))
+            # A stock processor has no floor for frames, and the baseline must be scored with it like the others.
+            export(
+                trained, self.folder / "export", layout="code" if trained.pixels.resolution.min_frame_pixels else "auto"
+            )
         if not keep_all:
             shutil.rmtree(self.folder / "model", ignore_errors=True)
             for run in self.folder.glob("*/run.json"):

@@ -11,6 +11,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS, write_random_model
 from vlm_merger.comparison.arms import choose_baseline
 from vlm_merger.comparison.compare import read_arms
+from vlm_merger.comparison.enough import warn_if_too_few
 from vlm_merger.comparison.report import compare
 from vlm_merger.comparison.sources import STUDY, STUDY_VERSION
 from vlm_merger.comparison.summary import Comparison
@@ -107,6 +108,8 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
             log.print(f"Warning: {arm.name} will not train on the same steps as {arms[0].name}.")
         if arm.eval.data:
             require_unseen(arm, SeedRun(out, arm, 0).questions())
+    for arm in {(arm.eval.data, arm.eval.limit): arm for arm in arms if arm.eval.data}.values():
+        warn_if_too_few(SeedRun(out, arm, 0).questions(), arm.eval.limit)
 
 
 def require_unseen(arm: Arm, questions: Store) -> None:

@@ -124,7 +124,7 @@ class Job(BaseJob):
             require_extra(extra)
 
     def require_same_caps(self) -> None:
-        """The identity of an earlier release lacks the caps that came later. Its run had their defaults."""
+        """A cap that a run's identity lacks was at its default."""
         if (self.out / "run.json").exists() and (began := identity_of(self.out).get("resolution")):
             now = asdict(self.preprocessing.pixels.resolution)
             later = {key: value for key, value in asdict(Resolution()).items() if key not in began}
@@ -140,7 +140,7 @@ class Job(BaseJob):
             "teacher": self.teacher and self.teacher.whole_fingerprint,
             **self.store.identity,
             **recipe | {"steps": self.steps, "train": sorted(set(self.config.train))},
-            "resolution": asdict(pixels.resolution),
+            "resolution": pixels.resolution.stored(),
             "inheritance": self.source.inheritance,
             "merger_options": sorted(map(list, self.source.config.spec.options.items())),
             "model_settings": digest(self.source.settings_fingerprint, pixels.mean, pixels.std),
