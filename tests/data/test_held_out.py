@@ -2,11 +2,15 @@
 
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.helpers import chat, cli, noise, write_rows
+from vlm_merger.data.derived import split_in_two
+from vlm_merger.data.marks import sampled_mark
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sides import Marks
 from vlm_merger.data.store import Store
@@ -100,3 +104,40 @@ def test_other_pictures_in_the_old_place_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"a.png has changed.*media_root=DIR"):
         picture_of(tmp_path / "data")
     assert (picture_of(tmp_path / "data", media_root=tmp_path / "old") == np.array(noise(seed=1))).all()
+
+
+def test_copies_with_the_same_pixels_stay_on_one_side(tmp_path):
+    exif, rows = Image.Exif(), []
+    exif[305] = "A photo manager"
+    for number in range(30):
+        noise(16, 16, number).save(tmp_path / f"{number}.jpg")
+        noise(16, 16, number).save(tmp_path / f"{number}-tagged.jpg", exif=exif)
+        Image.open(tmp_path / f"{number}.jpg").save(tmp_path / f"{number}.png")
+        rows += [chat("<image>", str(number), images=[f"{number}{end}"]) for end in (".jpg", "-tagged.jpg", ".png")]
+    file = write_rows(tmp_path / "rows.jsonl", rows)
+    sides(tmp_path / "data", file)  # its parts know no pixels, so the next call cannot use them
+    halves = split_in_two(store := Store(tmp_path / "data"), 0.3, 0).values()
+    later = [{store.sample(*row).turns[1].text for row in index.tolist()} for index in halves]
+    train, held = sides(tmp_path / "data", file, "--held-out", 0.3)
+    assert held and not train & held and later == [train, held]
+
+
+def test_large_scans_that_differ_in_one_dot_are_told_apart(tmp_path):
+    def write_form(name, row):
+        page = Image.new("L", (1000, 1000), 255)
+        page.putpixel((500, row), 0)
+        page.save(tmp_path / name)
+        return chat("<image>", name, images=[name])
+
+    file = write_rows(tmp_path / "rows.jsonl", [write_form("a.tif", 30), write_form("b.tif", 31)])
+    sides(tmp_path / "data", file)
+    first, second = Store(tmp_path / "data")
+    (media,), reader = first.sample.media, Reader(first.roots)
+    assert media.mark != second.sample.media[0].mark
+    # A set of format 2 has the sampled mark, and a run on one remembers it.
+    older = replace(media, mark=sampled_mark(str(tmp_path / "a.tif")))
+    assert older.mark != media.mark and reader.decode(older, 1, np.min)[0] == [0]
+    assert Store(tmp_path / "data").among(np.array([older.mark], np.uint64), [0]).all()
+    write_form("a.tif", 32)
+    with pytest.raises(UserError, match="changed file"):
+        reader.decode(media, 1, np.min)

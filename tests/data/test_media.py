@@ -1,5 +1,8 @@
+import io
 import struct
 import threading
+from bisect import bisect_right
+from fractions import Fraction
 from importlib.util import find_spec
 
 import av
@@ -9,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tests.helpers import SAMPLES, frame_number, needs_samples, noise, numbered_frame, write_clip
 from vlm_merger.data import media as reading
-from vlm_merger.data.media import Reader
+from vlm_merger.data.media import Reader, kind_of
 from vlm_merger.data.sample import BadRow, Media
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.model.pictures import viewable
@@ -172,3 +175,84 @@ def test_seeking_equals_decoding_everything_on_real_clips():
         with av.open(str(path)) as container:
             plain = [f.to_ndarray(format="rgb24") for n, f in enumerate(container.decode(video=0)) if n in indices]
         assert np.array_equal(list(video.frames(indices)), plain), path
+
+
+@pytest.mark.parametrize("name, codec", [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.webm", "libvpx")])
+def test_a_screen_recording_is_read_by_time(tmp_path, name, codec):
+    milliseconds = [*range(0, 2000, 40), *range(5000, 30_001, 5000)]
+    path = write_clip(tmp_path / name, len(milliseconds), 25, codec=codec, milliseconds=milliseconds)
+    media, frames, times = read(path, count=30)
+    assert media.ends_at == pytest.approx(30, abs=0.1) and 0 < np.diff(times).min() <= np.diff(times).max() < 2.1
+    assert list(map(frame_number, frames)) == [bisect_right(milliseconds, 1000 * time + 1) - 1 for time in times]
+    assert set(range(50, 56)) <= set(map(frame_number, frames))
+    for start, end, numbers in [(10, 20, {51, 52, 53}), (12, 18, {51, 52}), (11, 13, {51})]:
+        segment = Reader().measure(Media("video", media.places, start=start, end=end))
+        seen, times = Reader().decode(segment, 8, frame_number)
+        assert set(seen) == numbers and times[0] == start and times[-1] <= end
+    with pytest.raises(BadRow, match=r"no frame from 40 s to the end. Its last is at 30 s"):
+        Reader().measure(Media("video", media.places, start=40))
+
+
+def test_a_segment_of_evenly_spaced_slides_begins_with_the_one_on_screen(tmp_path):
+    path = write_clip(tmp_path / "a.mkv", 6, milliseconds=list(range(0, 30_000, 5000)))
+    segment = Reader().measure(Media("video", [{"path": str(path)}], start=7, end=16))
+    assert Reader().decode(segment, 8, frame_number) == ([1, 2, 3], [7, 10, 15])
+
+
+@pytest.mark.parametrize(
+    "matrix, turn",
+    [
+        ((1, 0, 0, 1), lambda x: x),
+        ((0, 1, -1, 0), lambda x: np.rot90(x, -1)),
+        ((0, -1, 1, 0), np.rot90),
+        ((-1, 0, 0, -1), lambda x: np.rot90(x, 2)),
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((0, 1, 1, 0), lambda x: x.swapaxes(0, 1)),
+    ],
+)
+def test_wide_pixels_turns_and_mirrors(tmp_path, matrix, turn):
+    shown = noise(128, 64)
+    with av.open(str(path := tmp_path / "a.mp4"), "w") as file:
+        stream = file.add_stream("libx264", rate=5, options={"crf": "5"})
+        stream.width, stream.height, stream.codec_context.sample_aspect_ratio = 96, 64, Fraction(4, 3)
+        for _ in range(2):
+            file.mux(stream.encode(av.VideoFrame.from_image(shown.resize((96, 64)))))
+        file.mux(stream.encode())
+    data, (a, b, c, d) = bytearray(path.read_bytes()), (value << 16 for value in matrix)
+    struct.pack_into(">9i", data, data.index(b"tkhd") + 44, a, b, 0, c, d, 0, 0, 0, 1 << 30)
+    path.write_bytes(data)
+    for backend in ["pyav", "decord"] if find_spec("decord") else ["pyav"]:
+        assert np.abs(read(path, backend=backend)[1][0] - turn(np.asarray(shown, float))).mean() < 8
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "ts", "mp4", "h264"])
+@pytest.mark.parametrize("clip", ["h264.mp4", "open-gop.mp4"])
+def test_a_recording_that_begins_between_keyframes(tmp_path, clip, suffix):
+    source = write_clip(tmp_path / "whole.ts", 48, options=CLIPS[clip][1])
+    with av.open(str(source)) as whole, av.open(str(path := tmp_path / f"a.{suffix}"), "w") as copy:
+        stream = copy.add_stream_from_template(whole.streams.video[0])
+        for packet in [packet for packet in whole.demux(video=0) if packet.size][5:]:
+            packet.stream = stream
+            copy.mux(packet)
+    media, frames, _ = read(path, count=6)
+    assert media.frames == 36 and list(map(frame_number, frames)) == [12, 19, 26, 33, 40, 47]
+
+
+@pytest.mark.parametrize(
+    "name, codec",
+    [("a.mxf", "mpeg2video"), ("a.nut", "ffv1"), ("a.rm", "rv20"), ("a.mpg", "mpeg2video"), ("a.wmv", "wmv2")],
+)
+def test_any_container_under_any_name(tmp_path, name, codec):
+    path = write_clip(tmp_path / name, 30, 25, codec=codec).rename(tmp_path / "a.jpg")
+    media, frames, _ = read(path, "image", count=5)
+    assert kind_of(path) == media.kind == "video" and list(map(frame_number, frames)) == spread(30, 5)
+
+
+def test_motion_jpeg_is_a_video(tmp_path):
+    with (tmp_path / "camera").open("wb") as file:
+        for number in range(5):
+            Image.fromarray(numbered_frame(number, 128, 64)).save(buffer := io.BytesIO(), "JPEG")
+            file.write(buffer.getvalue())
+    assert kind_of(tmp_path / "camera") == "video"
+    assert list(map(frame_number, read(tmp_path / "camera", count=5)[1])) == [0, 1, 2, 3, 4]

@@ -1,5 +1,6 @@
 """Chosen frames of a video file, upright, at their true shape and with their true times, through PyAV."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from .pictures import viewable
 
 try:  # transformers demands every other import of an export's code in advance
     import av
+    from av.sidedata.sidedata import SideDataContainer
 except ImportError as error:
     raise ImportError("Reading a video file needs PyAV: pip install av") from error
 
@@ -63,6 +65,20 @@ def frame_rate(stream: Any) -> float:
     return float(stream.average_rate or stream.guessed_rate or 25)
 
 
+def display_matrix(frame: Any) -> tuple[float, float, float, float]:
+    """a, b, c and d, which take (x, y) to (a·x + c·y, b·x + d·y)."""
+    try:
+        # `frame.side_data` would keep the frame alive until the next garbage collection.
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+    except ValueError:  # PyAV fails on side data that it has no name for, as in a spatial video
+        cos, sin = math.cos(math.radians(frame.rotation)), math.sin(math.radians(frame.rotation))
+        return cos, -sin, sin, cos
+    if matrix is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return a, b, c, d
+
+
 @dataclass(frozen=True)
 class Display:
     """How a player shows a stream: stretched to square pixels, then transposed, then flipped."""
@@ -75,15 +91,10 @@ class Display:
 
     @classmethod
     def of(cls, stream: Any, frame: Any) -> "Display":
-        """The display matrix comes with the frames."""
         width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
         if width * frame.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        matrix = frame.side_data.get("DISPLAYMATRIX")
-        if matrix is None:
-            return cls(frame.height, width)
-        # It takes (x, y) to (a·x + c·y, b·x + d·y).
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        a, b, c, d = display_matrix(frame)
         transposed = abs(b) > abs(a)
         down, across = (b, c) if transposed else (d, a)
         return cls(frame.height, width, transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
