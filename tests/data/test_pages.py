@@ -125,7 +125,7 @@ def test_a_broken_exif_block_costs_no_picture(tmp_path, kind):
     assert np.array_equal(pictures_in(tmp_path / "a")[0], Image.open(tmp_path / "a"))
 
 
-@pytest.mark.parametrize("kind", ["QOI", "SGI", "DDS", "IM", "TGA", "dpx", "pam"])
+@pytest.mark.parametrize("kind", ["QOI", "SGI", "DDS", "TGA", "dpx", "pam"])
 def test_rarer_formats_of_pillow_and_of_ffmpeg(tmp_path, kind):
     if kind.isupper():
         noise().save(tmp_path / "a", kind)

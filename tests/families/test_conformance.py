@@ -11,13 +11,13 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.video_utils import VideoMetadata
 
-from tests.helpers import cli, encode, metrics
+from tests.helpers import cli, encode, metrics, noise, write_clip
 from tests.training.reference import load_plain, mean_loss, router_loss
 from tests.training.test_packing import kept_bytes
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import Sample, Turn
+from vlm_merger.data.sample import Media, Sample, Turn
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
 from vlm_merger.families import FAMILIES, family_of
@@ -88,6 +88,30 @@ def test_a_video_is_the_stock_processors_from_the_same_frames(family, stock_of, 
         return_tensors="pt",
     )
     ours = model_inputs([encoder.encode(layout, Reader(), prompt=True)], source.preprocessing)
+    torch.testing.assert_close(dict(theirs), ours, check_dtype=False)
+
+
+@pytest.mark.parametrize("family, floor", [("qwen3_vl", 0), ("qwen3_vl", 128 * 48**2), ("smolvlm", 0)])
+def test_an_exports_processor_reads_pages_and_uneven_videos_as_we_do(family, floor, model_of, tmp_path):
+    noise(64, 96).save(tmp_path / "a.pdf", save_all=True, append_images=[noise(96, 64, 1)])
+    noise().save(tmp_path / "a.webp", save_all=True, append_images=[noise(seed=1)], duration=[500, 2500])
+    write_clip(tmp_path / "a.mkv", 5, milliseconds=[0, 100, 200, 3000, 6000])
+    preprocessing = ModelSource(str(model_of(family))).preprocessing.at(min_frame_pixels=floor)
+    shutil.copytree(model_of(family), tmp_path / "model")
+    preprocessing.save(tmp_path / "model", remote_code=True)
+    assert ModelSource(str(tmp_path / "model")).pixels.resolution.min_frame_pixels == floor
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "model", trust_remote_code=True)
+    files = [("image", "a.pdf"), ("video", "a.webp"), ("video", "a.mkv")]
+    given = Sample(
+        [Turn("user", [None, None, None, "What?"])], [Media(k, [{"path": str(tmp_path / n)}]) for k, n in files]
+    )
+    theirs = processor.apply_chat_template(
+        messages_of(given, tmp_path), add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    encoder = preprocessing.encoder()
+    layout = encoder.layout(Reader().measure_sample(given))
+    assert len(layout.views) == 4 and layout.views[-1].height * layout.views[-1].width >= floor
+    ours = model_inputs([encoder.encode(layout, Reader(), prompt=True)], preprocessing)
     torch.testing.assert_close(dict(theirs), ours, check_dtype=False)
 
 

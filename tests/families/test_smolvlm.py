@@ -3,21 +3,23 @@
 import json
 import random
 import shutil
+from fractions import Fraction
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image, ImageDraw
+from transformers.video_utils import VideoMetadata, load_video
 
-from tests.helpers import cli, encode, noise
+from tests.helpers import cli, encode, noise, write_clip
 from vlm_merger.checkpoints.hub import model_folder
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
 from vlm_merger.families.smolvlm.connector import tiles_in_blocks
-from vlm_merger.families.smolvlm.tiling import Tiling
+from vlm_merger.families.smolvlm.tiling import Tiling, chosen_frames
 
 PRETRAINED = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -35,6 +37,44 @@ def test_tiles_are_the_stock_processors_at_any_shape():
         tiling = Tiling(32, 8, split)
         found = tiling.cut(picture, edge, *tiling.rows_and_columns(height, width, edge), side=32)
         assert torch.equal(found.float(), expected["pixel_values"][0]), (height, width, edge, split)
+
+
+@pytest.mark.parametrize("fps, most", [(1, 64), (4, 8), (0.5, 16)])  # the first are SmolVLM2's
+def test_frames_are_the_stock_processors_at_any_length_and_rate(fps, most):
+    sampling = {"fps": fps, "max_frames": most, "video_size": {"longest_edge": 512}}
+    stock, rng = transformers.SmolVLMVideoProcessor(video_sampling=sampling), random.Random(0)
+    for rate in (0.2, 1, 2, 10, 24000 / 1001, 25, 30000 / 1001, 30, 60):
+        for seconds in (0, 0.4, 2, 2.5, 64, 66, 66.1, 67, 100, 3600, *(rng.uniform(0, 200) for _ in range(30))):
+            total = max(1, round(seconds * rate))
+            expected = stock.sample_frames(VideoMetadata(total, fps=rate, duration=total / rate))
+            assert list(chosen_frames(total, rate, fps, 1, most)) == expected.tolist(), (rate, seconds)
+
+
+def test_a_long_clip_gives_the_stock_processors_tensors_and_a_short_one_takes_a_rate(stock_of, tmp_path):
+    path = str(write_clip(tmp_path / "long.mp4", 250, Fraction(5, 2)))
+    processor = transformers.AutoProcessor.from_pretrained(stock_of("smolvlm"))
+    content = [{"type": "video", "video": path}, {"type": "text", "text": "What?"}]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    frames, metadata = load_video(path, backend="pyav", sample_indices_fn=processor.video_processor.sample_frames)
+    theirs = processor(
+        text=text, videos=[[frames]], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
+    )
+
+    def encoded(preprocessing, clip):
+        encoder = preprocessing.encoder()
+        return encoder.encode(encoder.layout(question_about("What?", videos=[clip])), Reader(), prompt=True)
+
+    preprocessing = ModelSource(str(stock_of("smolvlm"))).preprocessing
+    assert len(frames) == 64
+    torch.testing.assert_close(
+        model_inputs([encoded(preprocessing, path)], preprocessing), dict(theirs), check_dtype=False
+    )
+    short = write_clip(tmp_path / "short.mp4", 20, 10)
+    assert [len(encoded(preprocessing.at(fps=fps, max_frames=8), short).timestamps[0]) for fps in (1, 3, 9)] == [
+        2,
+        6,
+        8,
+    ]
 
 
 def test_max_pixels_limits_the_tiles_and_enlarges_nothing(stock_of, model_of, tmp_path):

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -51,3 +52,18 @@ def test_shrunk_pictures_get_exactly_the_tokens_of_the_larger_block(size):
         found = *shrunk.image_size(height, width, 32), *shrunk.frame_size(frames, height, width, 32)
         expected = *plain.image_size(height, width, 16 * size), *plain.frame_size(frames, height, width, 16 * size)
         assert [side / 32 for side in found] == [side / (16 * size) for side in expected]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_floor_on_frames_is_qwen_vl_utils(size):
+    rng, block = random.Random(0), 16 * size
+    floor, cap = 128 * block**2, 768 * block**2
+    resolution = Resolution(max_video_pixels=10**10, max_frame_pixels=cap, min_frame_pixels=floor)
+    for _ in range(300):
+        height, width = rng.randint(64, 1200), rng.randint(64, 1200)
+        assert resolution.frame_size(8, height, width, block) == smart_resize(height, width, block, floor, cap)
+    # The floor outranks the cap on all frames, and yields to that on one, by which a long row is shortened.
+    tight = replace(resolution, max_video_pixels=floor)
+    assert tight.frame_size(8, 720, 1280, block) == smart_resize(720, 1280, block, floor, int(floor * 1.05))
+    assert replace(resolution, max_frame_pixels=4 * block**2).frame_size(8, 99, 99, block) == (2 * block, 2 * block)
+    assert "min_frame_pixels" not in Resolution().stored() and Resolution(**resolution.stored()) == resolution

@@ -56,9 +56,11 @@ def known_formats() -> list[str]:
 def open_picture(file: File) -> Iterator[Image.Image]:
     ImageFile.LOAD_TRUNCATED_IMAGES = False  # importing lmms-eval turns it on, and half a picture would pass for whole
     with opened(file) as content:
-        formats = known_formats()
-        if content.read(len(START_CODE)) == START_CODE:
+        formats, head = known_formats(), content.read(16)
+        if head.startswith(START_CODE):
             formats = ["ICO"]
+        elif not head.startswith(b"Image type:"):  # IM is deprecated, and Pillow warns whenever it tries it
+            formats = [name for name in formats if name != "IM"]
         with Image.open(content, formats=formats) as image:
             yield image
 

@@ -1,8 +1,10 @@
 """Chosen frames of a video file, upright, at their true shape and with their true times, through PyAV."""
 
 import math
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import dropwhile, islice
@@ -36,23 +38,26 @@ def allowed_formats() -> str:
     return ",".join(sorted({name for names in av.formats_available for name in names.split(",")} - REACHING_OUT - TEXT))
 
 
-def open_video(file: File) -> Any:
-    with opened(file) as content:
+@contextmanager
+def open_video(file: File) -> Iterator[Any]:
+    # Opened by its descriptor, it has no name, so FFmpeg cannot be misled by a wrong suffix.
+    with open(os.open(file, os.O_RDONLY), "rb") if isinstance(file, str) else opened(file) as content:
         head = content.read(262)
         content.seek(0)
-    if head.startswith(BUNDLES) or head[257:] == TAR:
-        raise UserError("it is an archive or a table")
-    options = {"format_whitelist": allowed_formats(), "protocol_whitelist": "file"}
-    container = av.open(file, mode="r", container_options=options, metadata_errors="ignore")
-    has_only_embedded_jpegs = container.format.name == "mjpeg" and not head.startswith(b"\xff\xd8")
-    if main_stream(container) is None or has_only_embedded_jpegs:
-        container.close()
-        raise UserError("it has no video stream")
-    stream = main_stream(container)
-    if stream.codec_context and stream.width * stream.height > MAX_PIXELS:
-        container.close()
-        raise Image.DecompressionBombError
-    return container
+        if head.startswith(BUNDLES) or head[257:] == TAR:
+            raise UserError("it is an archive or a table")
+        options = {"format_whitelist": allowed_formats(), "protocol_whitelist": "file"}
+        kind = "pam_pipe" if head.startswith(b"P7\n") else None  # FFmpeg knows this one by its suffix alone
+        with av.open(content, "r", kind, container_options=options, metadata_errors="ignore") as container:
+            stream = main_stream(container)
+            has_only_embedded_jpegs = container.format.name == "mjpeg" and not head.startswith(b"\xff\xd8")
+            if stream is None or has_only_embedded_jpegs:
+                raise UserError("it has no video stream")
+            if stream.codec_context is None:
+                raise UserError("FFmpeg has no decoder for its video")
+            if stream.width * stream.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield container
 
 
 def main_stream(container: Any) -> Any:
