@@ -91,7 +91,7 @@ def test_a_video_is_the_stock_processors_from_the_same_frames(family, stock_of, 
     torch.testing.assert_close(dict(theirs), ours, check_dtype=False)
 
 
-@pytest.mark.parametrize("family, floor", [("qwen3_vl", 0), ("qwen3_vl", 128 * 48**2), ("smolvlm", 0)])
+@pytest.mark.parametrize("family, floor", [("qwen3_vl", 0), ("qwen3_vl", 10 * 48**2), ("smolvlm", 0)])
 def test_an_exports_processor_reads_pages_and_uneven_videos_as_we_do(family, floor, model_of, tmp_path):
     noise(64, 96).save(tmp_path / "a.pdf", save_all=True, append_images=[noise(96, 64, 1)])
     noise().save(tmp_path / "a.webp", save_all=True, append_images=[noise(seed=1)], duration=[500, 2500])

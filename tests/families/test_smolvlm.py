@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from fractions import Fraction
+from functools import partial
 
 import pytest
 import torch
@@ -55,7 +56,8 @@ def test_a_long_clip_gives_the_stock_processors_tensors_and_a_short_one_takes_a_
     processor = transformers.AutoProcessor.from_pretrained(stock_of("smolvlm"))
     content = [{"type": "video", "video": path}, {"type": "text", "text": "What?"}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-    frames, metadata = load_video(path, backend="pyav", sample_indices_fn=processor.video_processor.sample_frames)
+    sample_frames = partial(processor.video_processor.sample_frames, num_frames=64, fps=1)  # SmolVLM2's settings
+    frames, metadata = load_video(path, backend="pyav", sample_indices_fn=sample_frames)
     theirs = processor(
         text=text, videos=[[frames]], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt"
     )
@@ -64,7 +66,7 @@ def test_a_long_clip_gives_the_stock_processors_tensors_and_a_short_one_takes_a_
         encoder = preprocessing.encoder()
         return encoder.encode(encoder.layout(question_about("What?", videos=[clip])), Reader(), prompt=True)
 
-    preprocessing = ModelSource(str(stock_of("smolvlm"))).preprocessing
+    preprocessing = ModelSource(str(stock_of("smolvlm"))).preprocessing.at(max_frames=64, fps=1)
     assert len(frames) == 64
     torch.testing.assert_close(
         model_inputs([encoded(preprocessing, path)], preprocessing), dict(theirs), check_dtype=False
