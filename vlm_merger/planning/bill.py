@@ -9,7 +9,7 @@ from vlm_merger.errors import UserError
 ASSUMED_UTILISATION = 0.35  # the middle of the published 30 to 40% for this model family
 SPEED = (
     f"The GPUs reach {ASSUMED_UTILISATION:.0%} of their peak, and never wait for data. No GPU has confirmed that, and "
-    "the paper reports 2.5 to 5 times the hours that we estimate for its runs."
+    "the paper reports a little over twice the hours that we estimate for its runs."
 )
 
 

@@ -115,6 +115,8 @@ class Job(BaseJob):
             try:
                 self.scales[0].layout(unusable[0].sample)
             except BadRow as fault:
+                if "positions" in str(fault):  # which no max_length would mend
+                    raise UserError(f"Most rows are too long for this model. {unusable[0].name}: {fault}.") from None
                 if fault.reason != TOO_LONG:
                     raise UserError(f"Most rows cannot be used. {unusable[0].name}: {fault}") from None
             raise UserError(
