@@ -62,6 +62,7 @@ class Row:
     roots: Roots
     source: str
     name: str  # file and row, for messages
+    pixel_marks: Sequence[int] = ()  # of its media, where the set holds them
 
 
 def sample_at(table: pa.Table, offset: int) -> Sample:
@@ -161,7 +162,8 @@ class Store:
         part, offset = self.index[position].tolist()
         table, number = self.tables[part], self.parts[part]["file"]
         name = row_name(self.files[number]["name"], table["row"][offset].as_py(), table["line"][offset].as_py())
-        return Row(self.sample(part, offset), self.roots[number], self.files[number]["source"], name)
+        pixel_marks = table["pixel_marks"][offset].as_py() if "pixel_marks" in table.schema.names else None
+        return Row(self.sample(part, offset), self.roots[number], self.files[number]["source"], name, pixel_marks or ())
 
     def sample(self, part: int, offset: int) -> Sample:
         return sample_at(self.tables[part], offset)
