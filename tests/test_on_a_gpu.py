@@ -174,9 +174,10 @@ def test_the_tiny_demo(tmp_path, monkeypatch, gpu):
 def test_a_language_model(tmp_path, gpu):
     (tmp_path / "essays.txt").write_text("\n".join(essays(3, 0)))
     places = f"data={tmp_path / 'essays.txt'}", f"prepared={tmp_path / 'tokens'}", f"out={tmp_path / 'run'}"
-    small = "steps=1", "batch_size=2", "length=96", "held_out=2", "validate_every=1", "workers=0", "dtype=bfloat16"
+    small = "steps=1", "batch_size=2", "length=96", "held_out=2", "validate_every=1", "workers=0", "dtype=auto"
     cli("lm", "train", "lm/tiny", *places, *small)
     assert metrics(tmp_path / "run")[0]["mfu"] > 0
+    assert read_json(tmp_path / "run/run.json")["config"]["dtype"] == "bfloat16"
     cli("export", tmp_path / "run", "--out", tmp_path / "export")
     for name in ("run", "export"):
         cli("lm", "eval", tmp_path / name, "--lengths", 128, "--samples", 1, "--out", tmp_path / f"{name}.json")

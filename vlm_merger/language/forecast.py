@@ -7,6 +7,7 @@ from statistics import mean
 from vlm_merger.costs import Shapes, TextShapes, VisionShapes
 from vlm_merger.data.containers import find_files
 from vlm_merger.engine.job import checkpoint_disk
+from vlm_merger.engine.run_folder import settled
 from vlm_merger.language import texts
 from vlm_merger.language.corpus import TOKEN, Corpus, corpus_folder
 from vlm_merger.language.job import flops_of, parameters_of
@@ -39,6 +40,7 @@ def text_tokens(source: str, unknowns: Unknowns) -> int:
 
 
 def dry_run(config: LMConfig, gpu: str, gpus: int) -> LMForecast:
+    config = settled(config, "bfloat16")
     unknowns, folder = Unknowns(), corpus_folder(config)
     if prepared := (folder / "corpus.json").exists():
         tokens, vocabulary = len(corpus := Corpus(folder)), max(corpus.tokenizer.get_vocab().values()) + 1

@@ -14,6 +14,7 @@ from vlm_merger.engine.loss import HeadLoss
 from vlm_merger.engine.optimizer import adamw
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.engine.recompute import recompute
+from vlm_merger.engine.run_folder import settled
 from vlm_merger.engine.share import Share
 from vlm_merger.engine.trainer import StepTrainer
 from vlm_merger.language import corpus
@@ -71,6 +72,7 @@ class LMTrainer(StepTrainer):
 
 def train(config: LMConfig) -> None:
     """Every rank calls this."""
+    config = settled(config)
 
     def prepare() -> None:
         corpus.prepare(config, WAITABLE_BYTES if Ranks.from_environment().count > 1 else None)
