@@ -18,6 +18,11 @@ from vlm_merger.evaluation.answering import Answerer, model_inputs, question_abo
 from vlm_merger.files import read_json
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+# The releases had these wrong: empty intervals, verdicts from three pictures, and rows that kept their own picture.
+MENDED = {
+    "intervals", "over_questions", "with_seeds", "verdict", "pareto", "blind_answer", "blind_accuracy", "blind",
+    "warnings", "digests",
+}  # fmt: skip
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
@@ -81,22 +86,17 @@ def test_a_prepared_set_keeps_its_splits_when_it_is_prepared_again(expected):
     assert [len(samples) for _, samples in before] == [7, 2]
     assert before[0][0] == read_json(Path("run/run.json"))["identity"]["data"]
     cli("data", "prepare", "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", "data")
-    assert sides() == before and Store("data").manifest["format_version"] == 2
+    assert sides() == before and Store("data").manifest["format_version"] == 3
 
 
 def without(keys, rows):
     return [{key: value for key, value in row.items() if key not in keys} for row in rows]
 
 
-def unstarred(arms):
-    """These all score 0, and the release was wrong to mark some of them as the best for their tokens."""
-    return [arm | {"pareto": False} for arm in arms]
-
-
 def contains(found, stored):
     """A later release may add keys."""
     if isinstance(stored, dict):
-        return all(key in found and contains(found[key], value) for key, value in stored.items())
+        return all(key in found and contains(found[key], value) for key, value in stored.items() if key not in MENDED)
     if isinstance(stored, list):
         return len(found) == len(stored) and all(map(contains, found, stored))
     return found == (pytest.approx(stored, rel=1e-3, abs=1e-5) if isinstance(stored, float) else stored)
@@ -120,13 +120,26 @@ def test_results_compare_as_they_did(expected, metric):
     cli("compare", "run.json", "elastic.json", "--metric", metric, "--out", "again")
     cli("compare", "run.json", "elastic.json", "--out", shutil.copytree("comparison", "replaced"))
     stored = read_json(Path("comparison/results.json")) | {"metric": metric}
-    nothing, *others = (found := read_json(Path("again/results.json")))["warnings"]
-    assert "shows nothing" in nothing
-    assert contains(found | {"warnings": others}, stored | {"arms": unstarred(stored["arms"])})
+    found = read_json(Path("again/results.json"))
+    assert "shows nothing" in found["warnings"][0] and contains(found, stored)
 
 
 def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
-    stored = unstarred(without(["prefill_ms"], read_json(Path("study/results.json"))["arms"]))
+    stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
     monkeypatch.setattr("vlm_merger.study.run.SeedRun.finish", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)
+
+
+def test_finished_work_of_the_later_formats_goes_on(expected):
+    if "later" not in expected:
+        pytest.skip("this release had no retrofit, sweep or folder of answers")
+    kept = {file: file.read_bytes() for file in [Path("answers.csv"), *Path("retrofit/export").iterdir()]}
+    answered = Store("answered").identity
+    scores = [arm["score"] for arm in read_json(Path("retrofit/results.json"))["arms"]]
+    cli("compare", "sweep", *Path("sweep/evaluations").glob("*.json"), "--metric", "word_f1", "--out", "compared")
+    assert read_json(Path("compared/results.json"))["smaller_pictures"]
+    for command in expected["later"].values():
+        cli(*command.split())
+    assert {file: file.read_bytes() for file in kept} == kept and Store("answered").identity == answered
+    assert [arm["score"] for arm in read_json(Path("retrofit/results.json"))["arms"]] == scores

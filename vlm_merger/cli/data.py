@@ -134,7 +134,9 @@ def show(
     from vlm_merger.data.show import marked, summary
 
     resolution = shared.caps_of(max_pixels, max_frames, fps)
-    encoder, found = shared.open_model(model, trust_remote_code).preprocessing.at(**resolution).encoder(), store[row]
+    source = shared.open_model(model, trust_remote_code)
+    encoder, found = source.preprocessing.at(**resolution).encoder(), store[row]
+    max_length = min(max_length, source.config.text_config.max_position_embeddings)
     try:
         layout = encoder.layout(found.sample, max_length)
         encoded = encoder.encode(layout, Reader(found.roots))
