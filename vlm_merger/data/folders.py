@@ -20,7 +20,7 @@ from vlm_merger.terminal import log
 # Why a file is left out.
 HIDDEN = "hidden, or a program's temporary file"
 OURS = "written by vlm-merger"
-MODEL = "a model's folder"
+MODEL = "the folder of a model or a tokenizer"
 REPEATED = "a link to a folder that is read already, or that holds this one"
 UNOPENED = "a broken link, a device, or not permitted to be read"
 NOT_MEDIA = "neither a picture nor a video"

@@ -40,7 +40,8 @@ def outputs_in(folder: Path, names: Collection[str]) -> set[str]:
 
 def is_model(names: Collection[str]) -> bool:
     """Of a folder's entries. A tokenizer's vocabulary has keys such as `question`, as a row has."""
-    return "config.json" in names and any(name.endswith(".safetensors") for name in names)
+    has_weights = any(name.endswith(".safetensors") for name in names)
+    return "tokenizer_config.json" in names or ("config.json" in names and has_weights)
 
 
 def is_exported(file: Path) -> bool:
