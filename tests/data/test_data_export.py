@@ -1,21 +1,24 @@
 import base64
+import io
 import json
 
 import pytest
 
-from tests.helpers import chat, cli, encode, picture_bytes, prepared, write_rows
+from tests.helpers import chat, cli, encode, noise, picture_bytes, prepared, write_rows
 from vlm_merger.data.store import Store
 from vlm_merger.errors import UserError
 
 
 def test_an_exported_set_prepares_to_the_same_tensors(encoder, mixed, media, tmp_path):
     inline = "data:image/png;base64," + base64.b64encode(picture_bytes()).decode()
+    noise().save(scan := io.BytesIO(), "PDF", save_all=True, append_images=[noise(seed=1)])
     unlearned = chat("One", "1", "Two", "2")
     unlearned["messages"][1]["loss"] = False
     rows = [
         chat("<image>What?", "Noise", images=[inline]),
         chat("<video>When?", "Now", videos=["clip.mp4"], video_start=0.5, video_end=2, fps=4),
         chat("<video>What?", "Frames", videos=[["a.png", "a.png"]], fps=3),
+        chat("Read <image> aloud.", "Two pages", images=[{"bytes": base64.b64encode(scan.getvalue()).decode()}]),
         unlearned,
     ]
     prepared(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "unusual", media_root=media)
@@ -25,7 +28,7 @@ def test_an_exported_set_prepares_to_the_same_tensors(encoder, mixed, media, tmp
             old, new = encode(encoder, before), encode(encoder, after)
             assert old.input_ids.equal(new.input_ids) and old.supervised.equal(new.supervised)
             assert all(a.equal(b) for a, b in zip(old.patches, new.patches, strict=True))
-    assert [path.suffix for path in (tmp_path / "1-media").iterdir()] == [".png"]
+    assert sorted(path.suffix for path in (tmp_path / "1-media").iterdir()) == [".pdf", ".png"]
     with pytest.raises(UserError, match="already exists"):
         cli("data", "export", mixed, "--out", file)
 

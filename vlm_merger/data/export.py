@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots, describe
 from vlm_merger.data.sample import BadRow, Media, Place, Turn
 from vlm_merger.data.store import Row, Store
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file
+from vlm_merger.model.pages import is_pdf, open_picture
 from vlm_merger.ownership import claimed_file
 
 
@@ -34,8 +33,10 @@ class Writer:
             if isinstance(opened := roots.open(place), str) and "url" not in place:
                 return opened
             content = Path(opened).read_bytes() if isinstance(opened, str) else opened.read()
-            if media.kind == "image" or media.stills:
-                with Image.open(opened) as picture:
+            if is_pdf(opened):
+                suffix = ".pdf"
+            elif media.kind == "image" or media.stills:
+                with open_picture(opened) as picture:
                     suffix = f".{picture.format}".lower()
             else:
                 suffix = Path(describe(place).partition("?")[0]).suffix or ".mp4"
@@ -51,11 +52,12 @@ class Writer:
         return {"type": media.kind, media.kind: paths if media.stills else paths[0], **stated}
 
     def record_of(self, row: Row) -> dict[str, Any]:
-        media = (self.part_of(item, row.roots) for item in row.sample.media)
+        # A file of several pages is written once, in the place of its first.
+        media = (None if item.page else self.part_of(item, row.roots) for item in row.sample.media)
 
         def question_of(turn: Turn) -> dict[str, Any]:
             parts = [next(media) if part is None else {"type": "text", "text": part} for part in turn.parts]
-            return {"role": turn.role, "content": parts if None in turn.parts else turn.text}
+            return {"role": turn.role, "content": list(filter(None, parts)) if None in turn.parts else turn.text}
 
         messages = [answer_of(turn) if turn.role == "assistant" else question_of(turn) for turn in row.sample.turns]
         return {"messages": messages, "source": row.source}

@@ -98,13 +98,13 @@ def list_folder(folder: Path) -> Listing:
 
 def named_kind(name: str) -> Kind | None:
     """What its name claims. A file that does not live up to that is a damaged picture or video, and no other file."""
-    if PICTURE.search(name) or name.lower().endswith((".pdf", ".jfif", ".jp2")):
+    if PICTURE.search(name):
         return "image"
-    return "video" if VIDEO.search(name) or name.lower().endswith((".m4v", ".mpg", ".mpeg", ".wmv", ".3gp")) else None
+    return "video" if VIDEO.search(name) else None
 
 
 def media_kind(file: Path) -> Kind:
-    return (kind_of(file) if file.is_file() else None) or named_kind(file.name) or "image"
+    return kind_of(file) or named_kind(file.name) or "image"
 
 
 def media_in(listing: Listing, known: Iterable[str] = ()) -> list[str]:

@@ -21,7 +21,7 @@ from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
 from vlm_merger.data.report import Counts, LeftOut, Note, Rejection, Report, SourceCounts
 from vlm_merger.data.scan import Check, Scanner
-from vlm_merger.data.splitting import Earlier, Splitter, settings_of
+from vlm_merger.data.splitting import Earlier, Splitter, holds_out, settings_of
 from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, positions_of, read_part
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, digest, read_json, remember, stamp, write_json
@@ -180,7 +180,9 @@ def scan_all(mixture: Mixture, located: list[Found], out: Path, options: Options
     (out / "parts").mkdir(exist_ok=True)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), die_with_parent)
     pool.submit(int).result()  # forks the workers now, while this process is small and has no threads
-    scanner = Scanner(out / "parts", pool, workers + 1, options.check, options.fetch_urls, options.unanswered)
+    scanner = Scanner(
+        out / "parts", pool, workers + 1, options.check, options.fetch_urls, options.unanswered, holds_out(mixture)
+    )
 
     def finished(number: int, file: Path, file_number: int, part: Path) -> None:
         found = reporting.rejections_in(part, str(file), mixture.sources[number].label)
