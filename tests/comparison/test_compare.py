@@ -58,6 +58,11 @@ def test_seeds_become_one_arm_and_tasks_weigh_alike(compare, tmp_path):
         ({"data": "another"}, "ttr 3×3 trained on other data than mlp 2×2."),
         ({"data_fingerprint": "another"}, "ttr 3×3 was evaluated on other data than mlp 2×2."),
         ({"resolution": {"max_pixels": 5}}, "ttr 3×3 was evaluated under other pixel or frame caps than mlp 2×2."),
+        (
+            {"resolution": {"max_pixels": 2_250_000, "shrink": 1}},
+            "ttr 3×3 and mlp 2×2 have caps that are equal in tokens, as in the paper, so the larger blocks may see "
+            "more pixels.",
+        ),
         ({"tokens": 900}, "ttr 3×3 saw 225% of the pixels that mlp 2×2 saw."),
         ({"unreadable": 3}, "ttr 3×3: 3 unreadable questions count as wrong."),
         ({"training": []}, "How ttr 3×3 was trained is not recorded."),

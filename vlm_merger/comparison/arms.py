@@ -1,6 +1,7 @@
 """Results grouped into arms, whose members differ only in their seed; and what makes a comparison unfair."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -123,8 +124,34 @@ def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
     raise UserError(f"The baseline {name!r} is not among the arms: {', '.join(arm.name for arm in arms)}.")
 
 
-def caps(resolution: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in resolution.items() if key != "shrink"}
+def caps_differ(pairs: list[tuple[dict[str, Any], dict[str, Any]]], ratio: float = 1) -> bool:
+    """Of pairs of resolutions. A cap on pixels may also be `ratio` times the other's."""
+    return any(
+        ours.get(key) != theirs.get(key)
+        and not (key.endswith("_pixels") and math.isclose(ours.get(key, 0), ratio * theirs.get(key, 0), rel_tol=1e-3))
+        for ours, theirs in pairs
+        for key in (ours.keys() | theirs.keys()) - {"shrink"}
+    )
+
+
+def other_caps(name: str, result: Result, reference: str, first: Result) -> list[str]:
+    """Caps that are equal in tokens are the paper's own design, so they are stated and not called unfair."""
+    ours, theirs = (each.facts.get("resolution") for each in (result, first))
+    if ours is None or theirs is None:
+        return []
+    sides = [each.facts.get("size", 1) * each.facts["resolution"].get("shrink", 1) for each in (result, first)]
+    stages = zip(result.training, first.training, strict=False)
+    resolutions = {
+        "trained on other pixels": [(a["settings"].get("resolution", {}), b["settings"].get("resolution", {})) for a, b in stages],
+        "was evaluated under other pixel or frame caps": [(ours, theirs)],
+    }
+    found = []
+    for fault, pairs in resolutions.items():
+        if caps_differ(pairs, (sides[0] / sides[1]) ** 2):
+            found.append(f"{name} {fault} than {reference}.")
+        elif caps_differ(pairs):
+            found.append(f"{name} and {reference} have caps that are equal in tokens, as in the paper, so the larger blocks may see more pixels.")
+    return found
 
 
 def of_stages(*keys: str) -> Callable[[Result], Any]:
@@ -140,15 +167,12 @@ TRAINING: dict[str, Callable[[Result], Any]] = {
     "trained on another number of samples": lambda r: [(stage["step"], stage["batch_size"]) for stage in r.training],
     "learned from another source of answers": of_stages("teacher"),
     "trained other parts": of_stages("train", "lora"),
-    "trained on other pixels or lengths": lambda r: [
-        (caps(stage["settings"].get("resolution", {})), stage["settings"].get("max_length")) for stage in r.training
-    ],
+    "trained on other lengths": of_stages("max_length"),
 }
 # For results of `vlm-merger eval`.
 EVALUATION: dict[str, Callable[[Result], Any]] = {
     "is of another family": lambda r: r.facts.get("family", "qwen3_vl"),
     "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
-    "was evaluated under other pixel or frame caps": lambda r: caps(r.facts["resolution"]),
     "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation", "system"),
 }
 # For results of `lm eval`.
@@ -210,6 +234,7 @@ def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
             elif same_data is False:
                 faults.insert(0, "trained on other data")
             found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
+            found += other_caps(arm.name, result, reference.name, first)
             found += [f"{arm.name}: {caveat}" for caveat in caveats_of(result.facts)]
             if len({r.facts.get("media_fingerprint") for r in (result, first)} - {None}) > 1 and not faults:
                 found.append(f"{arm.name} was evaluated on other pictures than {reference.name}.")

@@ -2,7 +2,7 @@
 
 import gc
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -81,6 +81,6 @@ class Scorer:
         return file
 
     def identity(self, source: ModelSource, changes: Changes) -> list[object]:
-        resolution = asdict(replace(source.pixels.resolution, **changes))
+        resolution = replace(source.pixels.resolution, **changes).stored()
         dtype = self.load.dtype or usual_dtype(source)
         return [source.whole_fingerprint, source.settings_fingerprint, source.size, resolution, dtype]

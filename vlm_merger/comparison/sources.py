@@ -84,7 +84,7 @@ def find_results(source: str, scoring: Scoring, out: Path) -> Iterator[tuple[str
         yield name, pending(path / "export", scoring, out)
     elif files := sorted(path.rglob("*_results.json")):
         yield from ((name, file) for file in files)
-    elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", place) and path.suffix != ".json":
+    elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", place) and path.suffix != ".json":
         if not scoring.data:
             raise UserError(f"{place} is not a study, a run or a result here. For a model of the hub, give --data DIR.")
         yield name, pending(path, scoring, out)

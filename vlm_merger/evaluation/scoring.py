@@ -76,7 +76,7 @@ def describe_model(answerer: Answerer) -> ModelFacts:
         merger_parameters=shapes.merger_parameters,
         training=source.history,
         dtype=str(answerer.model.dtype).removeprefix("torch."),
-        resolution=asdict(answerer.preprocessing.pixels.resolution),
+        resolution=answerer.preprocessing.pixels.resolution.stored(),
     )
 
 
