@@ -18,6 +18,7 @@ from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.families import family_of
 from vlm_merger.files import read_json
+from vlm_merger.terminal import log
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +49,20 @@ def test_without_answers_it_scores_agreement_with_the_first_model(swept, teacher
     assert "references are model-written" in printed and (out / "sweep.png").exists()
 
 
-def test_six_pictures_are_called_too_few_before_any_work_and_nothing_is_recommended(swept):
-    out, _, printed = swept
-    words = " ".join(printed.split())
-    assert words.index("Too few to tell") < words.index("Evaluating") and "needs at least 77" in words
+def test_six_pictures_are_called_too_few_before_a_model_is_loaded(swept, tmp_path, monkeypatch):
+    monkeypatch.setattr(scorer, "Answerer", lambda *_, **__: 1 / 0)
+    with log.capture() as said, pytest.raises(ZeroDivisionError):
+        cli(*swept[1], "--out", tmp_path / "out")
+    assert re.search("Too few to tell: .* about 6 different pictures .* at least 77", said.get())
+
+
+def test_six_pictures_get_no_recommendation_and_no_empty_interval(swept):
+    out, _, words = swept
+    assert "Too few to tell" in words
     assert "smallest budget" not in words and "Keep the full size" not in words and "training rows" not in words
-    for curve in read_json(out / "sweep.json")["curves"][:1]:
-        assert curve["smallest"] is None
-        assert all(low < high for low, high in (point["share_interval"] for point in curve["points"][1:]))
+    curve = read_json(out / "sweep.json")["curves"][0]
+    assert curve["smallest"] is None
+    assert all(low < high for low, high in (point["share_interval"] for point in curve["points"][1:]))
 
 
 @pytest.mark.parametrize("keep, needed", [(0.95, 77), (0.9, 38), (0.5, 6)])

@@ -4,6 +4,7 @@ import random
 import shutil
 
 import pytest
+from PIL import Image
 
 from tests.helpers import chat, cli, noise, prepared, write_rows
 from vlm_merger.errors import UserError
@@ -75,6 +76,16 @@ def test_an_export_without_its_run_says_that_its_training_rows_are_unknown(train
     assert ["could not be checked" in " ".join(result["warnings"]) for result in (near, away)] == [False, True]
     printed = cli("compare", tmp_path / "near.json", tmp_path / "away.json", "--out", tmp_path / "report")
     assert "trained on the same data as" in " ".join(printed.split()) and "other data" not in printed
+
+
+def test_pictures_that_a_stock_processor_misreads_are_counted(stock, tmp_path):
+    Image.new("RGBA", (64, 64), (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    noise().save(tmp_path / "plain.png")
+    rows = [chat("<image>What?", "a", images=[name]) for name in ("clear.png", "plain.png")]
+    prepared(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "set")
+    result = evaluated(stock, tmp_path / "set", tmp_path / "eval.json", "--max-new-tokens", 1)
+    assert [row["misread"] for row in result["rows"]] == [True, False]
+    assert any("1 of 2 questions have a transparent" in warning for warning in result["warnings"])
 
 
 def test_a_model_agrees_with_its_own_answers_however_they_were_cut(talkative, tmp_path):

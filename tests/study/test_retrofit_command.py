@@ -14,6 +14,7 @@ from vlm_merger.families import family_of
 from vlm_merger.files import read_json
 from vlm_merger.study import retrofit as retrofitting
 from vlm_merger.study.verdict import how_to, verdict
+from vlm_merger.terminal import log
 from vlm_merger.training.trainer import StageTrainer
 
 SHORT = "--max-new-tokens", 3, "--held-out", 2, "steps=3", "dtype=float32", "workers=0"
@@ -40,8 +41,6 @@ def test_a_folder_of_pictures_becomes_a_stock_export_and_a_verdict(finished):
     assert tokens == {"stock": 36, "retrofit": 16, "smaller pictures, capped": 16, "smaller pictures, shrunk": 16}
     assert summary["arms"][0]["score"] == 100 and len(summary["smaller_pictures"][0]["points"]) > 3
     assert summary["verdict"][0] == "Too few to tell." and "smaller" not in " ".join(summary["verdict"])
-    before_any_work = " ".join(printed.partition("Answering")[0].partition("step")[0].split())
-    assert "about 2 different pictures or texts, and a verdict needs at least 7" in before_any_work
     assert summary["verdict"][0] in printed and "references are model-written" in printed
     assert "trained on" not in printed and (len(Store(out / "answered")), summary["questions"].popitem()[1]) == (6, 2)
     for name in ("results.md", "report.html"):
@@ -49,6 +48,13 @@ def test_a_folder_of_pictures_becomes_a_stock_export_and_a_verdict(finished):
     assert not any((out / "export").glob("*.py")) and (out / "export/inheritance.json").exists()
     assert not (out / "features").exists()
     assert read_json(out / "export/training.json")["stages"][0]["held_out_losses"][-1][0] == 3
+
+
+def test_too_few_pictures_are_called_so_before_a_model_is_loaded(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(scorer, "Answerer", lambda *_, **__: 1 / 0)
+    with log.capture() as said, pytest.raises(ZeroDivisionError):
+        cli(*finished[1], "--out", tmp_path / "out")
+    assert "about 2 different pictures or texts, and a verdict needs at least 7" in said.get()
 
 
 def test_a_stopped_one_resumes_with_its_own_rows_to_the_same_weights(finished, teacher, tmp_path, monkeypatch):

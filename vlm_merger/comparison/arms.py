@@ -142,7 +142,9 @@ def other_caps(name: str, result: Result, reference: str, first: Result) -> list
     sides = [each.facts.get("size", 1) * each.facts["resolution"].get("shrink", 1) for each in (result, first)]
     stages = zip(result.training, first.training, strict=False)
     resolutions = {
-        "trained on other pixels": [(a["settings"].get("resolution", {}), b["settings"].get("resolution", {})) for a, b in stages],
+        "trained on other pixels": [
+            (a["settings"].get("resolution", {}), b["settings"].get("resolution", {})) for a, b in stages
+        ],
         "was evaluated under other pixel or frame caps": [(ours, theirs)],
     }
     found = []
@@ -150,7 +152,10 @@ def other_caps(name: str, result: Result, reference: str, first: Result) -> list
         if caps_differ(pairs, (sides[0] / sides[1]) ** 2):
             found.append(f"{name} {fault} than {reference}.")
         elif caps_differ(pairs):
-            found.append(f"{name} and {reference} have caps that are equal in tokens, as in the paper, so the larger blocks may see more pixels.")
+            found.append(
+                f"{name} and {reference} have caps that are equal in tokens, as in the paper, "
+                "so the larger blocks may see more pixels."
+            )
     return found
 
 

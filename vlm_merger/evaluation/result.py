@@ -11,6 +11,8 @@ COUNTED = {
     "trained_on": "questions are about pictures or texts that the model was trained on.",
     "model_written": "references are model-written, so the score is agreement with that model.",
     "cut": "answers hit the length limit. --max-new-tokens raises it.",
+    "misread": "questions have a transparent or 16-bit picture, which the model's stock processor misreads, as it "
+    "will when served. `vlm-merger export MODEL --layout code` gives it one that reads them.",
     "not_blinded": "questions are left out of the blind scores, since their source has no other such media to show.",
 }
 
@@ -57,6 +59,7 @@ class Answered(Asked, Scores):
     answer: str | None
     visual_tokens: int
     cut: bool  # by the length limit
+    misread: NotRequired[bool]  # a picture, by the model's stock processor
     error: NotRequired[str]  # why there is no answer
     blind_answer: NotRequired[str | None]  # absent where the source has no other picture to give
 
@@ -68,6 +71,7 @@ class Summary(Scores):
     trained_on: int
     model_written: int
     cut: int
+    misread: int
     accuracy: float
     visual_tokens: float
     intervals: dict[str, list[float]]  # by metric

@@ -95,6 +95,8 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Pat
     trained = dict(zip(positions, trained_rows(answerer.source, store, positions), strict=True))
     for answer in answers:
         answer["trained_on"] = trained[answer["position"]]
+        row = rows[answer["position"]]
+        answer["misread"] = answerer.misread(row.sample.first(answer["turn"]), row.roots)
         answer["model_written"] |= "answered_by" in store.manifest and "turns_marked" not in store.manifest
     samples = [row.sample for row in rows.values()]
     longest = max(length_limit(answerer, sample, turn, protocol) for sample in samples for turn in sample.answers)
@@ -167,6 +169,7 @@ def summarise(answers: list[Answered]) -> Summary:
         "trained_on": sum(answer.get("trained_on", 0) for answer in answers),
         "model_written": sum(answer.get("model_written", 0) for answer in answers),
         "cut": sum(answer.get("cut", 0) for answer in answers),
+        "misread": sum(answer.get("misread", 0) for answer in answers),
         "accuracy": scores["exact_match"],
         **scores,
         "visual_tokens": mean(answer["visual_tokens"] for answer in answers),
