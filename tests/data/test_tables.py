@@ -106,6 +106,14 @@ def test_a_damaged_workbook_is_named(folder, content):
         answers(folder / "book.xlsx")
 
 
+def test_a_far_stray_cell_is_named_before_it_takes_the_memory(folder):
+    book = workbook(Rows=[HEADER, ["a.png", "What?", "tea"]])
+    book.active["XFD100000"] = "x"
+    book.save(folder / "book.xlsx")
+    with pytest.raises(UserError, match="with XFD100000, the sheet 'Rows' spans more than"):
+        answers(folder / "book.xlsx")
+
+
 @pytest.mark.parametrize("title", ["[Draft] labels,,", "{v2}", "Question,What do we drink?,\n", "Labels, by Monday"])
 def test_a_title_is_not_the_header(folder, title):
     (folder / "rows.csv").write_text(f'{title}\nimage, question, answer\na.png, "What, then?", image\n')

@@ -9,6 +9,7 @@ from typing import Any
 
 from vlm_merger.errors import UserError
 
+MAX_CELLS = 50_000_000  # of a sheet, with the empty ones
 DIGITS = 15  # that a spreadsheet keeps of a number
 LITERAL = r'(?:"[^"]*"|\\.|[_*].|\[[^\]]*\]|[^0#?"\\\[_*/@A-Za-z])*'
 # Digits with text around them, such as 000, 0.0% and "$"#,##0.00. Fractions and exponents are not of this form.
@@ -20,15 +21,24 @@ def number_formats(path: Path) -> dict[str, dict[tuple[int, int], str]]:
     """Of an .xlsx file's numbers, by sheet and by (row, column) from 0. calamine gives only their values."""
     import openpyxl
 
-    formats: dict[str, dict[tuple[int, int], str]] = {}
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of what it would lose in saving
         try:
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-                sheet.reset_dimensions()  # some writers state too few
-                numbers = (cell for row in sheet.iter_rows() for cell in row if type(cell.value) in (int, float))
-                formats[sheet.title] = {(cell.row - 1, cell.column - 1): cell.number_format for cell in numbers}
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return {sheet.title: formats_in(sheet) for sheet in book.worksheets}
         except Exception as error:  # it has no error class of its own
-            raise UserError(f"{path} cannot be read as a workbook: {error}. Save it again.") from None
+            raise UserError(f"{path} cannot be read as a workbook: {error}") from None
+
+
+def formats_in(sheet: Any) -> dict[tuple[int, int], str]:
+    """Also refuses a sheet that calamine, which holds its empty cells too, would have no memory for."""
+    formats, width = {}, 0
+    sheet.reset_dimensions()  # some writers state too few
+    for cell in (cell for row in sheet.iter_rows() for cell in row if cell.value is not None):
+        width = max(width, cell.column)
+        if cell.row * width > MAX_CELLS:
+            raise UserError(f"with {cell.coordinate}, the sheet {sheet.title!r} spans more than {MAX_CELLS:,} cells.")
+        if type(cell.value) in (int, float):
+            formats[cell.row - 1, cell.column - 1] = cell.number_format
     return formats
 
 
