@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from vlm_merger.comparison import statistics
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.results import Answer, Result, Task
-from vlm_merger.comparison.statistics import difference
 from vlm_merger.study.verdict import verdict
 
 
@@ -45,7 +45,7 @@ class Design:
         ours = self.drawn(random, self.mean, "ours")
         others = [self.drawn(random, self.mean - gain, str(number)) for number in range(self.rivals or 1)]
         if not self.rivals:
-            return difference(ours, others[0], ["task"])["verdict"] in ("better", "worse")
+            return statistics.difference(ours, others[0], ["task"])["verdict"] in ("better", "worse")
         ways = {other.name: {"max_pixels": 1} for other in others}
         return "smaller" in verdict([ours, ours, *others], ["task"], ways, "export")[0]
 
@@ -55,6 +55,7 @@ DESIGNS = {
     "200 pictures": Design([1] * 200),
     "20 pictures of 10 rows": Design([10] * 20),
     "60 pictures of 1 to 20 rows": Design([1] * 45 + [4] * 10 + [20] * 5),
+    "200 pictures, one with 30 rows": Design([1] * 199 + [30]),
     "100 pictures, continuous scores": Design([1] * 100, continuous=True),
     "20 pictures, skewed scores": Design([1] * 20, continuous=True, skewed=True),
     "200 pictures, 97% right": Design([1] * 200, mean=0.97),
@@ -69,5 +70,6 @@ def rate(design, gain, trials):
 
 
 if __name__ == "__main__":
+    statistics.DRAWS = 2000
     for title, design in DESIGNS.items():
         print(f"| {title} | {rate(design, 0, 1000):.1%} | {rate(design, 0.2, 200):.0%} |", flush=True)

@@ -93,6 +93,15 @@ def test_blind_rows_get_another_picture_of_their_source(sources):
             assert home[given] == row.source
 
 
+def test_a_copy_that_was_saved_anew_is_the_same_picture(tmp_path):
+    for number in range(8):
+        noise(32, 32, number // 2).save(tmp_path / f"{number}.png", dpi=(number + 1, 1))
+    write_rows(tmp_path / "rows.jsonl", [{"image": f"{n}.png", "question": "What?", "answer": "a"} for n in range(8)])
+    cli("data", "prepare", tmp_path / "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", tmp_path / "set")
+    rows = list(Store(tmp_path / "set", "held_out"))
+    assert len({row.sample.media[0].mark for row in rows}) == 2 and with_others_media(rows) == [None, None]
+
+
 def test_a_result_counts_its_pictures_and_the_rows_that_cannot_be_blinded(talkative, sources, tmp_path):
     printed = cli("eval", talkative, "--data", sources, "--blind", "--max-new-tokens", 1, "--out", tmp_path / "a.json")
     result = json.loads((tmp_path / "a.json").read_text())

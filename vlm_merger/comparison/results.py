@@ -13,7 +13,7 @@ from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
-from vlm_merger.evaluation.pictures import marks_of
+from vlm_merger.evaluation.pictures import marks_of_row
 from vlm_merger.evaluation.reading import bare
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
 from vlm_merger.files import read_json
@@ -112,8 +112,7 @@ def add_marks(facts: dict[str, Any]) -> None:
     unmarked = [row for row in facts["rows"] if "marks" not in row]
     if unmarked and (store := evaluated_set(facts)):
         for row in unmarked:
-            stored = store[row["position"]]
-            row["marks"] = marks_of(stored.sample, stored.roots)
+            row["marks"] = marks_of_row(store[row["position"]])
 
 
 def score_of(row: dict[str, Any], metric: str) -> float:

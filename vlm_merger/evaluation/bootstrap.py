@@ -26,9 +26,14 @@ def resampled_totals(
     return np.concatenate([random.standard_gamma(counts, (size, len(counts))) @ kinds for size in sizes]).T
 
 
+def typical(weights: np.ndarray) -> float:
+    """Of pictures [P]: the mean weight of the picture that a question is about, so heavy ones count for more."""
+    return float(weights @ weights / weights.sum())
+
+
 def unseen_weight(pictures: np.ndarray, weights: np.ndarray, random: np.random.Generator, draws: int) -> np.ndarray:
-    """[draws]: of the added picture, which counts as much as the heaviest one."""
-    return np.bincount(pictures, weights).max() * random.standard_exponential(draws)
+    """[draws]: of the added picture."""
+    return typical(np.bincount(pictures, weights)) * random.standard_exponential(draws)
 
 
 def mean_draws(
@@ -56,5 +61,5 @@ def interval(draws: np.ndarray, tail: float = TAIL) -> list[float]:
 def pictures_needed(weights: np.ndarray, share: float = 0.5, tail: float = TAIL) -> int:
     """How many pictures like these [P], if all are won, show that over `share` of all such pictures would be."""
     # The chance that the added picture outweighs the others is the product of 1 / (1 + odds × relative weight).
-    evidence = np.log1p((1 - share) / share * weights / weights.max()).mean()
+    evidence = np.log1p((1 - share) / share * weights / typical(weights)).mean()
     return math.ceil(-math.log(tail * CLEAR_TAIL / TAIL) / evidence)

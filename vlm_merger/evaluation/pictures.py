@@ -24,6 +24,11 @@ def marks_of(sample: Sample, roots: Roots) -> list[str]:
     return found or [f"{text_mark(sample):016x}"]
 
 
+def marks_of_row(row: Row) -> list[str]:
+    """Also those of its pixels, where the set holds them, so that a copy that was saved anew is the same picture."""
+    return list(dict.fromkeys([*marks_of(row.sample, row.roots), *(f"{mark:016x}" for mark in row.pixel_marks)]))
+
+
 def pictures_of(marks: Sequence[Sequence[Hashable]]) -> np.ndarray:
     """[Q]: numbers from 0, equal for questions that shared marks link, directly or through others."""
     numbers: dict[Hashable, int] = {}
@@ -34,7 +39,7 @@ def pictures_of(marks: Sequence[Sequence[Hashable]]) -> np.ndarray:
 
 def with_others_media(rows: Sequence[Row]) -> list[Row | None]:
     """Each row with the media of one of its source that has the same kinds, and none of its own. None if none has."""
-    marks = [frozenset(marks_of(row.sample, row.roots)) for row in rows]
+    marks = [frozenset(marks_of_row(row)) for row in rows]
     groups = defaultdict(list)
     for position, row in enumerate(rows):
         groups[row.source, tuple(media.kind for media in row.sample.media)].append(position)

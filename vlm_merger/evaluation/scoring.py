@@ -19,7 +19,7 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.bootstrap import interval, mean_draws
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
-from vlm_merger.evaluation.pictures import marks_of, pictures_of, with_others_media
+from vlm_merger.evaluation.pictures import marks_of_row, pictures_of, with_others_media
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.result import (
     FORMAT_VERSION,
@@ -237,7 +237,7 @@ def asked_in(row: Row, position: int, turn: int) -> Asked:
         source=row.source,
         question=question.text,
         reference=reference.text,
-        marks=marks_of(row.sample, row.roots),
+        marks=marks_of_row(row),
         model_written=reference.by_model,
         trained_on=False,
     )
