@@ -18,6 +18,7 @@ MEANINGS = {
         "A is wrong, as it is not red. So the answer is B.", "The answer is A. No, wait. Final answer: B",
         "Green. It has the colour of grass.", "B. green\nA. red is wrong.", "Option A is wrong. The answer is B.",
         "The answer is not A. The answer is B.", "It is not red. It is green.", "It's not A, it's B.",
+        "B.green", "Answer - B", "### Answer\nB", "It's clearly B.", "It looks like grass.\n\nB", "Green, it seems.",
     ],
     "C": ["dark green", "The disc is dark green.", "C. dark green"],
     "D": ["A cat", "cat", "The answer is a cat."],
@@ -27,7 +28,8 @@ MEANINGS = {
         "Answer: B. dark green", "B. The circle is red.", "A. red\nB. green\nC. dark green", "green or red",
         "It isn't green.", "B. green or red", "Blue", "Both", "B-52", "I don't know", "Answer: A\nAnswer: B", "B?",
         "The wrong answer is B.", "light green", "Either A or B.", "B. green, C. dark green", "It is red. It is green.",
-        "It is green and red.", "The answer is B, or maybe C.", "A B C D", "not green",
+        "It is green and red.", "The answer is B, or maybe C.", "A B C D", "not green", "A, red, is wrong",
+        "A\nB", "Perhaps\nA\nB",
     ],
 }  # fmt: skip
 

@@ -10,16 +10,16 @@ Options = dict[str, str]  # their texts by their letters. A text is empty where 
 
 STATED = (
     r"(?:(?:the|my) )?(?:(?:correct|right|best|final|short) )?(?:answer|choice|option)"
-    r"(?: ?[:：]|(?: is| would be| should be)\b ?:?) ?"
+    r"(?: ?[:：\n]| [-–—] |(?: is| would be| should be)\b ?:?) ?"
 )
 CHOSEN = rf"\b(?:{STATED}|I(?: would|'d| will)? (?:choose|pick|select|go with|say) )|答案(?:是|为)?[:：]? ?"
-COPULA = r"(?:\b(?:is|are|was|were|shows|be)|'s):? "
+COPULA = r"(?:\b(?:is|are|was|were|shows|be)|'s):? (?:(?:definitely|clearly|probably|most likely) )?"
 DENIAL = r"\b(?:not|no|never|neither|nor|none|cannot|except|wrong|incorrect|false|unlikely)\b|n['’]t\b"
 SENTENCE_END = r"(?<=[.!?。])\s|\n"
 LABEL_IN_LINE = re.compile(r"^ *(?:- )?\(?([A-Za-z0-9])[.):] +", re.MULTILINE)
 LABEL_IN_TEXT = re.compile(r"(?<!\S)\(?([A-Z])[.):] +")
 LABEL_FIRST = re.compile(
-    r"(?i:(?:option|choice|letter) )?([(\[]?)([A-Za-z0-9])(?![A-Za-z0-9]|[-'’.][A-Za-z0-9])(.*)", re.S
+    r"(?i:(?:option|choice|letter) )?([(\[]?)([A-Za-z0-9])(?![A-Za-z0-9]|[-'’][A-Za-z0-9]|\.\d|\.\w\.)(.*)", re.S
 )
 
 
@@ -108,6 +108,9 @@ def chosen_option(answer: str, options: Options) -> str | None:
         return named.pop() if len(named) == 1 else None
     if re.match(r"\(?[A-Z][.):]", text):  # it began with a letter, which did not stand
         return None
+    ending = re.search(r"(?:[.!\n]|\b(?:so|thus|therefore|hence),?) *\n*\(?([A-Z])\)?\.?$", text, re.I)
+    if ending and ending[1] in options and not re.search(r"^\W*[A-Z]\W*$", text[: ending.start()], re.M):
+        return ending[1]  # alone, after the reasons
     return option_in_sentence(text, options)
 
 
@@ -140,7 +143,7 @@ def option_at_start(text: str, options: Options) -> str | None:
         )
         if is_marked or is_affirmed or option_with_text(rest, options) == letter:
             return letter if stands(letter, rest, options) else None
-    first, *others = re.split(rf"{SENTENCE_END}|,? because ", text, maxsplit=1)
+    first, *others = re.split(rf"{SENTENCE_END}|,? because |, (?=(?:it|there|they|the|this)\b)", text, maxsplit=1)
     named = option_with_text(first, options)
     return named if named and stands(named, ". ".join([first, *others]), options) else None
 
@@ -153,7 +156,7 @@ def stands(letter: str, rest: str, options: Options) -> bool:
     begins_with_own = bool(own) and re.match(rf"{re.escape(own.rstrip('.'))}(?!\w)", rest, re.I)
     if begins_with_own:
         rest = rest[begins_with_own.end() :]
-    if re.match(r"[ )]*(?:\?|(?:is|would be) (?:not|wrong|incorrect)\b|isn['’]t\b)", rest, re.I):
+    if re.match(r"[ ,)]*(?:\?|(?:is|would be) (?:not|wrong|incorrect)\b|isn['’]t\b)", rest, re.I):
         return False
     others = "".join(other for other in options if other != letter)
     label = rf"\(?[{others}](?![\w'’-])(?! (?!or\b|and\b)[a-z])"  # with a word after it, an A is the article
