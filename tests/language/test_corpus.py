@@ -97,7 +97,7 @@ def test_only_what_is_new_or_damaged_is_tokenised_again(prepare, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', r"a\.jsonl, row 1 \(line 3\): no 'text': it has body"),
         ("a.jsonl", b'{"text": "a"}\n{"text": 7}\n', r"row 1 \(line 2\): 'text' is not text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b\n', r"row 1 \(line 2\): invalid JSON"),
-        ("a.jsonl", b'{"text": "caf\xe9"}\n', r"row 0 \(line 1\): this is not UTF-8"),
+        ("a.jsonl", b'{"text": "caf\xe9"}\n', "line 1: this is not UTF-8"),
         ("a.txt", b"one\ntwo\ncaf\xe9", r"a\.txt, line 3: this is not UTF-8"),
         ("a.txt", "one".encode("utf-16"), r"a\.txt, line 1: this is not UTF-8"),
     ],

@@ -13,6 +13,8 @@ import torch
 from rich.table import Table
 from transformers import PreTrainedTokenizerFast
 
+from vlm_merger.engine.devices import usable_gpus
+from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.errors import UserError
 from vlm_merger.files import digest
 from vlm_merger.language.configuration import SparseLMConfig
@@ -85,7 +87,10 @@ def evaluate(source: LanguageSource, protocol: Protocol, dtype: torch.dtype | No
         list(problems(needles, text, task, protocol.lengths[0], protocol))
     if source.checkpoint:
         source.checkpoint.warn_if_unfinished("Evaluating")
-    model = source.load(dtype).to("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if usable_gpus() else "cpu"
+    if dtype is None and fast_dtype() == "float32":
+        dtype = torch.float32
+    model = source.load(dtype).to(device)
 
     rows = []
     with progress_bar() as progress:
