@@ -1,11 +1,9 @@
 """Fewer visual tokens for a vision-language model: train and compare its merger. See docs/python.md."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vlm_merger.errors import UserError
-from vlm_merger.moved import OldModules
 
 if TYPE_CHECKING:
     from vlm_merger.api.asking import load
@@ -16,7 +14,6 @@ if TYPE_CHECKING:
     from vlm_merger.model.compressors import build_compressor
     from vlm_merger.model.ridge import ridge_compress
 
-sys.meta_path.append(OldModules())
 
 __version__ = "0.1.0"
 __all__ = [

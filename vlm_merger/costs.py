@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 
 from vlm_merger.data.grids import Grid, View, view_of
 from vlm_merger.data.sample import Media
-from vlm_merger.families import family_of
 from vlm_merger.model.merger import MergerSpec, build_mergers
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
-
-if TYPE_CHECKING:
-    from vlm_merger.families.vlm import MergerConfig
 
 
 @dataclass(frozen=True)
@@ -85,10 +81,6 @@ class Shapes:
 
     frames_per_patch: ClassVar[int] = FRAMES_PER_PATCH
     tiled: ClassVar[bool] = False  # whether the ViT takes pictures of one size only
-
-    @classmethod
-    def of(cls, config: "MergerConfig") -> "Shapes":
-        return family_of(config.model_type).shapes(config)
 
     def view(self, media: Media, resolution: Resolution) -> View:
         return view_of(media, resolution, self.vision.patch_size * self.vision.spatial_merge_size)

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from vlm_merger.errors import UserError
-from vlm_merger.locks import InUse as InUse
-from vlm_merger.locks import locked as locked
 from vlm_merger.locks import reserved
 
 

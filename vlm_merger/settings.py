@@ -20,7 +20,6 @@ from pydantic import (
 
 from vlm_merger import yaml_reading
 from vlm_merger.errors import UserError
-from vlm_merger.yaml_reading import UniqueKeyLoader as UniqueKeyLoader
 
 PACKAGE = Path(__file__).parent
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"  # wheel or checkout

@@ -11,7 +11,8 @@ from vlm_merger.comparison.arms import unfairness
 from vlm_merger.comparison.compare import read_arms
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.paper import PAPER_SCORES
-from vlm_merger.files import InUse, read_json
+from vlm_merger.files import read_json
+from vlm_merger.locks import InUse
 from vlm_merger.study import run as seed_run
 from vlm_merger.study.config import load_study
 from vlm_merger.study.stages import choose_rate

@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.helpers import encode
 from tests.training.reference import load_plain
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.costs import Shapes
 from vlm_merger.data.store import Store
 from vlm_merger.engine import loss
 from vlm_merger.evaluation.answering import model_inputs
+from vlm_merger.families import family_of
 from vlm_merger.training import attention
 from vlm_merger.training.config import load_config
 from vlm_merger.training.memory import Memory
@@ -132,7 +132,9 @@ def test_what_is_kept_for_backward(model, encoder, samples, stage):
     packed, whole = packed_model(model, stage, dtype=torch.bfloat16), pack(samples, encoder)
     tower, layer = packed.vlm.model.visual, packed.vlm.model.language_model.layers[1]
     assert [kept_bytes(part, lambda: packed(whole)) for part in (tower.patch_embed, *tower.blocks)] == [0] * 5
-    estimate = Memory(Shapes.of(packed.vlm.config), load_config(stage), 0, 0, 1).layer_activations
+    estimate = Memory(
+        family_of(packed.vlm.config.model_type).shapes(packed.vlm.config), load_config(stage), 0, 0, 1
+    ).layer_activations
     assert kept_bytes(layer, lambda: packed(whole)) / len(whole.input_ids) == pytest.approx(estimate, rel=0.15)
     packed.recomputed_layers = 2
     assert kept_bytes(layer, lambda: packed(whole)) == len(whole.input_ids) * 64 * 2
@@ -142,7 +144,11 @@ def test_the_flop_estimate_is_what_pytorch_counts(model, encoder, samples):
     packed, sample = packed_model(model, backend="eager"), samples[2]
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         packed.vlm.lm_head(packed.hidden_states(whole := pack([sample], encoder))[whole.predicting])
-    flops = Shapes.of(packed.vlm.config).flops(sample.grids, len(sample.input_ids), int(sample.supervised.sum()))
+    flops = (
+        family_of(packed.vlm.config.model_type)
+        .shapes(packed.vlm.config)
+        .flops(sample.grids, len(sample.input_ids), int(sample.supervised.sum()))
+    )
     assert counter.get_total_flops() == pytest.approx(
         flops.forward + flops.attention, rel=0.02
     )  # eager fills the square

@@ -5,12 +5,11 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, field_validator
 
-from vlm_merger import moved
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.adapters import has_adapter
 from vlm_merger.checkpoints.hub import model_folder, stored_type
@@ -166,7 +165,3 @@ def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     weights = {name: tensor for name, tensor in model.state_dict().items() if family.part_of(name) != "mergers"}
     stock = model.mergers if assembly.inherit else ()
     return family.with_new_mergers(config, weights, assembly.seed, stock=stock), preprocessing
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -19,7 +19,6 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from vlm_merger import moved
 from vlm_merger.data.grids import Grid, to_blocks, to_raster
 from vlm_merger.families.vlm import Tower, features_of
 from vlm_merger.locks import lock_file
@@ -139,7 +138,3 @@ def uncached(tower: Tower) -> Iterator[None]:
         yield
     finally:
         tower.unmerged = standing  # type: ignore[method-assign]
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

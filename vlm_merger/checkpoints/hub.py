@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
-from vlm_merger import moved
 from vlm_merger.checkpoints import adapters, custom
 from vlm_merger.errors import UserError
 from vlm_merger.files import digest, read_json
@@ -148,7 +146,3 @@ def settings_fingerprint(folder: Path) -> str:
     config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
     files = [hashlib.sha256(file.read_bytes()).hexdigest() for name in DECIDING if (file := folder / name).is_file()]
     return digest(json.dumps(config, sort_keys=True), files)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

@@ -5,12 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from vlm_merger import moved
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.adapters import has_adapter, merge_adapter
 from vlm_merger.checkpoints.base import BASE_ADVICE, difference
@@ -208,7 +206,3 @@ def apply_checkpoint(model: VLM, checkpoint: Checkpoint) -> set[str]:
         adapters.merge_and_unload(safe_merge=True)
         model.__dict__.pop("peft_config", None)
     return changed
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

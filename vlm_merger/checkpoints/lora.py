@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from vlm_merger import moved
 from vlm_merger.families import family_of
 from vlm_merger.families.vlm import VLM
 
@@ -30,7 +29,3 @@ def plain_name(name: str) -> str:
     for wrapped in (".lora_A.default", ".lora_B.default", ".base_layer"):
         name = name.replace(wrapped, "")
     return name
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

@@ -2,11 +2,10 @@
 
 from inspect import getfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from huggingface_hub import save_torch_state_dict
 
-from vlm_merger import moved
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.card import model_card
 from vlm_merger.checkpoints.carried import carry
@@ -95,7 +94,3 @@ def write_code(folder: Path, kind: str, model_type: str = "qwen3_vl") -> dict[st
         "AutoModelForMultimodalLM": f"{entry}.{model.__name__}",
     }
     return {"architectures": [model.__name__], "auto_map": auto_map}
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

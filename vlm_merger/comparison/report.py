@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jinja2 import Template
 
-from vlm_merger import moved
 from vlm_merger.comparison import charts, examples, tables
 from vlm_merger.comparison.arms import Arm
 from vlm_merger.comparison.compare import add_curves, read_arms, shows_nothing, summarise
@@ -76,7 +74,3 @@ def page(summary: Comparison, arms: list[Arm], pictures: bool = True) -> str:
         shows_nothing=shows_nothing(summary),
         characters=CHARACTERS,
     )
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

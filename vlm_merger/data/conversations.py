@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from vlm_merger import moved
 from vlm_merger.data import limits
 from vlm_merger.data.answers import Right, answer_of, text_of
 from vlm_merger.data.grounding import take_objects
@@ -206,7 +205,3 @@ def fill(slots: list[Slot], listed: dict[Kind, list[Media]]) -> list[Slot]:
 def first_set(entry: dict[str, Any], *keys: str) -> Any:
     """Arrow gives every entry every key, with null for those that it lacks."""
     return next((entry[key] for key in keys if entry.get(key) is not None), None)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

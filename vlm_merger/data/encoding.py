@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from vlm_merger import moved
 from vlm_merger.data.grids import Grid, View
 from vlm_merger.data.sample import Kind, Sample
 
@@ -58,7 +56,3 @@ def normalise(patches: Tensor, mean: Sequence[float], std: Sequence[float]) -> T
     """uint8 [N,P], each a channel at a time, → float32, with the processor's arithmetic."""
     shift, scale = (torch.tensor(values, device=patches.device).view(3, 1) * 255 for values in (mean, std))
     return patches.unflatten(1, (3, -1)).float().sub_(shift).div_(scale).flatten(1)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

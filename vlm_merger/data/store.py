@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from vlm_merger import moved
 from vlm_merger.data.marks import mark_of, text_mark
 from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots
@@ -246,7 +245,3 @@ def mark_or_none(roots: Roots, media: Media) -> int | None:
     with suppress(BadRow), blaming(media.places[0]):
         return roots.mark(media)
     return None
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

@@ -23,13 +23,10 @@ from vlm_merger.engine.ranks import Ranks, start_worker
 from vlm_merger.engine.share import Packed, Share
 from vlm_merger.engine.snapshots import Engine
 from vlm_merger.engine.trackers import Tracker, open_trackers, scalars_of
-from vlm_merger.engine.trainer_names import Hooks, TrainerNames, arguments
 from vlm_merger.errors import UserError
 
-__all__ = ["Hooks", "StepTrainer", "arguments"]
 
-
-class StepTrainer(TrainerNames, ABC):
+class StepTrainer(ABC):
     """`model(pack, scale)` gives `scale` × the pack's summed loss."""
 
     def __init__(

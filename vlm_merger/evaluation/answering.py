@@ -7,14 +7,13 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 from transformers import GenerationConfig
 
-from vlm_merger import moved
 from vlm_merger.checkpoints.features import cache_of
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
@@ -237,7 +236,3 @@ class Answerer:
         for question, outcome in zip(questions, outcomes, strict=True):
             if not outcome.fault:
                 self.meter.note_later(partial(SharedMedia(self.encoder).encode, question), outcome.visual_tokens)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

@@ -26,7 +26,8 @@ from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import progress_beside
 from vlm_merger.evaluation.prefill import TIMED_PROMPTS
-from vlm_merger.files import locked, read_json, read_versioned, write_json
+from vlm_merger.files import read_json, read_versioned, write_json
+from vlm_merger.locks import locked
 from vlm_merger.model.sizing import spread
 from vlm_merger.ownership import is_result
 from vlm_merger.study.config import Arm, has_trained

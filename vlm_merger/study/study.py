@@ -21,7 +21,8 @@ from vlm_merger.data.synth import synthesise_mixture
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.benchmark_data import require_data
 from vlm_merger.evaluation.benchmarks import find_tasks
-from vlm_merger.files import InUse, locked, read_versioned, write_json
+from vlm_merger.files import read_versioned, write_json
+from vlm_merger.locks import InUse, locked
 from vlm_merger.model.sizing import spread
 from vlm_merger.study.config import Arm, Study, baseline_of, has_trained
 from vlm_merger.study.run import SeedRun, settled_arms

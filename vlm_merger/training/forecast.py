@@ -10,7 +10,6 @@ from vlm_merger.checkpoints.loading import merger_name
 from vlm_merger.engine.devices import GIB
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.errors import UserError
-from vlm_merger.planning.bill import ASSUMED_UTILISATION as ASSUMED_UTILISATION
 from vlm_merger.planning.bill import Bill, Unknowns, bill, gpu_hours, gpu_named, lines_of
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from vlm_merger import moved
 from vlm_merger.costs import Shapes
 from vlm_merger.engine.alone import SLICE
 from vlm_merger.engine.deepspeed_settings import offloads
@@ -88,7 +86,3 @@ class Memory:
     @property
     def checkpoint_bytes(self) -> int:
         return CHECKPOINT_BYTES * self.trainable
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

@@ -1,10 +1,7 @@
 """What trains, and at what rate."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from vlm_merger import moved
 from vlm_merger.checkpoints.inheritance import USUAL_SCALE, Inheritance, is_inherited
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.engine.optimizer import adamw
@@ -36,7 +33,3 @@ def build_optimizer(vlm: VLM, recipe: Recipe, inheritance: Inheritance | None = 
         return own
 
     return adamw(vlm, recipe, rate)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved.names_of(__name__)

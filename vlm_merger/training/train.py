@@ -11,7 +11,7 @@ from vlm_merger.checkpoints.runs import Checkpoint
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.show import marked
-from vlm_merger.engine.lifecycle import agreed_checkpoint, announce, conduct, say, see_through
+from vlm_merger.engine.lifecycle import announce, conduct, see_through
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.engine.run_folder import settled
 from vlm_merger.model.ttr import TTR
@@ -30,7 +30,6 @@ from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.parts import choose_trainable
 from vlm_merger.training.teacher import teacher_mergers
 
-__all__ = ["agreed_checkpoint", "dry_run", "run", "say", "show_first_sample", "train"]
 SHOWN_CHARACTERS = 2000
 
 

@@ -8,14 +8,12 @@ from torch.utils.data import DataLoader
 
 from vlm_merger.data.store import Store
 from vlm_merger.engine.share import Share
-from vlm_merger.engine.trainer import Hooks, StepTrainer, arguments
+from vlm_merger.engine.trainer import StepTrainer
 from vlm_merger.training.job import Job
 from vlm_merger.training.loader import Steps
 from vlm_merger.training.packs import Pack
 from vlm_merger.training.parts import build_optimizer
 from vlm_merger.training.sized_rows import SizedRows
-
-__all__ = ["Hooks", "StageTrainer", "arguments"]
 
 
 class StageTrainer(StepTrainer):
