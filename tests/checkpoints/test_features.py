@@ -25,7 +25,7 @@ class Seer:
     def count(self, module, inputs, output):
         self.computed += len(output)
 
-    def see(self, items):
+    def visual_tokens(self, items):
         pixels = torch.cat([to_blocks(item, self.tower.spatial_merge_size) for item in items])
         output = self.tower(pixels, torch.tensor([item.shape[:3] for item in items]))
         return [output.pooler_output, *output.deepstack_features]
@@ -39,29 +39,29 @@ def items():
 def test_one_pass_through_the_vit_serves_every_merger_and_size(stock, model, items, tmp_path):
     assemble(Assembly(vision=str(stock), merger="mlp", size=2), mlp := tmp_path / "mlp")
     first, second = Seer(model, tmp_path / "cache"), Seer(mlp, tmp_path / "cache")
-    first.see(items[1:2])
-    torch.testing.assert_close(first.see(items), Seer(model, None).see(items))
-    torch.testing.assert_close(second.see(items[::-1]), Seer(mlp, None).see(items[::-1]))
+    first.visual_tokens(items[1:2])
+    torch.testing.assert_close(first.visual_tokens(items), Seer(model, None).visual_tokens(items))
+    torch.testing.assert_close(second.visual_tokens(items[::-1]), Seer(mlp, None).visual_tokens(items[::-1]))
     assert (first.computed, second.computed) == (36 + 144 + 72, 0)
 
 
 def test_other_weights_pixels_or_shapes_never_meet_a_stale_entry(model, items, tmp_path):
-    Seer(model, tmp_path).see(items)
+    Seer(model, tmp_path).visual_tokens(items)
     retrained = Seer(model, tmp_path, change=lambda tower: tower.blocks[-1].mlp.linear_fc2.bias[-1].add_(0.01))
-    retrained.see(items[:1])
+    retrained.visual_tokens(items[:1])
     seer, items[0][0, 5, 5, -1] = Seer(model, tmp_path), 0
-    seer.see([items[0], items[2].view(1, 6, 12, -1)])
+    seer.visual_tokens([items[0], items[2].view(1, 6, 12, -1)])
     assert (retrained.computed, seer.computed) == (36, 36 + 72)
 
 
 def test_the_limit_holds_and_a_damaged_entry_is_computed_again(model, items, tmp_path):
-    expected, limit = Seer(model, None).see(items), 200_000  # the first two take 184 kB
+    expected, limit = Seer(model, None).visual_tokens(items), 200_000  # the first two take 184 kB
     for _ in range(2):
-        torch.testing.assert_close(Seer(model, tmp_path, limit / 1e9).see(items), expected)
+        torch.testing.assert_close(Seer(model, tmp_path, limit / 1e9).visual_tokens(items), expected)
     entries = list(tmp_path.rglob("*.safetensors"))
     assert len(entries) == 2 and sum(entry.stat().st_size for entry in entries) <= limit
     entries[0].write_bytes(entries[0].read_bytes()[:-1])
-    torch.testing.assert_close(Seer(model, tmp_path, limit / 1e9).see(items), expected)
+    torch.testing.assert_close(Seer(model, tmp_path, limit / 1e9).visual_tokens(items), expected)
 
 
 def test_training_gives_the_same_losses(trained, settings, tmp_path):

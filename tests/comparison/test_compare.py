@@ -91,7 +91,7 @@ def test_rows_that_share_a_picture_count_once_also_across_sources(compare, tmp_p
     ours = write_result(tmp_path / "a.json", {"x": right(20, of=20), "y": right(20, of=20)}, "ttr", 3)
     theirs = write_result(tmp_path / "b.json", {"x": right(0, of=20), "y": right(0, of=20)})
     assert compare(ours, theirs)["arms"][0]["difference"]["verdict"] == "better"
-    found = compare(edited(ours, lambda row: {"marks": [str(row["position"] % 4)]}), theirs)
+    found = compare(edited(ours, lambda row: {"hashes": [str(row["position"] % 4)]}), theirs)
     assert found["arms"][0]["difference"]["verdict"] == "too few to tell" and not found["arms"][0]["pareto"]
     assert found["warnings"] == [
         "Too few to tell: the questions are about 4 different pictures or texts, and a verdict needs at least 6."

@@ -22,7 +22,7 @@ def test_the_weights_give_the_compressors_output(options):
 
 
 def test_the_figures_of_three_copies_and_one_other():
-    """With D = I and targets of 1, each copy weighs 1/4 and the other 1/2. Alone, all would weigh 1/2."""
+    """With D = I and targets of 1, each copy weighs 1/4 and the other 1/2. SingleDevice, all would weigh 1/2."""
     ttr = build_compressor("ttr", 2, 2, targets="constant", ridge="fixed", ridge_init=1)
     weights = weigh(ttr, torch.eye(2)[[0, 0, 0, 1]], ONE_BLOCK)
     found = measure([Inspected(None, (1, 2, 2), torch.tensor([[True, True, True, False]]), {"main": weights})])

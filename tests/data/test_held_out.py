@@ -10,9 +10,9 @@ from PIL import Image
 
 from tests.helpers import chat, cli, noise, write_rows
 from vlm_merger.data.derived import split_in_two
-from vlm_merger.data.marks import sampled_mark
+from vlm_merger.data.marks import sampled_hash
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sides import Marks
+from vlm_merger.data.sides import Hashes
 from vlm_merger.data.store import Store
 from vlm_merger.errors import UserError
 
@@ -74,7 +74,7 @@ def test_groups_are_the_rows_that_shared_media_link(seed):
     linked = [set(row) for row in rows]
     for _ in rows:
         linked = [set().union(*(other for other in linked if other & own)) for own in linked]
-    marks = Marks(np.array([mark for row in rows for mark in row], np.uint64), np.array(list(map(len, rows))))
+    marks = Hashes(np.array([mark for row in rows for mark in row], np.uint64), np.array(list(map(len, rows))))
     assert marks.groups().tolist() == list(map(min, linked))
 
 
@@ -133,11 +133,11 @@ def test_large_scans_that_differ_in_one_dot_are_told_apart(tmp_path):
     sides(tmp_path / "data", file)
     first, second = Store(tmp_path / "data")
     (media,), reader = first.sample.media, Reader(first.roots)
-    assert media.mark != second.sample.media[0].mark
+    assert media.content_hash != second.sample.media[0].content_hash
     # A set of format 2 has the sampled mark, and a run on one remembers it.
-    older = replace(media, mark=sampled_mark(str(tmp_path / "a.tif")))
-    assert older.mark != media.mark and reader.decode(older, 1, np.min)[0] == [0]
-    assert Store(tmp_path / "data").among(np.array([older.mark], np.uint64), [0]).all()
+    older = replace(media, mark=sampled_hash(str(tmp_path / "a.tif")))
+    assert older.content_hash != media.content_hash and reader.decode(older, 1, np.min)[0] == [0]
+    assert Store(tmp_path / "data").among(np.array([older.content_hash], np.uint64), [0]).all()
     write_form("a.tif", 32)
     with pytest.raises(UserError, match="changed file"):
         reader.decode(media, 1, np.min)

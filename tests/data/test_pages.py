@@ -44,7 +44,9 @@ def test_pages_become_pictures_in_their_place(tmp_path, kind):
     _, (row,) = prepared(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "data", check="decode")
     assert row.sample.turns[0].parts == ["First ", None, None, None, " then ", None, "?"]
     pages = row.sample.media[:3]
-    assert [(media.width, media.height) for media in pages] == SIZES and len({media.mark for media in pages}) == 3
+    assert [(media.width, media.height) for media in pages] == SIZES and len(
+        {media.content_hash for media in pages}
+    ) == 3
     assert [Reader(row.roots).decode(media, 1, np.mean)[0][0] for media in pages] == pytest.approx(GREYS, abs=3)
     assert Reader(row.roots).measure_sample(row.sample) == row.sample
 

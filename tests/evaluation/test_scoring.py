@@ -88,8 +88,8 @@ def test_blind_rows_get_another_picture_of_their_source(sources):
     for row, blind in zip(rows, with_others_media(rows), strict=True):
         assert (blind is None) == ("alone" in row.source)
         if blind:
-            given = blind.sample.media[0].mark
-            assert blind.sample.turns == row.sample.turns and given != row.sample.media[0].mark
+            given = blind.sample.media[0].content_hash
+            assert blind.sample.turns == row.sample.turns and given != row.sample.media[0].content_hash
             assert home[given] == row.source
 
 
@@ -99,7 +99,7 @@ def test_a_copy_that_was_saved_anew_is_the_same_picture(tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"image": f"{n}.png", "question": "What?", "answer": "a"} for n in range(8)])
     cli("data", "prepare", tmp_path / "rows.jsonl", "--held-out", 2, "--workers", 1, "--out", tmp_path / "set")
     rows = list(Store(tmp_path / "set", "held_out"))
-    assert len({row.sample.media[0].mark for row in rows}) == 2 and with_others_media(rows) == [None, None]
+    assert len({row.sample.media[0].content_hash for row in rows}) == 2 and with_others_media(rows) == [None, None]
 
 
 def test_a_result_counts_its_pictures_and_the_rows_that_cannot_be_blinded(talkative, sources, tmp_path):
@@ -112,7 +112,7 @@ def test_a_result_counts_its_pictures_and_the_rows_that_cannot_be_blinded(talkat
     assert "2 of 19 questions are left out of the blind scores" in printed and "training rows" not in printed
 
     for row in result["rows"]:  # as an earlier release wrote it: the set still tells the pictures
-        del row["marks"]
+        del row["hashes"]
     for name in "bc":
         (tmp_path / f"{name}.json").write_text(json.dumps(result))
     cli("compare", f"b={tmp_path / 'b.json'}", f"c={tmp_path / 'c.json'}", "--out", tmp_path / "report")
@@ -135,7 +135,7 @@ def test_word_f1_and_character_accuracy(answer, reference, f1, accuracy):
 
 def rows_with(answers, each=1):
     asked = {"question": "What?", "reference": "a b"}
-    return [answered(asked | {"position": n, "marks": [str(n // each)]}, text, 1) for n, text in enumerate(answers)]
+    return [answered(asked | {"position": n, "hashes": [str(n // each)]}, text, 1) for n, text in enumerate(answers)]
 
 
 def test_a_summary_has_an_interval_over_pictures_and_the_blind_scores():

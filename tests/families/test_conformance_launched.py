@@ -55,7 +55,7 @@ def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family,
 
 @pytest.fixture(scope="module")
 def cases(chosen, model_of, media, tmp_path_factory):
-    """For each family a stock export, one with code, an elastic heir and `drop`; each with its question and sizes."""
+    """For each family a stock export, one with code, an elastic inheriting_spec and `drop`; each with its question and sizes."""
     folder, cases = tmp_path_factory.mktemp("families-exported"), {}
     pictures = question_about("What is this?", [media / "b.png", media / "c.png"])
     with_video = question_about("What is this?", [media / "c.png"], [media / "clip.mp4"])

@@ -34,8 +34,8 @@ def logits(folder, media, size=None):
 @pytest.mark.parametrize("merger", ["mlp", "ttr_conv"])
 def test_at_the_stock_size_it_gives_the_stock_logits(family, stock_of, model_of, media, merger):
     size = ModelSource(str(stock_of(family))).config.block_size
-    heir = model_of(family, merger=merger, size=size, inherit=True)
-    torch.testing.assert_close(logits(heir, media), logits(stock_of(family), media))
+    inheriting_spec = model_of(family, merger=merger, size=size, inherit=True)
+    torch.testing.assert_close(logits(inheriting_spec, media), logits(stock_of(family), media))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
@@ -60,15 +60,15 @@ def test_resampling_is_the_mean_by_area(old, new):
 
 @pytest.mark.parametrize("deepstack", [False, True])
 def test_an_mlp_folds_the_resampling_in_after_its_norm(deepstack):
-    stock, heir = (Merger(MergerSpec(), 8, size, 5, deepstack) for size in (2, 3))
+    stock, inheriting_spec = (Merger(MergerSpec(), 8, size, 5, deepstack) for size in (2, 3))
     for parameter in stock.parameters():
         parameter.data.normal_()
-    heir.inherit(stock)
+    inheriting_spec.inherit(stock)
     x = torch.randn(4 * 9, 8)
-    plain = F.layer_norm(x.view(-1, heir.norm_width), [heir.norm_width], eps=1e-6).view_as(x)
+    plain = F.layer_norm(x.view(-1, inheriting_spec.norm_width), [inheriting_spec.norm_width], eps=1e-6).view_as(x)
     cells = resampled(plain, 3, 2).view(-1, stock.norm_width) * stock.norm.weight + stock.norm.bias
     expected = stock.linear_fc2(F.gelu(stock.linear_fc1(cells.view(4, -1))))
-    torch.testing.assert_close(heir(x, torch.tensor([[1, 6, 6]])), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(inheriting_spec(x, torch.tensor([[1, 6, 6]])), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_smolvlms_linear_is_the_stock_one_on_resampled_blocks(model_of, media):
@@ -117,9 +117,9 @@ def test_a_retrofit_inherits_unless_it_began_without(stock_of, mixed, tmp_path):
     source = stock_of("qwen3_vl")
     usual = [f"model.vision={source}", f"teacher={source}", f"data={mixed}", "model.size=2", "dtype=float32"]
     usual += ["batch_size=4", "steps=2", "save_every=1", "workers=0"]
-    train(load_config("retrofit", [*usual, f"out={tmp_path / 'heir'}"]))
+    train(load_config("retrofit", [*usual, f"out={tmp_path / 'inheriting_spec'}"]))
     train(load_config("retrofit", [*usual, f"out={tmp_path / 'noise'}", "model.inherit=false"]))
-    assert metrics(tmp_path / "heir")[0]["loss"] == 0 < metrics(tmp_path / "noise")[0]["loss"]
+    assert metrics(tmp_path / "inheriting_spec")[0]["loss"] == 0 < metrics(tmp_path / "noise")[0]["loss"]
 
     shutil.copytree(tmp_path / "noise", old := tmp_path / "old", ignore=shutil.ignore_patterns("checkpoint-2"))
     write_json(old / "assembly.json", {k: v for k, v in read_json(old / "assembly.json").items() if k != "inherit"})

@@ -86,7 +86,7 @@ def test_rows_about_one_picture_stay_together_and_written_answers_are_kept(tmp_p
         "retrofit", tmp_path / "model", tmp_path / "set", "--size", 5, *SHORT, *keys, "--out", tmp_path / "out"
     )
     train, held = (Store(tmp_path / "out/data", split) for split in ("train", "held_out"))
-    assert (len(train), len(held)) == (14, 2) and not set(train.marks) & set(held.marks)
+    assert (len(train), len(held)) == (14, 2) and not set(train.hashes) & set(held.hashes)
     assert "learned your answers" in printed and "model-written" not in printed
     arms = read_json(tmp_path / "out/results.json")["arms"]
     assert arms[1]["merger"] == "ttr_conv 5×5" and arms[1]["visual_tokens"] == arms[2]["visual_tokens"]

@@ -57,7 +57,7 @@ def test_the_tiny_study(tiny_study):
     pictures = len({path.read_bytes() for path in tiny_study.glob("data/*/media/*")})
     (curve,) = read_json(tiny_study / "results.json")["smaller_pictures"]
     assert curve["points"][0]["score"] == arms["mlp-2x2"]["runs"][0]["score"] and len(curve["points"]) > 3
-    swept = (len(curve["points"]) - 1) * len(Store(tiny_study / "data/all", "held_out").marks)
+    swept = (len(curve["points"]) - 1) * len(Store(tiny_study / "data/all", "held_out").hashes)
     assert 2 * pictures <= len(list(tiny_study.rglob("features/*/*/*.safetensors"))) <= 2 * pictures + swept
 
 

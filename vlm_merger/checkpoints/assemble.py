@@ -13,7 +13,7 @@ from pydantic import Field, field_validator
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.adapters import has_adapter
 from vlm_merger.checkpoints.hub import model_folder, stored_type
-from vlm_merger.checkpoints.inheritance import CannotInherit, heir, inheritance_of
+from vlm_merger.checkpoints.inheritance import CannotInherit, inheritance_of, inheriting_spec
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.saving import save_model
 from vlm_merger.errors import UserError
@@ -145,7 +145,7 @@ def config_of(assembly: Assembly, source: ModelSource) -> MergerConfig:
     if config.spec.kind == DROP:
         require_droppable(assembly, source)
     if assembly.inherit:
-        config.merger = heir(config, source.config).stored()
+        config.merger = inheriting_spec(config, source.config).stored()
     if not assembly.deepstack and family.deepstack_layers(config):
         config.vision_config.deepstack_visual_indexes = []
     if assembly.llm_layers:

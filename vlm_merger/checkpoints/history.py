@@ -1,6 +1,6 @@
 """What an export says of its training. Whatever could tell of its rows stays in the run's folder.
 
-A mark of a row lets anyone test a guess of it, and so does the fingerprint of a small set. So an export only points to
+A hash of a row lets anyone test a guess of it, and so does the fingerprint of a small set. So an export only points to
 its run, by a relative path, and those are known only where the run is at hand.
 """
 
@@ -53,6 +53,6 @@ def history_and_run(export: Path) -> tuple[list[Stage], Path | None]:
 
 
 def rows_seen_by(export: Path) -> np.ndarray:
-    """The marks of its training rows, or none. An export of an earlier release has them itself."""
+    """The hashes of its training rows, or none. An export of an earlier release has them itself."""
     _, run = history_and_run(export)
     return read_seen(run or export)

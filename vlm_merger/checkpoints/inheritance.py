@@ -35,7 +35,7 @@ def hidden_width(config: MergerConfig) -> int | None:
     return getattr(getattr(merger, "linear_fc1", None), "out_features", None)
 
 
-def heir(config: MergerConfig, source: MergerConfig) -> MergerSpec:
+def inheriting_spec(config: MergerConfig, source: MergerConfig) -> MergerSpec:
     """The merger of `config`, with room for that of `source`."""
     spec, theirs = config.spec, source.spec
     if theirs.kind != "mlp":

@@ -152,7 +152,7 @@ class ModelSource:
 
     @property
     def seen(self) -> np.ndarray:
-        """The marks of the rows that it was trained on here, if its run is at hand."""
+        """The hashes of the rows that it was trained on here, if its run is at hand."""
         return read_seen(self.checkpoint.folder) if self.checkpoint else rows_seen_by(self.folder(weights=False))
 
     @property

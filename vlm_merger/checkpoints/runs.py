@@ -27,7 +27,7 @@ from vlm_merger.terminal import log
 INFO = "checkpoint.json"
 HISTORY, HISTORY_VERSION = "training.json", 1  # in an export
 LANGUAGE_MODEL = "language_model"  # the key of its config, in a checkpoint of `lm train`
-SEEN = "trained_on.npy"  # the marks of a model's training rows, in a run and its checkpoints
+SEEN = "trained_on.npy"  # the hashes of a model's training rows, in a run and its checkpoints
 OWN_FILE = re.compile(rf"{INFO}|{SEEN}|(weights|optimizer)-\d+-\d+\.safetensors")
 
 
@@ -267,10 +267,10 @@ def read_seen(folder: Path) -> np.ndarray:
         raise UserError(f"{folder / SEEN} is damaged. Restore it, or delete it to do without.") from None
 
 
-def write_seen(folder: Path, marks: np.ndarray | None) -> None:
-    if marks is not None and len(marks):
+def write_seen(folder: Path, hashes: np.ndarray | None) -> None:
+    if hashes is not None and len(hashes):
         with atomic_file(folder / SEEN) as scratch, scratch.open("wb") as file:
-            np.save(file, marks)
+            np.save(file, hashes)
 
 
 def write_history(folder: Path, stages: list[Stage] | None) -> None:

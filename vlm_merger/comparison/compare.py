@@ -100,7 +100,7 @@ def unreadable_note(left_out: int) -> list[str]:
 
 def is_unmarked(result: Result) -> bool:
     """Whether it is an older result on a prepared set, whose rows' pictures can no longer be told."""
-    return "data" in result.facts and not result.lengths and any("marks" not in row for row in result.facts["rows"])
+    return "data" in result.facts and not result.lengths and any("hashes" not in row for row in result.facts["rows"])
 
 
 def shows_nothing(summary: Comparison) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.bootstrap import TAIL, pictures_needed
-from vlm_merger.evaluation.pictures import marks_of_row, pictures_of
+from vlm_merger.evaluation.pictures import hashes_of_row, pictures_of
 from vlm_merger.model.sizing import spread
 from vlm_merger.terminal import log
 
@@ -36,8 +36,8 @@ def warn_if_too_few(
 ) -> str | None:
     """Prints and returns what the verdict on these rows is bound to be."""
     rows = [store[position] for position in spread(len(store), min(len(store), limit or len(store)))]
-    asked = [(row.source, marks) for row in rows for marks in [marks_of_row(row)] * len(row.sample.answers)]
-    pictures = pictures_of([marks for _, marks in asked]) if asked else np.zeros(0, int)
+    asked = [(row.source, hashes) for row in rows for hashes in [hashes_of_row(row)] * len(row.sample.answers)]
+    pictures = pictures_of([hashes for _, hashes in asked]) if asked else np.zeros(0, int)
     reason = too_few(pictures, weights_of([source for source, _ in asked]), keep, rivals)
     if not reason:
         return None

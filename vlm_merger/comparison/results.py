@@ -13,7 +13,7 @@ from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
-from vlm_merger.evaluation.pictures import marks_of_row
+from vlm_merger.evaluation.pictures import hashes_of_row
 from vlm_merger.evaluation.reading import bare
 from vlm_merger.evaluation.task_scores import KNOWN_TASKS, row_score, score
 from vlm_merger.files import read_json
@@ -27,7 +27,7 @@ class Answer:
     question: str
     reference: str
     text: str
-    marks: tuple[str, ...] = ()  # of its pictures, where they are known
+    hashes: tuple[str, ...] = ()  # of its pictures, where they are known
     unreadable: bool = False
 
 
@@ -83,11 +83,11 @@ def read_result(path: Path, metric: str) -> Result:
         if "attention" in facts:
             return Result(path, facts, data_tasks(facts["rows"], "found"))
         if "rows" in facts:
-            add_marks(facts)
+            add_hashes(facts)
             return Result(path, facts, data_tasks(facts["rows"], metric))
         scored = facts["tasks"] if "format_version" in facts else lmms_tasks(path, facts)
         found = {
-            name: benchmark_task(name, task, facts.get("marks", {}).get(name, {})) for name, task in scored.items()
+            name: benchmark_task(name, task, facts.get("hashes", {}).get(name, {})) for name, task in scored.items()
         }
     except (KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is neither a result of `vlm-merger eval` nor lmms-eval's results.json.") from None
@@ -107,12 +107,12 @@ def evaluated_set(facts: dict[str, Any]) -> Store | None:
     return None
 
 
-def add_marks(facts: dict[str, Any]) -> None:
+def add_hashes(facts: dict[str, Any]) -> None:
     """An older result does not say which of its rows share a picture, but its set does."""
-    unmarked = [row for row in facts["rows"] if "marks" not in row]
+    unmarked = [row for row in facts["rows"] if "hashes" not in row]
     if unmarked and (store := evaluated_set(facts)):
         for row in unmarked:
-            row["marks"] = marks_of_row(store[row["position"]])
+            row["hashes"] = hashes_of_row(store[row["position"]])
 
 
 def score_of(row: dict[str, Any], metric: str) -> float:
@@ -129,8 +129,8 @@ def data_tasks(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
     """Each source is a task."""
     sources: dict[str, dict[tuple[int, int], Answer]] = {}
     for row in rows:
-        said, marks = row["answer"] or row.get("error", ""), tuple(row.get("marks", ()))
-        answer = Answer(score_of(row, metric), row["question"], row["reference"], said, marks, "error" in row)
+        said, hashes = row["answer"] or row.get("error", ""), tuple(row.get("hashes", ()))
+        answer = Answer(score_of(row, metric), row["question"], row["reference"], said, hashes, "error" in row)
         sources.setdefault(row["source"], {})[row["position"], row["turn"]] = answer
     return {name: Task.of(answers) for name, answers in sources.items()}
 
@@ -176,7 +176,7 @@ def read_samples(file: Path) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def benchmark_task(name: str, task: dict[str, Any], marks: dict[str, list[str]]) -> Task | None:
+def benchmark_task(name: str, task: dict[str, Any], hashes: dict[str, list[str]]) -> Task | None:
     """A task that we do not know counts by its first metric, if that is the mean of rows between 0 and 1."""
     key = KNOWN_TASKS[name].key if name in KNOWN_TASKS else next(iter(task["metrics"]), "")
     answers = {
@@ -185,7 +185,9 @@ def benchmark_task(name: str, task: dict[str, Any], marks: dict[str, list[str]])
             text(row["question"]),
             text(row["reference"]),
             text(row["answer"]),
-            tuple(marks.get(str(row["doc_id"])) or (f"{name}/{mark}" for mark in row.get("marks", ()))),
+            tuple(
+                hashes.get(str(row["doc_id"])) or (f"{name}/{content_hash}" for content_hash in row.get("hashes", ()))
+            ),
         )
         for row in task["rows"]
     }

@@ -41,12 +41,12 @@ def paired(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> Paired | None:
     keys = [(task, key) for task in tasks for key in sorted(arm.results[0].tasks[task].answers)]
     answers = [[result.tasks[task].answers[key] for task, key in keys] for result in [*arm.results, *baseline.results]]
     # A row's turns stay together, and so do rows that any of the results knows to share a picture.
-    marks = [
-        [(task, row), *(mark for given in answers for mark in given[number].marks)]
+    hashes = [
+        [(task, row), *(content_hash for given in answers for content_hash in given[number].hashes)]
         for number, (task, (row, _)) in enumerate(keys)
     ]
     scores, seeds = np.array([[answer.score for answer in given] for given in answers], float), len(arm.results)
-    return Paired(tasks, pictures_of(marks), weights_of([task for task, _ in keys]), scores[:seeds], scores[seeds:])
+    return Paired(tasks, pictures_of(hashes), weights_of([task for task, _ in keys]), scores[:seeds], scores[seeds:])
 
 
 def seed_noise(samples: Sequence[np.ndarray]) -> np.ndarray:

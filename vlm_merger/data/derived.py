@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vlm_merger.data.pixel_marks import PixelMarks
+from vlm_merger.data.pixel_marks import PixelHashes
 from vlm_merger.data.prepare import count_unanswered, describe_splits
-from vlm_merger.data.sides import Marks, hold_out
+from vlm_merger.data.sides import Hashes, hold_out
 from vlm_merger.data.store import FORMAT_VERSION, Split, Store
 from vlm_merger.files import atomic_file, link_or_copy, remember, write_json
 from vlm_merger.ownership import ANY_SET, claimed
@@ -51,16 +51,16 @@ def rearranged(store: Store, splits: Indices, out: Path) -> None:
 
 def split_in_two(store: Store, amount: float, seed: int) -> Indices:
     """By the rule of `data prepare --held-out`, for all sources together."""
-    marks, pixels, counts = [], [], []
-    pixel_marks = PixelMarks()
+    hashes, pixels, counts = [], [], []
+    pixel_hashes = PixelHashes()
     for position in range(len(store)):
-        row, found = store[position], store.marks_of(position)
+        row, found = store[position], store.hashes_of(position)
         own = found[:-1] or found  # the last is the whole row's
         by_media = len(own) == len(row.sample.media)  # not so for text, or where a file of format 1 is gone
-        marks += own
-        pixels += [pixel_marks.of(media, row.roots) for media in row.sample.media] if by_media else own
+        hashes += own
+        pixels += [pixel_hashes.of(media, row.roots) for media in row.sample.media] if by_media else own
         counts.append(len(own))
-    every = Marks(np.array(marks, np.uint64), np.array(counts))
+    every = Hashes(np.array(hashes, np.uint64), np.array(counts))
     groups = every.with_copies_alike(np.array(pixels, np.uint64)).groups()
     none = np.zeros(len(store), bool)
     held = np.isin(groups, hold_out(groups, amount, seed, ~none, none, str(store.folder)))

@@ -19,7 +19,7 @@ from PIL import Image, UnidentifiedImageError
 from vlm_merger.data import limits
 from vlm_merger.data.decord_video import DecordVideo
 from vlm_merger.data.grounding import fill_boxes
-from vlm_merger.data.marks import file_mark, page_mark
+from vlm_merger.data.marks import file_hash, page_hash
 from vlm_merger.data.media_files import Roots, describe
 from vlm_merger.data.sample import BadRow, Kind, Media, Place, Sample
 from vlm_merger.data.truncation import missing_bytes
@@ -205,7 +205,7 @@ class Reader:
         return first
 
     def contents(self, media: Media) -> list[Media]:
-        """The pictures or the video that it holds, each with its size and mark. The content outranks the row's word."""
+        """The pictures or the video that it holds, each with its size and hash. The content outranks the row's word."""
         if media.stills:
             return [self._measure_stills(media)]
         with blaming(place := media.places[0]):
@@ -213,10 +213,12 @@ class Reader:
             with opened(file) as content:
                 sizes = page_sizes(content)
                 if sizes and (media.kind == "image" or len(sizes) > 1 or is_pdf(content)):
-                    mark = file_mark(content)
+                    content_hash = file_hash(content)
                     pages = range(len(sizes)) if len(sizes) > 1 else [None]
                     return [
-                        Media("image", media.places, False, *size, page=page, mark=page_mark(mark, page))
+                        Media(
+                            "image", media.places, False, *size, page=page, content_hash=page_hash(content_hash, page)
+                        )
                         for page, size in zip(pages, sizes, strict=True)
                         if media.page in (None, page)  # one that was measured before stays one page
                     ]
@@ -224,7 +226,7 @@ class Reader:
             media = replace(media, height=header.height, width=header.width)
             if media.kind == "video" or header.frames > 1:
                 media = timed(replace(media, kind="video"), header.frames, header.fps)
-            return [replace(media, mark=self.roots.mark(media))]
+            return [replace(media, content_hash=self.roots.content_hash(media))]
 
     def _header(self, file: File, kind: Kind) -> Header:
         try:
@@ -244,7 +246,9 @@ class Reader:
             if len(sizes) > 1:
                 raise BadRow("bad frame list", f"{describe(place)} has several pages or frames of its own")
         with blaming(media.places[0]):
-            measured = replace(media, height=sizes[0][0], width=sizes[0][1], mark=self.roots.mark(media))
+            measured = replace(
+                media, height=sizes[0][0], width=sizes[0][1], content_hash=self.roots.content_hash(media)
+            )
         return timed(measured, len(media.places), media.fps)
 
     def verify(self, media: Media) -> None:
@@ -252,7 +256,7 @@ class Reader:
         count = len(media.places)
         if media.kind == "video" and not media.stills:
             count = Resolution().frame_count(media.frames, media.fps)
-        self.decode(replace(media, mark=None), count, lambda frame: None)
+        self.decode(replace(media, content_hash=None), count, lambda frame: None)
 
     def decode(
         self, media: Media, count: int, shrink: Callable[[np.ndarray], Result], choose: Choose | None = None
@@ -284,6 +288,6 @@ class Reader:
                 frames, times = [picture(media.places[n]) for n in indices], [n / media.fps for n in indices]
             else:
                 frames, times = ([picture(first)], []) if media.kind == "image" else within(self.timeout, read)
-            if media.mark is not None and not self.roots.is_unchanged(media):
+            if media.content_hash is not None and not self.roots.is_unchanged(media):
                 raise BadRow("changed file", f"{describe(first)} is not what it was when the set was prepared")
         return frames, [max(time, media.start or 0) for time in times]

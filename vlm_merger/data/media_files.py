@@ -12,18 +12,18 @@ from urllib.request import urlopen
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import read_member
-from vlm_merger.data.marks import file_mark, mark_of, page_mark, sampled_mark
+from vlm_merger.data.marks import file_hash, hash_of, page_hash, sampled_hash
 from vlm_merger.data.sample import Media, Place
 from vlm_merger.data.tables import read_cell
 from vlm_merger.errors import UserError
 from vlm_merger.model.sizing import spread
 
-MARKED_FRAMES = 64
+HASHED_FRAMES = 64
 
 
 @lru_cache(maxsize=64)  # each page of a file asks
-def remembered_mark(path: str, changed: int) -> int:
-    return file_mark(path)
+def remembered_hash(path: str, changed: int) -> int:
+    return file_hash(path)
 
 
 def describe(place: Place) -> str:
@@ -66,29 +66,29 @@ class Roots:
             raise UserError("it is empty")
         return io.BytesIO(data)
 
-    def mark(self, media: Media) -> int:
+    def content_hash(self, media: Media) -> int:
         """A picture counts by all its bytes, and a video by samples of its bytes or of its list of frames."""
         places = media.places
         if media.stills:
-            some = spread(len(places), min(len(places), MARKED_FRAMES))
-            return mark_of(repr([len(places), *(file_mark(self.open(places[n])) for n in some)]).encode())
+            some = spread(len(places), min(len(places), HASHED_FRAMES))
+            return hash_of(repr([len(places), *(file_hash(self.open(places[n])) for n in some)]).encode())
         file = self.open(places[0])
         if media.kind == "video":
-            return sampled_mark(file)
+            return sampled_hash(file)
         if media.page is not None and isinstance(file, str):
-            return page_mark(remembered_mark(file, os.stat(file).st_ctime_ns), media.page)
-        return page_mark(file_mark(file), media.page)
+            return page_hash(remembered_hash(file, os.stat(file).st_ctime_ns), media.page)
+        return page_hash(file_hash(file), media.page)
 
-    def format_2_mark(self, media: Media) -> int:
+    def format_2_hash(self, media: Media) -> int:
         """That format sampled pictures too, and knew a list of frames by three of them."""
         places = media.places
         if len(places) == 1:
-            return sampled_mark(self.open(places[0]))
-        return mark_of(repr([sampled_mark(self.open(places[n])) for n in (0, len(places) // 2, -1)]).encode())
+            return sampled_hash(self.open(places[0]))
+        return hash_of(repr([sampled_hash(self.open(places[n])) for n in (0, len(places) // 2, -1)]).encode())
 
     def is_unchanged(self, media: Media) -> bool:
         """Since it was measured."""
-        return media.mark == self.mark(media) or media.mark == self.format_2_mark(media)
+        return media.content_hash == self.content_hash(media) or media.content_hash == self.format_2_hash(media)
 
     def fetch(self, place: Place) -> None:
         target = Path(self.file_of(place) or "")

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from vlm_merger.data.marks import mark_of
+from vlm_merger.data.marks import hash_of
 from vlm_merger.data.media import Reader, blaming, header_of
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media
@@ -17,11 +17,11 @@ FRAMES = 16  # of an animation or a list of frames
 PACKETS = 300  # of a video file, from its start
 
 
-def frame_mark(frame: np.ndarray) -> tuple[tuple[int, ...], int]:
-    return frame.shape, mark_of(frame.tobytes())
+def frame_hash(frame: np.ndarray) -> tuple[tuple[int, ...], int]:
+    return frame.shape, hash_of(frame.tobytes())
 
 
-def pixel_mark(media: Media, roots: Roots) -> int:
+def pixel_hash(media: Media, roots: Roots) -> int:
     """A video file counts by its coded frames, which a copy keeps, and which need no decoding."""
     if media.kind == "video" and not media.stills:
         file = roots.open(media.places[0])
@@ -29,22 +29,24 @@ def pixel_mark(media: Media, roots: Roots) -> int:
             header = header_of(file)
             with open_video(file) as container:
                 packets = [
-                    mark_of(bytes(packet)) for packet in islice(container.demux(main_stream(container)), PACKETS)
+                    hash_of(bytes(packet)) for packet in islice(container.demux(main_stream(container)), PACKETS)
                 ]
-            return mark_of(repr((header.height, header.width, header.frames, packets)).encode())
-    whole = replace(media, start=None, end=None, mark=None)
-    return mark_of(repr(Reader(roots).decode(whole, FRAMES, frame_mark)[0]).encode())
+            return hash_of(repr((header.height, header.width, header.frames, packets)).encode())
+    whole = replace(media, start=None, end=None, content_hash=None)
+    return hash_of(repr(Reader(roots).decode(whole, FRAMES, frame_hash)[0]).encode())
 
 
-class PixelMarks:
+class PixelHashes:
     """Decodes a file once, however many rows are about it."""
 
     def __init__(self) -> None:
         self.known: dict[int | None, int] = {}
 
     def of(self, media: Media, roots: Roots) -> int:
-        if media.mark is None or media.mark not in self.known:
-            self.known[media.mark] = media.mark or 0  # a file that does not decode is reported when it is used
+        if media.content_hash is None or media.content_hash not in self.known:
+            self.known[media.content_hash] = (
+                media.content_hash or 0
+            )  # a file that does not decode is reported when it is used
             with suppress(BadRow), blaming(media.places[0]):
-                self.known[media.mark] = pixel_mark(media, roots)
-        return self.known[media.mark]
+                self.known[media.content_hash] = pixel_hash(media, roots)
+        return self.known[media.content_hash]

@@ -307,13 +307,13 @@ def manifest_of(scanned: Scanned, splits: dict[str, np.ndarray], out: Path) -> d
 def describe_splits(parts: list[Path], splits: Mapping[Any, np.ndarray], out: Path) -> dict[str, Any]:
     """Also writes their indices."""
     contents = [read_part(part).schema.metadata[b"content"].decode() for part in parts]
-    marks = [read_part(part).schema.metadata.get(b"marks") for part in parts]
+    hashes = [read_part(part).schema.metadata.get(b"marks") for part in parts]
     described = {}
     for name, index in splits.items():
         fingerprint = digest(contents, index.tobytes().hex())
         described[name] = {"rows": len(index), "fingerprint": fingerprint, "index": f"{fingerprint}.npy"}
-        if all(marks):
-            described[name]["media"] = digest(marks)
+        if all(hashes):
+            described[name]["media"] = digest(hashes)
         if not (path := out / "parts" / f"{fingerprint}.npy").exists() or path.stat().st_size <= index.nbytes:
             with atomic_file(path) as scratch, scratch.open("wb") as file:
                 np.save(file, index)

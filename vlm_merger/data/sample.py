@@ -57,14 +57,14 @@ class Media:
     start: float | None = None  # of a segment, in seconds
     end: float | None = None
     page: int | None = None  # from 0, in a file that has several
-    mark: int | None = field(default=None, compare=False)  # of its content when it was measured
+    content_hash: int | None = field(default=None, compare=False)  # of its content when it was measured
 
     @property
     def ends_at(self) -> float:
         return (self.start or 0) + self.frames / self.fps
 
     def stored(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value is not None and key != "mark"}
+        return {key: value for key, value in vars(self).items() if value is not None and key != "content_hash"}
 
 
 @dataclass

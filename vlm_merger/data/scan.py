@@ -18,10 +18,10 @@ from vlm_merger.data.folders import folder_stamp
 from vlm_merger.data.json_rows import depth_exceeds, too_deep
 from vlm_merger.data.keys import Reading
 from vlm_merger.data.locate import Locator, other_spellings, with_frames
-from vlm_merger.data.marks import text_mark
+from vlm_merger.data.marks import text_hash
 from vlm_merger.data.media import Reader, blaming, with_measured
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.pixel_marks import PixelMarks
+from vlm_merger.data.pixel_marks import PixelHashes
 from vlm_merger.data.sample import BadRow, Media, Place, Sample
 from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, read_part, write_table
 from vlm_merger.files import digest, stamp
@@ -128,7 +128,7 @@ def write_part(
 ) -> Path:
     """The name ends in a digest of the content, so a part that a finished set uses is never overwritten."""
     reader, records, all_watched = Reader(roots), [], []
-    pixel_marks = PixelMarks()
+    pixel_hashes = PixelHashes()
     for entry in rows:
         record: dict[str, Any] = {"row": entry.row, "line": entry.line, "untagged": entry.untagged}
         watched: list[Place] = []
@@ -136,11 +136,11 @@ def write_part(
             if isinstance(entry.sample, BadRow):
                 raise entry.sample
             sample = measure(entry.sample, reader, check, fetch, watched)
-            pixels = [pixel_marks.of(media, roots) for media in sample.media] if by_pixels else []
+            pixels = [pixel_hashes.of(media, roots) for media in sample.media] if by_pixels else []
             record["sample"] = stored_text(sample)
             record["modality"], record["characters"] = sample.modality, sample.characters
             record["unanswered"] = bool(sample.open_answers)
-            record["marks"] = [media.mark for media in sample.media] or [text_mark(sample)]
+            record["marks"] = [media.content_hash for media in sample.media] or [text_hash(sample)]
             if by_pixels:
                 record["pixel_marks"] = pixels or record["marks"]
         except BadRow as fault:

@@ -9,14 +9,14 @@ from vlm_merger.errors import UserError
 
 
 @dataclass
-class Marks:
-    """What some rows are about. A row has the marks of its media, or that of its text if it has none."""
+class Hashes:
+    """What some rows are about. A row has the hashes of its media, or that of its text if it has none."""
 
     values: np.ndarray  # uint64, row after row
     counts: np.ndarray  # [rows]
 
     @classmethod
-    def joined(cls, pieces: list["Marks"]) -> "Marks":
+    def joined(cls, pieces: list["Hashes"]) -> "Hashes":
         return cls(np.concatenate([p.values for p in pieces]), np.concatenate([p.counts for p in pieces]))
 
     @property
@@ -24,36 +24,38 @@ class Marks:
         return np.cumsum(self.counts) - self.counts
 
     def of(self, rows: np.ndarray) -> np.ndarray:
-        """The marks of the rows at some positions."""
+        """The hashes of the rows at some positions."""
         wanted = np.zeros(len(self.counts), bool)
         wanted[rows] = True
         return self.values[np.repeat(wanted, self.counts)]
 
     def among(self, others: np.ndarray) -> np.ndarray:
-        """[rows]: whether a row has one of those marks."""
+        """[rows]: whether a row has one of those hashes."""
         rows = np.repeat(np.arange(len(self.counts)), self.counts)[np.isin(self.values, others)]
         return np.bincount(rows, minlength=len(self.counts)) > 0
 
-    def with_copies_alike(self, pixel_marks: np.ndarray) -> "Marks":
-        """Media with the same pixels get the least of their marks. `pixel_marks` has one for each of `values`."""
-        distinct, picture = np.unique(pixel_marks, return_inverse=True)
+    def with_copies_alike(self, pixel_hashes: np.ndarray) -> "Hashes":
+        """Media with the same pixels get the least of their hashes. `pixel_hashes` has one for each of `values`."""
+        distinct, picture = np.unique(pixel_hashes, return_inverse=True)
         least = np.full(len(distinct), np.iinfo(np.uint64).max, np.uint64)
         np.minimum.at(least, picture, self.values)
-        return Marks(least[picture], self.counts)
+        return Hashes(least[picture], self.counts)
 
     def groups(self) -> np.ndarray:
-        """[rows]: the least mark among all the rows that shared media link to a row."""
+        """[rows]: the least hash among all the rows that shared media link to a row."""
         lower: dict[int, int] = {}
 
-        def least(mark: int) -> int:
-            while mark in lower:
-                lower[mark] = lower.get(lower[mark], lower[mark])
-                mark = lower[mark]
-            return mark
+        def least(content_hash: int) -> int:
+            while content_hash in lower:
+                lower[content_hash] = lower.get(lower[content_hash], lower[content_hash])
+                content_hash = lower[content_hash]
+            return content_hash
 
         starts, several = self.starts, self.counts > 1
         for start, count in zip(starts[several].tolist(), self.counts[several].tolist(), strict=True):
-            first, *others = sorted({least(mark) for mark in self.values[start : start + count].tolist()})
+            first, *others = sorted(
+                {least(content_hash) for content_hash in self.values[start : start + count].tolist()}
+            )
             lower |= dict.fromkeys(others, first)
         groups = self.values[starts]
         linked = np.isin(groups, np.fromiter(lower, np.uint64))

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from vlm_merger.data.mixture import Mixture
-from vlm_merger.data.sides import Marks, hold_out
-from vlm_merger.data.store import Store, marks_in, positions_of, row_marks, row_name
+from vlm_merger.data.sides import Hashes, hold_out
+from vlm_merger.data.store import Store, hashes_in, positions_of, row_hashes, row_name
 from vlm_merger.errors import UserError
 
 
@@ -28,7 +28,7 @@ def holds_out(mixture: Mixture) -> bool:
 
 @dataclass
 class Earlier:
-    """The whole-row marks of the set that a folder holds already."""
+    """The whole-row hashes of the set that a folder holds already."""
 
     held: np.ndarray
     others: np.ndarray
@@ -39,9 +39,9 @@ class Earlier:
         with suppress(UserError):
             store = Store(folder, "held_out")
             if any(settings_of(mixture)["amounts"].values()) and has_settings(store, mixture):
-                marks = np.concatenate(list(map(row_marks, store.tables)))
+                hashes = np.concatenate(list(map(row_hashes, store.tables)))
                 held = positions_of(store.index, store.tables)
-                return cls(marks[held], np.delete(marks, held))
+                return cls(hashes[held], np.delete(hashes, held))
         return None
 
 
@@ -79,16 +79,16 @@ class Splitter:
     remarks: list[str] = field(default_factory=list)
 
     @cached_property
-    def marks(self) -> Marks:
-        every = Marks.joined(list(map(marks_in, self.tables)))
-        pixel_marks = np.concatenate([t["pixel_marks"].combine_chunks().flatten().to_numpy() for t in self.tables])
-        if len(pixel_marks) == len(every.values):
-            every = every.with_copies_alike(pixel_marks)
-        return Marks(every.values, every.counts[every.counts > 0])  # a rejected row has none
+    def hashes(self) -> Hashes:
+        every = Hashes.joined(list(map(hashes_in, self.tables)))
+        pixel_hashes = np.concatenate([t["pixel_marks"].combine_chunks().flatten().to_numpy() for t in self.tables])
+        if len(pixel_hashes) == len(every.values):
+            every = every.with_copies_alike(pixel_hashes)
+        return Hashes(every.values, every.counts[every.counts > 0])  # a rejected row has none
 
     @cached_property
     def whole_rows(self) -> np.ndarray:
-        return np.concatenate(list(map(row_marks, self.tables)))[positions_of(self.index, self.tables)]
+        return np.concatenate(list(map(row_hashes, self.tables)))[positions_of(self.index, self.tables)]
 
     @cached_property
     def given(self) -> np.ndarray:
@@ -101,7 +101,7 @@ class Splitter:
         amounts = [source.amount(mixture.held_out) for source in mixture.sources]
         if not any(amounts):
             return held
-        groups = self.whole_rows if mixture.overlap == "allow" else self.marks.groups()
+        groups = self.whole_rows if mixture.overlap == "allow" else self.hashes.groups()
         trained = held.copy()
         if self.earlier:
             held = np.isin(self.whole_rows, self.earlier.held) & ~self.given
@@ -112,7 +112,7 @@ class Splitter:
             if amount and (own := self.owners == number).any():
                 added = hold_out(groups[own], amount, mixture.seed, (free & ~held)[own], held[own], source.label)
                 held |= free & np.isin(groups, added)
-        if self.earlier and (count := (self.marks.among(self.marks.of(held)) & trained).sum()):
+        if self.earlier and (count := (self.hashes.among(self.hashes.of(held)) & trained).sum()):
             self.remarks.append(
                 f"The earlier split is kept, in which {count:,} training rows are about a held-out picture or text. "
                 "Prepared into a new folder, none would be."
@@ -134,10 +134,10 @@ class Splitter:
         """[rows]: the training rows to leave out, for being about the same as a row that the user holds out."""
         if not self.given.any():
             return self.given
-        rows = self.marks.among(self.marks.of(self.given)) & ~self.given & ~held
+        rows = self.hashes.among(self.hashes.of(self.given)) & ~self.given & ~held
         if rows.any():
             first = int(np.argmax(rows))
-            other = int(np.argmax(self.marks.among(self.marks.of(np.array([first]))) & self.given))
+            other = int(np.argmax(self.hashes.among(self.hashes.of(np.array([first]))) & self.given))
             fact = (
                 f"{rows.sum():,} training rows have the picture or text of a held-out row, such as "
                 f"{self.name(first)} and {self.name(other)}."

@@ -12,11 +12,11 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from vlm_merger.data.marks import mark_of, text_mark
+from vlm_merger.data.marks import hash_of, text_hash
 from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Sample
-from vlm_merger.data.sides import Marks
+from vlm_merger.data.sides import Hashes
 from vlm_merger.errors import UserError
 from vlm_merger.files import atomic_file, atomic_folder, candidates, is_own, link_or_copy, read_versioned, write_json
 
@@ -61,28 +61,28 @@ class Row:
     roots: Roots
     source: str
     name: str  # file and row, for messages
-    pixel_marks: Sequence[int] = ()  # of its media, where the set holds them
+    pixel_hashes: Sequence[int] = ()  # of its media, where the set holds them
 
 
 def sample_at(table: pa.Table, offset: int) -> Sample:
     sample = Sample.from_json(table["sample"][offset].as_py())
     if "marks" in table.schema.names:
-        for media, mark in zip(sample.media, table["marks"][offset].as_py(), strict=False):
-            media.mark = mark
+        for media, content_hash in zip(sample.media, table["marks"][offset].as_py(), strict=False):
+            media.content_hash = content_hash
     return sample
 
 
-def row_marks(table: pa.Table) -> np.ndarray:
+def row_hashes(table: pa.Table) -> np.ndarray:
     """[rows]: of each whole sample."""
-    return np.array([mark_of(text or b"") for text in table["sample"].cast(pa.large_binary()).to_pylist()], np.uint64)
+    return np.array([hash_of(text or b"") for text in table["sample"].cast(pa.large_binary()).to_pylist()], np.uint64)
 
 
-def marks_in(table: pa.Table) -> Marks:
+def hashes_in(table: pa.Table) -> Hashes:
     """In format 1 only the rows themselves can be told apart."""
     if "marks" not in table.schema.names:
-        return Marks(row_marks(table), np.ones(len(table), int))
-    marks = table["marks"].combine_chunks()
-    return Marks(marks.flatten().to_numpy(), marks.value_lengths().fill_null(0).to_numpy())
+        return Hashes(row_hashes(table), np.ones(len(table), int))
+    hashes = table["marks"].combine_chunks()
+    return Hashes(hashes.flatten().to_numpy(), hashes.value_lengths().fill_null(0).to_numpy())
 
 
 def positions_of(index: np.ndarray, tables: Sequence[pa.Table]) -> np.ndarray:
@@ -139,8 +139,8 @@ class Store:
         media = self.sampled_media(self.files.index(file))
         if "media" in self.identity:
             return max(choices, key=lambda roots: sum(is_unchanged(roots, item) for item in media))
-        found = [[mark_or_none(roots, item) for item in media] for roots in choices]
-        if len({tuple(marks) for marks in found if any(marks)}) > 1:
+        found = [[hash_or_none(roots, item) for item in media] for roots in choices]
+        if len({tuple(hashes) for hashes in found if any(hashes)}) > 1:
             raise UserError(
                 f"The media of {self.folder} may be those in {choices[0].media} or in {choices[-1].media}, which "
                 "differ. Say which, with media_root=DIR or --media-root DIR."
@@ -161,32 +161,38 @@ class Store:
         part, offset = self.index[position].tolist()
         table, number = self.tables[part], self.parts[part]["file"]
         name = row_name(self.files[number]["name"], table["row"][offset].as_py(), table["line"][offset].as_py())
-        pixel_marks = table["pixel_marks"][offset].as_py() if "pixel_marks" in table.schema.names else None
-        return Row(self.sample(part, offset), self.roots[number], self.files[number]["source"], name, pixel_marks or ())
+        pixel_hashes = table["pixel_marks"][offset].as_py() if "pixel_marks" in table.schema.names else None
+        return Row(
+            self.sample(part, offset), self.roots[number], self.files[number]["source"], name, pixel_hashes or ()
+        )
 
     def sample(self, part: int, offset: int) -> Sample:
         return sample_at(self.tables[part], offset)
 
     @cached_property
-    def marks(self) -> np.ndarray:
+    def hashes(self) -> np.ndarray:
         """Of everything that its rows are about, each once."""
-        return np.unique(Marks.joined(list(map(marks_in, self.tables))).of(positions_of(self.index, self.tables)))
+        return np.unique(Hashes.joined(list(map(hashes_in, self.tables))).of(positions_of(self.index, self.tables)))
 
-    def marks_of(self, position: int) -> list[int]:
+    def hashes_of(self, position: int) -> list[int]:
         """All by which a set of any format could know this row."""
         row, (part, offset) = self[position], self.index[position].tolist()
         table = self.tables[part]
         if "marks" in table.schema.names:
-            marks = table["marks"][offset].as_py()
+            hashes = table["marks"][offset].as_py()
         else:
-            marks = [mark_or_none(row.roots, media) for media in row.sample.media] or [text_mark(row.sample)]
-        return [mark for mark in (*marks, mark_of(table["sample"][offset].as_py().encode())) if mark is not None]
+            hashes = [hash_or_none(row.roots, media) for media in row.sample.media] or [text_hash(row.sample)]
+        return [
+            content_hash
+            for content_hash in (*hashes, hash_of(table["sample"][offset].as_py().encode()))
+            if content_hash is not None
+        ]
 
-    def among(self, marks: np.ndarray, positions: Sequence[int]) -> np.ndarray:
-        """[positions]: whether a row is about something with one of those marks."""
-        found = [self.marks_of(position) + marks_in_any_format(self[position]) for position in positions]
-        return Marks(np.array([m for row in found for m in row], np.uint64), np.array(list(map(len, found)))).among(
-            marks
+    def among(self, hashes: np.ndarray, positions: Sequence[int]) -> np.ndarray:
+        """[positions]: whether a row is about something with one of those hashes."""
+        found = [self.hashes_of(position) + hashes_in_any_format(self[position]) for position in positions]
+        return Hashes(np.array([m for row in found for m in row], np.uint64), np.array(list(map(len, found)))).among(
+            hashes
         )
 
     def copy_to(self, folder: Path) -> None:
@@ -221,18 +227,18 @@ class Store:
                 if media.places[0].keys() & {"cell", "offset"} and path.stat().st_size != file["sizes"][path.name]:
                     raise UserError(f"{path} has changed since {self.folder} was prepared. Prepare it again.")
             # Three are enough to tell another folder from a few changed files, whose rows are left out later.
-            marked = [(path, media) for path, media in dict(found).items() if media.mark is not None][:3]
+            marked = [(path, media) for path, media in dict(found).items() if media.content_hash is not None][:3]
             if marked and not any(is_unchanged(roots, media) for _, media in marked):
                 raise UserError(f"{marked[0][0]} has changed since {self.folder} was prepared. Restore it, {advice}")
 
 
-def marks_in_any_format(row: Row) -> list[int]:
-    """Formats 2 and 3 mark a large picture differently, and a run may have been trained on a set of either."""
-    marks = []
+def hashes_in_any_format(row: Row) -> list[int]:
+    """Formats 2 and 3 hash a large picture differently, and a run may have been trained on a set of either."""
+    hashes = []
     for media in row.sample.media:
         with suppress(BadRow), blaming(media.places[0]):
-            marks += [row.roots.mark(media), row.roots.format_2_mark(media)]
-    return marks
+            hashes += [row.roots.content_hash(media), row.roots.format_2_hash(media)]
+    return hashes
 
 
 def is_unchanged(roots: Roots, media: Media) -> bool:
@@ -241,7 +247,7 @@ def is_unchanged(roots: Roots, media: Media) -> bool:
     return False
 
 
-def mark_or_none(roots: Roots, media: Media) -> int | None:
+def hash_or_none(roots: Roots, media: Media) -> int | None:
     with suppress(BadRow), blaming(media.places[0]):
-        return roots.mark(media)
+        return roots.content_hash(media)
     return None

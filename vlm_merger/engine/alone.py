@@ -19,7 +19,7 @@ def norm_of(gradients: list[Tensor]) -> float:
     return torch.cat(rows).double().norm().item()
 
 
-class Alone(nn.Module):
+class SingleDevice(nn.Module):
     """It answers the calls that the loop makes of DeepSpeed's engine, and those that snapshots make of `Sharded`."""
 
     def __init__(self, module: nn.Module, optimizer: torch.optim.AdamW, max_grad_norm: float) -> None:

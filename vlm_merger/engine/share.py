@@ -19,7 +19,7 @@ class Packed(Protocol):
 
 
 @dataclass
-class Share:
+class RankBatch:
     """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
 
     packs: list[Packed] = field(default_factory=list)
@@ -29,5 +29,5 @@ class Share:
     shortened: Counter[str] = field(default_factory=Counter)
     largest_pack: int = 0  # in tokens, over all ranks
 
-    def pin_memory(self) -> "Share":
+    def pin_memory(self) -> "RankBatch":
         return replace(self, packs=[item.map(Tensor.pin_memory) for item in self.packs])

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from vlm_merger.checkpoints.record import Record, record_of
 from vlm_merger.checkpoints.runs import Checkpoint, checksum, commit, scratch_of
-from vlm_merger.engine.alone import Alone
+from vlm_merger.engine.alone import SingleDevice
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.errors import UserError
 from vlm_merger.files import sync
@@ -25,14 +25,14 @@ if TYPE_CHECKING:  # DeepSpeed takes seconds to import
 
     from vlm_merger.engine.zero import Sharded
 
-Engine: TypeAlias = "DeepSpeedEngine | Alone"
+Engine: TypeAlias = "DeepSpeedEngine | SingleDevice"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FILE_BYTES = 2**31  # what a rank holds in host memory at a time
 Parameters = dict[str, nn.Parameter]
 
 
-def keeper_of(engine: "Engine | None") -> "Alone | Sharded":
-    if isinstance(engine, Alone):
+def keeper_of(engine: "Engine | None") -> "SingleDevice | Sharded":
+    if isinstance(engine, SingleDevice):
         return engine
     from vlm_merger.engine.zero import Sharded
 

@@ -14,13 +14,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, prune
 from vlm_merger.engine import snapshots
-from vlm_merger.engine.alone import Alone
+from vlm_merger.engine.alone import SingleDevice
 from vlm_merger.engine.devices import GIB, find_gpu
 from vlm_merger.engine.job import BaseJob
 from vlm_merger.engine.monitor import Monitor
 from vlm_merger.engine.optimizer import lr_factor
 from vlm_merger.engine.ranks import Ranks, start_worker
-from vlm_merger.engine.share import Packed, Share
+from vlm_merger.engine.share import Packed, RankBatch
 from vlm_merger.engine.snapshots import Engine
 from vlm_merger.engine.trackers import Tracker, open_trackers, scalars_of
 from vlm_merger.errors import UserError
@@ -55,11 +55,11 @@ class StepTrainer(ABC):
         """`tokens`, `supervised_tokens`, and whatever else metrics.jsonl sums over the step. Steps count from 0."""
 
     @abstractmethod
-    def arrange(self, step: int, share: Share) -> dict[str, Any]:
+    def arrange(self, step: int, share: RankBatch) -> dict[str, Any]:
         """Readies the model for the step, and returns what metrics.jsonl should say of that."""
 
     @abstractmethod
-    def flops(self, step: int, share: Share) -> float:
+    def flops(self, step: int, share: RankBatch) -> float:
         """What this rank has just computed of the step."""
 
     @abstractmethod
@@ -70,7 +70,7 @@ class StepTrainer(ABC):
     def validation_losses(self) -> dict[str, float | None]: ...
 
     @abstractmethod
-    def get_train_dataloader(self) -> DataLoader[Share]:
+    def get_train_dataloader(self) -> DataLoader[RankBatch]:
         """From `first_step` on."""
 
     def train(self) -> None:
@@ -99,7 +99,7 @@ class StepTrainer(ABC):
         for parameter in self.model.parameters():  # buffers, such as RoPE's, keep their digits
             parameter.data = parameter.data.to(getattr(torch, config.dtype))
         if not config.needs_deepspeed(self.ranks.count):
-            return Alone(self.model.to(self.ranks.device), self.create_optimizer(), config.max_grad_norm)
+            return SingleDevice(self.model.to(self.ranks.device), self.create_optimizer(), config.max_grad_norm)
         from vlm_merger.engine import zero
 
         return zero.start(self.model, self.create_optimizer(), config, self.ranks.device)
@@ -114,7 +114,7 @@ class StepTrainer(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * factor
 
-    def loading(self, steps: Dataset[Share]) -> DataLoader[Share]:
+    def loading(self, steps: Dataset[RankBatch]) -> DataLoader[RankBatch]:
         job, ranks = self.job, self.ranks
         workers = ranks.default_workers if job.config.workers is None else job.config.workers
         return DataLoader(
@@ -133,14 +133,14 @@ class StepTrainer(ABC):
         return batches.__getitem__, range(len(batches))
 
     def get_batch_samples(
-        self, epoch_iterator: Iterator[Share], num_batches: int, device: torch.device
-    ) -> tuple[list[Share], None]:
+        self, epoch_iterator: Iterator[RankBatch], num_batches: int, device: torch.device
+    ) -> tuple[list[RankBatch], None]:
         self.step_began = time.perf_counter()
         share = next(epoch_iterator)
         self.waited = time.perf_counter() - self.step_began
         return [share], None
 
-    def training_step(self, engine: Engine, share: Share, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(self, engine: Engine, share: RankBatch, num_items_in_batch: Any = None) -> Tensor:
         step, config = self.step + 1, self.job.config
         ours = [self.counts(step - 1, pack) for pack in share.packs]
         *totals, skips = self.ranks.total(*(sum(pack[key] for pack in ours) for key in ours[0]), len(share.skipped))
@@ -215,7 +215,7 @@ class StepTrainer(ABC):
             track(self.step, scalars_of(self.latest))
 
     @torch.no_grad()
-    def mean_loss(self, shares: DataLoader[Share]) -> float | None:
+    def mean_loss(self, shares: DataLoader[RankBatch]) -> float | None:
         engine = self.engine
         engine.eval()
         results = [(engine(self.on_device(item)), len(item.targets)) for share in shares for item in share.packs]

@@ -95,7 +95,7 @@ def run_tasks(
         "cut": adapter.cut,
         "tasks": scores,
         "pictures": adapter.pictures,
-        "marks": adapter.marks,
+        "hashes": adapter.hashes,
     }
     result["warnings"] = warnings_of(result)
     return json.loads(

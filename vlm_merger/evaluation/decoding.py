@@ -34,10 +34,10 @@ class Decoder:
     end: int
     seen: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # patches → their tokens [mergers,B,h]
 
-    def look(self, items: dict[Tensor, Grid], size: int) -> None:
+    def encode_items(self, items: dict[Tensor, Grid], size: int) -> None:
         pixels, grids = self.preprocessing.pixels, list(items.values())
         patches = normalise(torch.cat(list(items)).to(self.model.device), pixels.mean, pixels.std)
-        tokens = torch.stack(self.family.see(self.model, self.model.mergers, patches, grids, size))
+        tokens = torch.stack(self.family.visual_tokens(self.model, self.model.mergers, patches, grids, size))
         counts = [t * (h // size) * (w // size) for t, h, w in grids]
         self.seen.update(zip(items, tokens.split(counts, dim=1), strict=True))
 
@@ -51,7 +51,7 @@ class Decoder:
                     calls.append({})
                 calls[-1][patches] = grid
             for call in calls:
-                self.look(call, self.preprocessing.size_of(kind))
+                self.encode_items(call, self.preprocessing.size_of(kind))
         return list(torch.cat([self.seen[patches] for patches, _, _ in items], dim=1)) if items else []
 
     def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[list[int]]:

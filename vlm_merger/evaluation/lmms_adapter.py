@@ -21,7 +21,7 @@ from vlm_merger.data.thumbnails import thumbnails_of
 from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, picture_of
 from vlm_merger.evaluation.asking import ask_all
-from vlm_merger.evaluation.pictures import marks_of
+from vlm_merger.evaluation.pictures import hashes_of
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.sizing import spread
 
@@ -91,7 +91,7 @@ class Adapter(lmms):
         self.answerer, self.batch_size, self.device = pretrained, int(batch_size), pretrained.model.device
         self.max_new_tokens = max_new_tokens and int(max_new_tokens)  # in place of each task's own
         self.pictures: dict[str, dict[str, list[str]]] = {}  # by task and row: small copies, for `compare`
-        self.marks: dict[str, dict[str, list[str]]] = {}  # by task and row: what tells its pictures from others
+        self.hashes: dict[str, dict[str, list[str]]] = {}  # by task and row: what tells its pictures from others
         self.cut = 0  # answers that hit the limit
         self.opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self.progress = Path(progress).expanduser() if progress else None
@@ -113,7 +113,7 @@ class Adapter(lmms):
                 if fault:
                     raise refusal(request, fault)
                 row = request.args[3:5]
-                self.marks.setdefault(row[1], {})[str(row[0])] = marks_of(question.sample, question.roots)
+                self.hashes.setdefault(row[1], {})[str(row[0])] = hashes_of(question.sample, question.roots)
                 if row in shown:
                     self.pictures.setdefault(row[1], {})[str(row[0])] = thumbnails_of(question.sample, Roots())
                 # lmms-eval adds the blank line as a stop by itself; it would cut off a chat model's reasoning.

@@ -40,7 +40,7 @@ class Question(NamedTuple):
             else (place, file := self.roots.file_of(place), file and stamp(file))
             for place in media.places
         ]
-        return digest(media.stored() | {"places": places}, media.mark)
+        return digest(media.stored() | {"places": places}, media.content_hash)
 
 
 class Outcome(NamedTuple):
@@ -58,12 +58,17 @@ def units_of(questions: Sequence[Question], encoder: Encoder, batch_size: int) -
     tokens, groups = [0] * len(questions), defaultdict(list)
     patches: list[dict[object, int]] = [{} for _ in questions]  # of each question's media
     for number, question in enumerate(questions):
-        marks = [question.key_of(media) if media.mark is None else media.mark for media in question.sample.media]
-        groups[marks[0] if marks else (number,)].append(number)
+        hashes = [
+            question.key_of(media) if media.content_hash is None else media.content_hash
+            for media in question.sample.media
+        ]
+        groups[hashes[0] if hashes else (number,)].append(number)
         with suppress(BadRow):  # it is reported when it is answered
             layout = encoder.layout(question.sample)
             tokens[number] = layout.tokens
-            patches[number] = {mark: t * h * w for mark, (t, h, w) in zip(marks, layout.grids, strict=True)}
+            patches[number] = {
+                content_hash: t * h * w for content_hash, (t, h, w) in zip(hashes, layout.grids, strict=True)
+            }
     units: list[list[int]] = []
     held: dict[object, int] = {}
     for group in sorted(groups.values(), key=lambda group: -max(tokens[number] for number in group)):

@@ -50,7 +50,7 @@ class Asked(TypedDict):
     question: str
     reference: str
     references: NotRequired[list[str]]  # every right answer, where there are several
-    marks: NotRequired[list[str]]  # of the row's media, or of its text. Older results lack them
+    hashes: NotRequired[list[str]]  # of the row's media, or of its text. Older results lack them
     model_written: bool  # the reference
     trained_on: bool  # the row, or another about its picture
 

@@ -19,7 +19,7 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.bootstrap import interval, mean_draws
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
-from vlm_merger.evaluation.pictures import marks_of_row, pictures_of, with_others_media
+from vlm_merger.evaluation.pictures import hashes_of_row, pictures_of, with_others_media
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.result import (
     FORMAT_VERSION,
@@ -128,7 +128,7 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Pat
 
 
 def trained_rows(source: ModelSource, store: Store, positions: Sequence[int]) -> list[bool]:
-    """Of a model that has no marks of its rows, only the whole set's fingerprint is known."""
+    """Of a model that has no hashes of its rows, only the whole set's fingerprint is known."""
     if len(seen := source.seen):
         return store.among(seen, positions).tolist()
     return [store.fingerprint in [stage["settings"].get("data") for stage in source.history]] * len(positions)
@@ -161,7 +161,7 @@ def means(scores: Sequence[Scores]) -> Scores:
 
 def summarise(answers: list[Answered]) -> Summary:
     scores, weights = means(answers), np.ones(len(answers))
-    pictures = pictures_of([[answer["position"], *answer.get("marks", [])] for answer in answers])
+    pictures = pictures_of([[answer["position"], *answer.get("hashes", [])] for answer in answers])
     summary: Summary = {
         "questions": len(answers),
         "different_pictures": int(pictures.max()) + 1,
@@ -237,7 +237,7 @@ def asked_in(row: Row, position: int, turn: int) -> Asked:
         source=row.source,
         question=question.text,
         reference=reference.text,
-        marks=marks_of_row(row),
+        hashes=hashes_of_row(row),
         model_written=reference.by_model,
         trained_on=False,
     )

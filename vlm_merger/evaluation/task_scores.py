@@ -35,7 +35,7 @@ def score(
         {"doc_id": sample["doc_id"], "answer": sample["filtered_resps"], "reference": sample["target"]}
         | {"question": sample.get("input") or next(iter(sample.get("arguments") or []), "")}
         | {name: sample[name] for name in sorted(names) if name in sample}
-        | {"marks": [digest(media) for media in sample.get("input_media", ())]}  # paths or data, where it logs them
+        | {"hashes": [digest(media) for media in sample.get("input_media", ())]}  # paths or data, where it logs them
         for sample in samples
     ]
     return {"score": scaled, "metrics": numbers, "rows": rows}

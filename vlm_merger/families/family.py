@@ -182,7 +182,7 @@ class Family(ABC):
         """Patches [N,P] → the ViT's features for each merger, [N,d]."""
         return features_of(vlm.tower.unmerged(pixels, torch.tensor(grids, device=pixels.device), size=size, **hints))
 
-    def see(
+    def visual_tokens(
         self, vlm: VLM, mergers: Sequence[nn.Module], pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any
     ) -> list[Tensor]:
         """Patches [N,P] → each merger's tokens [B,h]."""

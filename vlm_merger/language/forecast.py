@@ -14,7 +14,7 @@ from vlm_merger.language.job import flops_of, parameters_of
 from vlm_merger.language.prose import essays
 from vlm_merger.language.recipe import LMConfig
 from vlm_merger.language.train import MEMORY_ADVICE
-from vlm_merger.planning.bill import Bill, Unknowns, bill, gpu_hours, lines_of
+from vlm_merger.planning.bill import Estimate, Unknowns, estimate_of, gpu_hours, lines_of
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.memory import Memory
 
@@ -23,7 +23,7 @@ VOCABULARY = 100_278  # Olmo 3's
 BYTES_A_TOKEN = 4
 
 
-class LMForecast(Bill):
+class LMForecast(Estimate):
     parameters: int
     steps: int
     tokens: int
@@ -72,7 +72,7 @@ def dry_run(config: LMConfig, gpu: str, gpus: int) -> LMForecast:
     peak = memory.peak(pack, memory.layers_to_recompute(pack, 0))
     unknowns.assume("A sparse layer keeps as much for its backward pass as a dense one.")
     disk = checkpoint_disk(config, steps, parameters) + TOKEN.itemsize * tokens * (not prepared)
-    costs = bill(gpu, gpus, gpu_hours(flops, gpu), peak, disk, unknowns)
+    costs = estimate_of(gpu, gpus, gpu_hours(flops, gpu), peak, disk, unknowns)
     return {"parameters": parameters, "steps": steps, "tokens": trained, **costs}
 
 

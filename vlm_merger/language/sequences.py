@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from vlm_merger.data.plan import spread_step
-from vlm_merger.engine.share import Packed, Share
+from vlm_merger.engine.share import Packed, RankBatch
 from vlm_merger.language.needles import TASKS, Needles, Problem, TooShort
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def training_problem(needles: Needles, text: list[int], rng: Random) -> Problem:
 
 
 @dataclass(eq=False)
-class TextSteps(Dataset[Share]):
+class TextSteps(Dataset[RankBatch]):
     job: "LMJob"
     rows_of: Callable[[int], list[int]]
     numbers: range
@@ -62,7 +62,7 @@ class TextSteps(Dataset[Share]):
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, position: int) -> Share:
+    def __getitem__(self, position: int) -> RankBatch:
         job, step = self.job, self.numbers[position]
         rows, length = self.rows_of(step), job.length_at(step) if self.training else job.config.length
         sizes = [job.config.length] * len(rows)
@@ -70,7 +70,7 @@ class TextSteps(Dataset[Share]):
             TextPack.of([found for item in items for found in self.sequences(step, rows[item], length)], length)
             for items in spread_step(sizes, sizes, self.ranks, job.config.pack_tokens)[self.rank]
         ]
-        return Share(packs, rows=[f"row {row}" for row in rows])
+        return RankBatch(packs, rows=[f"row {row}" for row in rows])
 
     def sequences(self, step: int, row: int, length: int) -> Iterator[Sequence]:
         config = self.job.config

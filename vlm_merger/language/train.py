@@ -15,7 +15,7 @@ from vlm_merger.engine.optimizer import adamw
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.engine.recompute import recompute
 from vlm_merger.engine.run_folder import settled
-from vlm_merger.engine.share import Share
+from vlm_merger.engine.share import RankBatch
 from vlm_merger.engine.trainer import StepTrainer
 from vlm_merger.language import corpus
 from vlm_merger.language.job import LMJob
@@ -45,7 +45,7 @@ class LMTrainer(StepTrainer):
     def new_optimizer(self) -> torch.optim.AdamW:
         return adamw(self.model.lm, self.job.config, undecayed=("norm", "embed_tokens"))
 
-    def get_train_dataloader(self) -> DataLoader[Share]:
+    def get_train_dataloader(self) -> DataLoader[RankBatch]:
         job, ranks = self.job, self.ranks
         return self.loading(
             TextSteps(job, job.plan.rows_of, range(self.first_step, job.steps), ranks.rank, ranks.count)
@@ -54,10 +54,10 @@ class LMTrainer(StepTrainer):
     def counts(self, step: int, pack: TextPack) -> dict[str, int]:
         return {"tokens": pack.input_ids.numel() * bool(len(pack.targets)), "supervised_tokens": len(pack.targets)}
 
-    def arrange(self, step: int, share: Share) -> dict[str, Any]:
+    def arrange(self, step: int, share: RankBatch) -> dict[str, Any]:
         return {"length": self.job.length_at(step)}
 
-    def flops(self, step: int, share: Share) -> float:
+    def flops(self, step: int, share: RankBatch) -> float:
         sequences = sum(len(pack.input_ids) for pack in share.packs if len(pack.targets))  # type: ignore[attr-defined]
         return sequences * self.job.flops(self.job.length_at(step))
 

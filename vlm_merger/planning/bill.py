@@ -25,7 +25,7 @@ class Unknowns:
         self.assumed += [statement] * (statement not in self.assumed)
 
 
-class Bill(TypedDict):
+class Estimate(TypedDict):
     gpu: str
     gpus: int
     gpu_memory_gib: float
@@ -49,7 +49,7 @@ def gpu_hours(flops: float, gpu: str) -> float:
     return flops / (gpu_named(gpu).flops * ASSUMED_UTILISATION) / 3600
 
 
-def bill(gpu: str, gpus: int, hours_of_one: float, memory: float, disk: float, unknowns: Unknowns) -> Bill:
+def estimate_of(gpu: str, gpus: int, hours_of_one: float, memory: float, disk: float, unknowns: Unknowns) -> Estimate:
     """`memory` and `disk` are in bytes."""
     return {
         "gpu": gpu,
@@ -66,7 +66,7 @@ def bill(gpu: str, gpus: int, hours_of_one: float, memory: float, disk: float, u
     }
 
 
-def lines_of(found: Bill, memory_advice: str, memory_note: str = "") -> list[str]:
+def lines_of(found: Estimate, memory_advice: str, memory_note: str = "") -> list[str]:
     time = f"{found['hours']:,.2f} hours" if found["hours"] >= 1 / 60 else "under a minute"
     downloads, written = found["download_gb"], found["disk_gib"] * GIB / 1e9
     listed = "; ".join(f"{size:,g} for {name}" for name, size in downloads.items())

@@ -7,7 +7,7 @@ from vlm_merger.data.containers import find_files, read_rows
 from vlm_merger.data.store import Store
 from vlm_merger.engine.devices import GIB
 from vlm_merger.evaluation.paper import PAPER_TASKS, task_names
-from vlm_merger.planning.bill import Bill, Unknowns, bill, lines_of
+from vlm_merger.planning.bill import Estimate, Unknowns, estimate_of, lines_of
 from vlm_merger.planning.outline import source_named
 from vlm_merger.planning.rows import ANSWER_TOKENS, AnsweredRows, AssumedRows, assumptions, is_prepared
 from vlm_merger.planning.stage import planned_job
@@ -28,7 +28,7 @@ class ArmCost(TypedDict):
     memory_gib: float
 
 
-class StudyForecast(Bill):
+class StudyForecast(Estimate):
     arms: list[ArmCost]
 
 
@@ -76,7 +76,7 @@ def plan_study(study: Study, arms: list[Arm], out: Path, gpu: str, gpus: int) ->
         memory = max(stage["memory_gib"] for stage in stages)
         costs.append({"name": arm.name, "seeds": seeds, "gpu_hours": hours, "memory_gib": memory})
     hours, memory = sum(cost["gpu_hours"] for cost in costs), max(cost["memory_gib"] for cost in costs)
-    return {"arms": costs, **bill(gpu, gpus, hours, memory * GIB, kept + passing, unknowns)}
+    return {"arms": costs, **estimate_of(gpu, gpus, hours, memory * GIB, kept + passing, unknowns)}
 
 
 def describe(found: StudyForecast) -> str:

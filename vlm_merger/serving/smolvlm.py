@@ -39,11 +39,11 @@ class WithConnector:
         """Each item's tokens, [tiles·B,h]."""
         items: list[Tensor] = []
         for kind in (name.removesuffix("_tiles") for name in fields if name.endswith("_tiles")):
-            tokens = torch.cat([self.see(tiles) for tiles in fields[f"{kind}_tiles"].split(TILES_AT_ONCE)])
+            tokens = torch.cat([self.visual_tokens(tiles) for tiles in fields[f"{kind}_tiles"].split(TILES_AT_ONCE)])
             items += [item.flatten(0, 1) for item in tokens.split(fields[f"{kind}_count"].tolist())]
         return items
 
-    def see(self, tiles: Tensor) -> Tensor:
+    def visual_tokens(self, tiles: Tensor) -> Tensor:
         """[tiles,3,S,S] → [tiles,B,h]."""
         return tile_tokens(self.model.connector, self.model.vision_model(pixel_values=tiles), self.config.scale_factor)
 

@@ -117,7 +117,7 @@ def require_unseen(arm: Arm, questions: Store) -> None:
     """A few shared pictures are a warning, and so is overlap that the set's maker allowed."""
     stores = [Store(data) for data in {stage.data for stage in arm.stages.values()}]
     asked = spread(len(questions), min(len(questions), CHECKED_ROWS))
-    seen = questions.among(np.concatenate([store.marks for store in stores]), asked).mean() if asked else 0
+    seen = questions.among(np.concatenate([store.hashes for store in stores]), asked).mean() if asked else 0
     if seen > 0.5 and not (questions.split == "held_out" and questions.manifest.get("overlap") == "allow"):
         raise UserError(
             f"{arm.name} would be scored on its training rows, which are {seen:.0%} of the questions. Train and "

@@ -10,7 +10,7 @@ from vlm_merger.checkpoints.loading import merger_name
 from vlm_merger.engine.devices import GIB
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.errors import UserError
-from vlm_merger.planning.bill import Bill, Unknowns, bill, gpu_hours, gpu_named, lines_of
+from vlm_merger.planning.bill import Estimate, Unknowns, estimate_of, gpu_hours, gpu_named, lines_of
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 
@@ -18,7 +18,7 @@ SHARED_MEMORY = Path("/dev/shm")
 PREFETCHED_STEPS = 2  # by each of a DataLoader's workers
 
 
-class Forecast(Bill):
+class Forecast(Estimate):
     merger: str
     parameters: int
     trainable_parameters: int
@@ -57,7 +57,7 @@ def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_di
         "shortened_share": {loss: rows / surveyed for loss, rows in shortened.items()},
         "too_long_share": 1 - len(layouts) / surveyed,
         "recomputed_layers": recomputed,
-        **bill(gpu_name, job.ranks, gpu_hours(flops, gpu_name), memory, disk, unknowns or Unknowns()),
+        **estimate_of(gpu_name, job.ranks, gpu_hours(flops, gpu_name), memory, disk, unknowns or Unknowns()),
     }
 
 

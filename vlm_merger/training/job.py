@@ -154,7 +154,7 @@ class Job(BaseJob):
         if self.copy:
             log.print(f"{self.config.data} has changed. The run goes on with the rows that it began with.")
         inputs.keep_rows(self.store, self.out)
-        write_seen(self.out, np.union1d(self.source.seen, self.store.marks))
+        write_seen(self.out, np.union1d(self.source.seen, self.store.hashes))
 
     def release_inputs(self) -> None:
         inputs.release_rows(self.out)

@@ -9,12 +9,12 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import spread_step
 from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.engine.share import Share
+from vlm_merger.engine.share import RankBatch
 from vlm_merger.training.sized_rows import SizedRows
 
 
 @dataclass(eq=False)
-class Steps(Dataset[Share]):
+class Steps(Dataset[RankBatch]):
     store: Store
     rows_of: Callable[[int], list[int]]
     scale_of: Callable[[int], SizedRows]
@@ -25,8 +25,8 @@ class Steps(Dataset[Share]):
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, position: int) -> Share:
-        share, usable = Share(), []
+    def __getitem__(self, position: int) -> RankBatch:
+        share, usable = RankBatch(), []
         scale = self.scale_of(step := self.numbers[position])
         for row in map(self.store.__getitem__, self.rows_of(step)):
             share.rows.append(row.name)

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from vlm_merger.data.store import Store
-from vlm_merger.engine.share import Share
+from vlm_merger.engine.share import RankBatch
 from vlm_merger.engine.trainer import StepTrainer
 from vlm_merger.training.job import Job
 from vlm_merger.training.loader import Steps
@@ -24,10 +24,10 @@ class StageTrainer(StepTrainer):
 
     def loader(
         self, store: Store, rows_of: Callable[[int], list[int]], scale_of: Callable[[int], SizedRows], numbers: range
-    ) -> DataLoader[Share]:
+    ) -> DataLoader[RankBatch]:
         return self.loading(Steps(store, rows_of, scale_of, numbers, self.ranks.rank, self.ranks.count))
 
-    def get_train_dataloader(self) -> DataLoader[Share]:
+    def get_train_dataloader(self) -> DataLoader[RankBatch]:
         job = self.job
         return self.loader(job.store, job.plan.rows_of, job.scale_of, range(self.first_step, job.steps))
 
@@ -35,13 +35,13 @@ class StageTrainer(StepTrainer):
         visual = self.job.scale_of(step).shapes.visual_tokens(pack.grids)
         return {"tokens": len(pack.input_ids), "visual_tokens": visual, "supervised_tokens": len(pack.targets)}
 
-    def arrange(self, step: int, share: Share) -> dict[str, Any]:
+    def arrange(self, step: int, share: RankBatch) -> dict[str, Any]:
         scale = self.job.scale_of(step)
         self.model.computed.seen.clear()
         self.model.recomputed_layers = scale.memory.layers_to_recompute(share.largest_pack, self.capacity)
         return {"size": scale.encoder.size, "recomputed_layers": self.model.recomputed_layers}
 
-    def flops(self, step: int, share: Share) -> float:
+    def flops(self, step: int, share: RankBatch) -> float:
         scale = self.job.scale_of(step)
         return self.model.computed.of_step(share.packs, scale.shapes, scale.teacher and scale.teacher.shapes)
 
