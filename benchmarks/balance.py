@@ -3,10 +3,10 @@
 import random
 
 from benchmarks.common import table
-from vlm_merger.costs import Shapes
-from vlm_merger.data.grids import view_of
+from vlm_merger.data.encoding import view_of
 from vlm_merger.data.plan import CHARACTERS_PER_TOKEN, Plan, blind_cost, deal
 from vlm_merger.data.sample import Media, Sample, Turn
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.sizing import Resolution
 

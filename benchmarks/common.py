@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
-from vlm_merger.costs import Shapes, TextShapes, VisionShapes
-from vlm_merger.data.scenes import WORDS
-from vlm_merger.data.synth import write_video
+from vlm_merger.data.synthetic.scenes import WORDS
+from vlm_merger.data.synthetic.sets import write_video
+from vlm_merger.families.shapes import Shapes, TextShapes, VisionShapes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CLI = [sys.executable, "-m", "vlm_merger"]

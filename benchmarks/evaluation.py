@@ -9,8 +9,8 @@ from pathlib import Path
 
 from vlm_merger.api.arguments import torch_dtype
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.folders import media_names
 from vlm_merger.data.media_files import Roots
+from vlm_merger.data.reading.folders import media_names
 from vlm_merger.engine.ranks import fast_dtype
 from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.evaluation.asking import ask_all

@@ -14,11 +14,11 @@ from statistics import mean
 
 from benchmarks.common import CLI
 from vlm_merger.cli.comparing import show
-from vlm_merger.comparison.report import compare
 from vlm_merger.engine.run_folder import read_metrics
-from vlm_merger.files import read_json, write_json
-from vlm_merger.language.spec import KINDS
-from vlm_merger.processes import available_cores
+from vlm_merger.model.lm_summaries import KINDS
+from vlm_merger.support.files import read_json, write_json
+from vlm_merger.support.processes import available_cores
+from vlm_merger.workflows.compare import compare
 
 RATES, TRIAL_STEPS, TRIAL_SEED = (1.25e-3, 2.5e-3, 5e-3, 1e-2), 800, 100
 OWN_RATE = 5e-3  # lm/cpu's. A short trial can choose badly, so every kind runs at this one too

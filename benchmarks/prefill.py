@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks.common import DEVICE, best_times, scaled_4b, table
-from vlm_merger.data.grids import view_of
+from vlm_merger.data.encoding import view_of
 from vlm_merger.data.sample import Media
 from vlm_merger.families.qwen3_vl.modeling import MergerVLConfig, MergerVLForConditionalGeneration
 from vlm_merger.model.merger import MergerSpec

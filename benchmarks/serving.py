@@ -22,7 +22,7 @@ from benchmarks.common import DEVICE, photo, scaled_4b, scratch, table, write_st
 from benchmarks.vllm_server import BIN, serving
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.synth import write_video
+from vlm_merger.data.synthetic.sets import write_video
 from vlm_merger.model.sizing import Resolution
 
 ON_GPU = DEVICE.type == "cuda"

@@ -9,9 +9,8 @@ import torch
 
 from benchmarks.common import DEVICE, best_times, table
 from vlm_merger.engine.ranks import fast_dtype
-from vlm_merger.language.layer import SparseAttention
-from vlm_merger.language.memory import Growing, Memory
-from vlm_merger.language.spec import AttentionSpec
+from vlm_merger.model.lm_attention import Growing, Memory, SparseAttention
+from vlm_merger.model.lm_summaries import AttentionSpec
 
 LENGTHS = 4096, 8192, 16_384, 32_768
 KINDS = "full", "ttr_conv"

@@ -12,10 +12,10 @@ import typer
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.report import render
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_folder, read_json
-from vlm_merger.terminal import log
-from vlm_merger.terminal import out as terminal
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_folder, read_json
+from vlm_merger.support.terminal import log
+from vlm_merger.support.terminal import out as terminal
 
 HALVES = ("human", "augmented")
 # After a shorter instruction, SmolVLM-256M answers most of the augmented questions with a paragraph.

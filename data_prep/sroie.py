@@ -20,10 +20,10 @@ from rapidfuzz.fuzz import ratio
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.prepare import prepare
 from vlm_merger.data.report import render
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_folder, digest, read_json
-from vlm_merger.terminal import log
-from vlm_merger.terminal import out as terminal
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_folder, digest, read_json
+from vlm_merger.support.terminal import log
+from vlm_merger.support.terminal import out as terminal
 
 BAND_ROWS, MARGIN = 5, 3  # printed rows; pixels
 TRANSCRIBE = "Transcribe the text in this image."

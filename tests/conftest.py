@@ -7,11 +7,11 @@ import torch
 
 from tests.helpers import chat, cli, noise, prepared, write_clip, write_rows
 from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger.checkpoints.export import save_model
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.saving import save_model
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
-from vlm_merger.comparison import charts
-from vlm_merger.comparison.drawing import encoded
+from vlm_merger.reports import charts
+from vlm_merger.reports.drawing import encoded
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 

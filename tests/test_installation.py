@@ -60,7 +60,9 @@ def test_the_wheel_runs_the_tiny_demo_offline(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source distribution
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
     installed = {"cwd": tmp_path, "PYTHONPATH": tmp_path / "site"}
-    where = run(sys.executable, "-c", "from vlm_merger.settings import CONFIGS; print(CONFIGS)", **installed).stdout
+    where = run(
+        sys.executable, "-c", "from vlm_merger.support.settings import CONFIGS; print(CONFIGS)", **installed
+    ).stdout
     assert where.strip() == str(tmp_path / "site/vlm_merger/configs")
 
     done = run(tmp_path / "site/bin/vlm-merger", "demo", "--tiny", "--out", "demo", **installed)

@@ -13,14 +13,15 @@ import torch
 
 from tests.gpu_stand_in import pretend_gpu
 from tests.helpers import cli, run
-from vlm_merger import doctor, locks
-from vlm_merger.costs import Shapes
-from vlm_merger.engine import devices
-from vlm_merger.errors import UserError
+from vlm_merger.engine import ranks as devices
 from vlm_merger.families.qwen import linear_attention
+from vlm_merger.families.shapes import Shapes
+from vlm_merger.model.errors import UserError
+from vlm_merger.support import locks
 from vlm_merger.training import attention
 from vlm_merger.training.config import load_config
 from vlm_merger.training.memory import Memory
+from vlm_merger.workflows import doctor
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_the_doctor_finds_a_leaking_kernel_and_unusable_gpus(unusable_gpus, monk
 def test_only_a_rank_that_succeeded_skips_the_teardown(code, printed):
     script = f"""
 import atexit
-from vlm_merger.processes import exit_without_teardown
+from vlm_merger.support.processes import exit_without_teardown
 atexit.register(print, "teardown")
 with exit_without_teardown():
     atexit.register(print, "handler")

@@ -16,10 +16,10 @@ from vlm_merger.checkpoints import hub
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.cli import main
 from vlm_merger.data import limits
-from vlm_merger.data.conversations import to_sample
+from vlm_merger.data.reading.conversations import to_sample
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import log
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.terminal import log
 from vlm_merger.training.config import load_config
 
 

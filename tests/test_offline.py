@@ -13,8 +13,8 @@ import pytest
 from tests.helpers import ROOT, cli, picture_bytes, run, write_clip, write_rows
 from tests.hub_of_data import hub_of_data
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
-from vlm_merger.files import read_json
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import read_json
 
 pytest.importorskip("lmms_eval")
 
@@ -85,7 +85,7 @@ def test_a_hub_that_answers_needs_a_login(tasks, tmp_path, monkeypatch):
 def test_fetch_finds_the_models_of_studies_and_configs(stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     asked = []
-    monkeypatch.setattr("vlm_merger.planning.fetching.model_folder", asked.append)
+    monkeypatch.setattr("vlm_merger.workflows.fetch.model_folder", asked.append)
     assert "data/stage2 is not prepared" in cli("fetch", "study/paper", "base.eval.tasks=null")
     assert asked == ["Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-4B-Instruct-2507"]
     asked.clear()

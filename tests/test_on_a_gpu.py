@@ -9,13 +9,12 @@ import torch
 
 from tests.gpu_stand_in import pretend_gpu
 from tests.helpers import cli, metrics, noise, write_rows
-from vlm_merger import doctor
 from vlm_merger.checkpoints.tiny import write_random_model
-from vlm_merger.data.synth import synthesise_mixture
-from vlm_merger.files import read_json
-from vlm_merger.language.prose import essays
-from vlm_merger.study import stages
+from vlm_merger.data.synthetic.sets import synthesise_mixture
+from vlm_merger.language.needles import essays
+from vlm_merger.support.files import read_json
 from vlm_merger.training.train import train
+from vlm_merger.workflows import doctor, stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument is set")
 FEW_TOKENS = "--max-new-tokens", 2
@@ -166,8 +165,8 @@ def test_the_tiny_demo(tmp_path, monkeypatch, gpu):
     def fewer(folder, rows, held_out, *rest):
         synthesise_mixture(folder, dict.fromkeys(rows, 4), dict.fromkeys(held_out, 2), *rest)
 
-    monkeypatch.setattr("vlm_merger.demo.train", shorter)
-    monkeypatch.setattr("vlm_merger.demo.synthesise_mixture", fewer)
+    monkeypatch.setattr("vlm_merger.workflows.demo.train", shorter)
+    monkeypatch.setattr("vlm_merger.workflows.demo.synthesise_mixture", fewer)
     assert "accuracy" in cli("demo", "--tiny", "--out", tmp_path / "demo")
 
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.helpers import chat, cli, run, write_rows
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_folder, read_json
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_folder, read_json
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,9 @@ def test_a_set_of_model_written_answers_is_not_prepared_over(commands, talkative
 
 
 def test_a_second_writer_in_another_process_is_refused(tmp_path):
-    second = "import sys, pathlib, vlm_merger.files as f; f.atomic_folder(pathlib.Path(sys.argv[1])).__enter__()"
+    second = (
+        "import sys, pathlib, vlm_merger.support.files as f; f.atomic_folder(pathlib.Path(sys.argv[1])).__enter__()"
+    )
     with atomic_folder(tmp_path / "export") as scratch:
         (scratch / "weights").write_text("whole")
         assert "in use by another run" in run(sys.executable, "-c", second, tmp_path / "export", check=False).stderr

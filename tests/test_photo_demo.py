@@ -1,8 +1,8 @@
 import pytest
 
 from vlm_merger.checkpoints.tiny import write_random_model
-from vlm_merger.files import read_json
-from vlm_merger.photo_demo import run_photo_demo
+from vlm_merger.support.files import read_json
+from vlm_merger.workflows.photo_demo import run_photo_demo
 
 
 def test_the_demo_trains_both_stages_and_then_only_answers(media, tmp_path, capsys, monkeypatch):
@@ -23,6 +23,6 @@ def test_the_demo_trains_both_stages_and_then_only_answers(media, tmp_path, caps
     assert [stage["trained"] for stage in result["training"]] == [["mergers"], ["mergers", "llm (LoRA)"]]
     assert result["trained_on"] == 0 and "blind_accuracy" in result
 
-    monkeypatch.setattr("vlm_merger.comparison.scorer.evaluate", lambda *_: pytest.fail("scored again"))
+    monkeypatch.setattr("vlm_merger.workflows.scorer.evaluate", lambda *_: pytest.fail("scored again"))
     run_photo_demo(demo, media / "a.png", "What?", small)
     assert "a.png: What?" in (again := capsys.readouterr().err) and "Stage" not in again

@@ -11,9 +11,9 @@ from tests.helpers import ROOT, cli
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_model
-from vlm_merger.errors import UserError
-from vlm_merger.planning.outline import SHIPPED
-from vlm_merger.settings import CONFIGS, read_yaml
+from vlm_merger.estimates.stand_ins import SHIPPED
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.settings import CONFIGS, read_yaml
 
 STUDIES = [f"study study/{path.stem}" for path in sorted((CONFIGS / "study").glob("*.yaml"))]
 STAGES = [f"train {path.stem}" for path in sorted(CONFIGS.glob("*.yaml"))]

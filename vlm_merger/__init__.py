@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 if TYPE_CHECKING:
     from vlm_merger.api.asking import load

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from vlm_merger.comparison.drawing import COLOURS, figure, save
+from vlm_merger.reports.drawing import COLOURS, figure, save
 
 HERE = Path(__file__).parent
 ROW = re.compile(r"^\| `?([a-z_ ]+)`? \| (\d+) \| \**([\d.]+)\** \| \d \| \d+% ", re.M)

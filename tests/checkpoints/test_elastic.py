@@ -13,8 +13,8 @@ from tests.training.test_train import assert_same_run
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.evaluation.answering import Answerer, finest_size, model_inputs, question_about
-from vlm_merger.families.qwen.processing import MergerVLProcessor
 from vlm_merger.model.merger import Merger, MergerSpec
+from vlm_merger.model.qwen_processing import MergerVLProcessor
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 

@@ -5,7 +5,7 @@ from tests.helpers import metrics
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.features import FeatureCache, cache_features
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.grids import to_blocks
+from vlm_merger.data.encoding import to_blocks
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.helpers import chat, cli, write_rows
-from vlm_merger.files import read_json
+from vlm_merger.support.files import read_json
 
 
 def train_on(code, stock, folder, out):

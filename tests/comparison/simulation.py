@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from vlm_merger.comparison import statistics
-from vlm_merger.comparison.arms import Arm
-from vlm_merger.comparison.results import Answer, Result, Task
-from vlm_merger.study.verdict import verdict
+from vlm_merger.reports import statistics
+from vlm_merger.reports.arms import Arm
+from vlm_merger.reports.results import Answer, Result, Task
+from vlm_merger.workflows.verdict import verdict
 
 
 def arm(*seeds, sizes=None, name=""):

@@ -9,9 +9,9 @@ from PIL import Image
 from tests.helpers import cli, encode
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.comparison import budget as budgeting
-from vlm_merger.comparison.workload import Workload, parse_size
 from vlm_merger.data.store import Store
+from vlm_merger.estimates import budget as budgeting
+from vlm_merger.estimates.workload import Workload, parse_size
 from vlm_merger.families import family_of
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.comparison.results import right, write_result
 from tests.helpers import cli, run, write_rows
-from vlm_merger.files import read_json
+from vlm_merger.support.files import read_json
 
 MARKUP = '</td></table><script>document.title="ran"</script><img src=x onerror=\'document.title="ran"\'><b>{{ 7*7 }}'
 

@@ -6,8 +6,8 @@ import pytest
 
 import vlm_merger
 from tests.helpers import cli
-from vlm_merger.comparison.for_papers import latex
-from vlm_merger.files import read_json
+from vlm_merger.reports.for_papers import latex
+from vlm_merger.support.files import read_json
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from tests.helpers import cli
 from tests.model.primal import perturbed
 from vlm_merger import build_compressor
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.comparison.inspection import Inspected, Inspector, measure, samples_of, weigh
-from vlm_merger.data.grids import to_raster
+from vlm_merger.data.encoding import to_raster
+from vlm_merger.evaluation.inspection import Inspected, Inspector, measure, samples_of, weigh
 
 ONE_BLOCK = torch.tensor([[1, 2, 2]])
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from tests.comparison.simulation import DESIGNS, arm, rate
-from vlm_merger.comparison import statistics
-from vlm_merger.comparison.statistics import difference, pareto_front
-from vlm_merger.comparison.summary import NO_DIFFERENCE, TOO_FEW
-from vlm_merger.evaluation.pictures import pictures_of
+from vlm_merger.evaluation.statistics import pictures_of
+from vlm_merger.reports import statistics
+from vlm_merger.reports.statistics import difference, pareto_front
+from vlm_merger.reports.summary import NO_DIFFERENCE, TOO_FEW
 
 
 def test_pairing_shows_what_the_totals_cannot():

@@ -8,17 +8,17 @@ import torch.nn.functional as F
 from tests.comparison.results import write_result
 from tests.helpers import chat, cli, noise, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.comparison import scorer
-from vlm_merger.comparison.curves import curve_of, smallest
-from vlm_merger.comparison.smaller import Smaller
-from vlm_merger.comparison.sweep_views import advice
-from vlm_merger.comparison.workload import Workload, parse_size
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
+from vlm_merger.estimates.equal_tokens import Smaller
+from vlm_merger.estimates.workload import Workload, parse_size
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.families import family_of
-from vlm_merger.files import read_json
-from vlm_merger.terminal import log
+from vlm_merger.reports.curves import curve_of, smallest
+from vlm_merger.reports.sweep import advice
+from vlm_merger.support.files import read_json
+from vlm_merger.support.terminal import log
+from vlm_merger.workflows import scorer
 
 
 @pytest.fixture(scope="module")

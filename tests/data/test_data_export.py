@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import chat, cli, encode, noise, picture_bytes, prepared, write_rows
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 
 def test_an_exported_set_prepares_to_the_same_tensors(encoder, mixed, media, tmp_path):

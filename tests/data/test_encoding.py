@@ -6,8 +6,8 @@ from transformers import AutoProcessor
 
 from tests.helpers import chat, cli, encode, noise, prepared, write_clip, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.encoding import summary
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
-from vlm_merger.data.show import summary
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import model_inputs
 from vlm_merger.families.qwen import chat as tokens

@@ -13,8 +13,8 @@ import vlm_merger
 from tests.data.test_formats import write_tar
 from tests.data.test_tables import HEADER, workbook
 from tests.helpers import chat, cli, noise, picture_bytes, prepared, write_clip
-from vlm_merger.comparison.drawing import figure, save
-from vlm_merger.files import write_json
+from vlm_merger.reports.drawing import figure, save
+from vlm_merger.support.files import write_json
 
 PICTURES = [f"{number}.jpg" for number in range(4)]
 

@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import chat, noise, picture_bytes, prepared, write_clip, write_rows
-from vlm_merger.data import json_rows, limits
-from vlm_merger.data.conversations import to_sample
+from vlm_merger.data import limits
 from vlm_merger.data.media import Reader
+from vlm_merger.data.reading import json_rows
+from vlm_merger.data.reading.conversations import to_sample
 from vlm_merger.data.sample import BadRow, Turn
 
 Q, A = "What is this?", "一只猫 🐈"

@@ -10,11 +10,11 @@ from PIL import Image
 
 from tests.helpers import chat, cli, noise, write_rows
 from vlm_merger.data.derived import split_in_two
-from vlm_merger.data.marks import sampled_hash
+from vlm_merger.data.hashes import sampled_hash
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sides import Hashes
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 
 @pytest.fixture

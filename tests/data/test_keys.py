@@ -10,12 +10,12 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from tests.helpers import chat, cli, encode, frame_number, noise, numbered_frame, write_clip, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.conversations import read_row
-from vlm_merger.data.keys import Reading
 from vlm_merger.data.media import Reader
+from vlm_merger.data.reading.conversations import read_row
+from vlm_merger.data.reading.keys import Reading
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.files import read_json
+from vlm_merger.support.files import read_json
 
 PLAIN = chat("What?", "A kettle.")
 

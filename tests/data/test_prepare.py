@@ -23,10 +23,10 @@ from tests.helpers import (
     write_clip,
     write_rows,
 )
-from vlm_merger.data import scan
 from vlm_merger.data.mixture import read_mixture
+from vlm_merger.data.reading import scan
 from vlm_merger.data.store import Store
-from vlm_merger.settings import CONFIGS, merge
+from vlm_merger.support.settings import CONFIGS, merge
 
 
 def numbered(folder, name, rows):

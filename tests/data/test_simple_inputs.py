@@ -10,7 +10,7 @@ from PIL import Image
 from tests.helpers import chat, noise, picture_bytes, prepared, write_clip, write_rows
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 TABLE = 'image,question,answer\na.png,"What, then?",007\na.png,Größe?,"two\nlines"\n'
 

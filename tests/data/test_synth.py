@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import cli
-from vlm_merger.data import fashion, scenes
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
+from vlm_merger.data.synthetic import scenes
+from vlm_merger.data.synthetic import scenes as fashion
 
 
 @pytest.mark.parametrize(

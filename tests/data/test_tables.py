@@ -11,7 +11,7 @@ import pytest
 
 from tests.data.test_simple_inputs import pixels, texts
 from tests.helpers import noise, picture_bytes, prepared, write_rows
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 HEADER = ["image", "question", "answer"]
 
@@ -157,7 +157,7 @@ def test_a_file_that_is_not_utf8_is_refused_whole(folder, name, text, encoding, 
 
 
 def test_a_picture_is_found_by_the_index_of_the_row_that_holds_it(folder, monkeypatch):
-    monkeypatch.setattr("vlm_merger.data.scan.PART_ROWS", 2)
+    monkeypatch.setattr("vlm_merger.data.reading.scan.PART_ROWS", 2)
     first, second = (base64.b64encode(picture_bytes(seed=seed)).decode() for seed in (1, 2))
     images = {"1000007": "7.0", "0": first, "x_1": "0", "9": "8", "7": second}
     with (folder / "rows.tsv").open("w", newline="") as file:

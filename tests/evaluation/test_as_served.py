@@ -14,7 +14,7 @@ from tests.helpers import chat, cli, write_rows
 from vlm_merger.checkpoints.tiny import write_random_model, write_random_qwen3_vl
 from vlm_merger.cli.main import app
 from vlm_merger.evaluation.answering import question_about
-from vlm_merger.files import read_json
+from vlm_merger.support.files import read_json
 
 
 def served_inputs(folder, file, **trust):

@@ -12,9 +12,9 @@ import vlm_merger
 from tests.helpers import cli
 from vlm_merger.cli.main import app
 from vlm_merger.data.sample import Sample, Turn
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.evaluation.questions import Outcome
+from vlm_merger.model.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,13 @@ import pytest
 from tests.helpers import chat, cli, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation import questions
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.questions import Question, units_of
 from vlm_merger.evaluation.scoring import Protocol, answer_all
-from vlm_merger.files import read_json
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import read_json
 
 
 @pytest.fixture(scope="module")

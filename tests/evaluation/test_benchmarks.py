@@ -6,12 +6,11 @@ import sys
 import pytest
 
 from tests.helpers import cli, run, write_rows
-from vlm_merger.comparison.results import text
 from vlm_merger.evaluation.benchmarks import render
-from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS
-from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
-from vlm_merger.files import read_json
-from vlm_merger.terminal import out
+from vlm_merger.evaluation.paper import KNOWN_TASKS, PAPER_SCORES, PAPER_TASKS, score
+from vlm_merger.reports.results import text
+from vlm_merger.support.files import read_json
+from vlm_merger.support.terminal import out
 
 pytest.importorskip("lmms_eval")
 

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from tests.helpers import chat, cli, noise, prepared, write_rows
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.metrics import best_score, vqa_accuracy
-from vlm_merger.files import read_json
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import read_json
 
 
 def evaluated(model, data, out, *options):

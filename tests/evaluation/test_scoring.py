@@ -8,8 +8,8 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.metrics import anls, character_accuracy, exact_match, relaxed_accuracy, word_f1
-from vlm_merger.evaluation.pictures import with_others_media
 from vlm_merger.evaluation.scoring import Protocol, answered, evaluate, summarise
+from vlm_merger.evaluation.statistics import with_others_media
 
 
 @pytest.mark.parametrize(

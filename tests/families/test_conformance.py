@@ -267,7 +267,7 @@ def test_the_whole_job(family, model_of, stock_of, settings, mixed, media, tmp_p
 
 
 def test_a_study_takes_the_stock_size_as_its_baseline(family, stock_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlm_merger.study.run.TIMED_PROMPTS", 1)
+    monkeypatch.setattr("vlm_merger.workflows.study_run.TIMED_PROMPTS", 1)
     size, stage = (
         ModelSource(str(stock_of(family))).shapes.stock_size,
         {"steps": 1, "batch_size": 2, "dtype": "float32"},

@@ -13,11 +13,10 @@ from tests.helpers import cli, metrics
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
-from vlm_merger.families.smolvlm.connector import tiles_in_blocks
-from vlm_merger.files import read_json, write_json
 from vlm_merger.model.compressors import COMPRESSORS
-from vlm_merger.model.merger import Merger, MergerSpec
-from vlm_merger.model.resampling import resampled
+from vlm_merger.model.merger import Merger, MergerSpec, resampled
+from vlm_merger.model.smolvlm_connector import tiles_in_blocks
+from vlm_merger.support.files import read_json, write_json
 from vlm_merger.training.config import load_config
 from vlm_merger.training.train import train
 

@@ -19,8 +19,8 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
-from vlm_merger.families.smolvlm.connector import tiles_in_blocks
-from vlm_merger.families.smolvlm.tiling import Tiling, chosen_frames
+from vlm_merger.model.smolvlm_connector import tiles_in_blocks
+from vlm_merger.model.smolvlm_processing import Tiling, chosen_frames
 
 PRETRAINED = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

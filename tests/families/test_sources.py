@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from tests.families.test_conformance import messages_of
 from tests.helpers import chat, cli, metrics, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.encoding import summary
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow, Sample, Turn
-from vlm_merger.data.show import summary
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.families import FAMILIES
 

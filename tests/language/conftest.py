@@ -1,6 +1,6 @@
 import pytest
 
-from vlm_merger.language.prose import essays
+from vlm_merger.language.needles import essays
 from vlm_merger.language.recipe import load_config
 from vlm_merger.language.train import train
 

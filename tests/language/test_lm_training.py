@@ -12,13 +12,12 @@ import torch.nn.functional as F
 from tests.helpers import ROOT, cli, metrics, run, run_on_two_ranks
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.engine.optimizer import lr_factor
-from vlm_merger.language.job import LMJob
-from vlm_merger.language.modeling import SparseLMForCausalLM
+from vlm_merger.language.job import LMJob, TextSteps
 from vlm_merger.language.recipe import LMConfig, load_config
-from vlm_merger.language.sequences import TextSteps
 from vlm_merger.language.source import LanguageSource
 from vlm_merger.language.train import train
-from vlm_merger.settings import all_keys
+from vlm_merger.model.lm_modeling import SparseLMForCausalLM
+from vlm_merger.support.settings import all_keys
 
 
 def job_of(settings, *changes):

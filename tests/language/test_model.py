@@ -5,10 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import DynamicCache, Qwen3Config, Qwen3ForCausalLM
 
-from vlm_merger.language.configuration import SparseLMConfig
-from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.recipe import load_config
-from vlm_merger.language.spec import KINDS
+from vlm_merger.model.lm_modeling import SparseLMConfig, SparseLMForCausalLM
+from vlm_merger.model.lm_summaries import KINDS
 
 SHAPE = {
     "vocab_size": 50, "hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,

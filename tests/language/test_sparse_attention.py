@@ -13,13 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.model.primal import primal_solve
-from vlm_merger.language import attend as fast
-from vlm_merger.language import layer as layers
 from vlm_merger.language.attend_reference import attend_densely, scores, token_weights
-from vlm_merger.language.layer import SparseAttention
-from vlm_merger.language.memory import Memory
-from vlm_merger.language.rotation import frequencies, rotate
-from vlm_merger.language.spec import KINDS, AttentionSpec
+from vlm_merger.model import lm_attention as fast
+from vlm_merger.model import lm_attention as layers
+from vlm_merger.model.lm_attention import Memory, SparseAttention
+from vlm_merger.model.lm_summaries import KINDS, AttentionSpec, frequencies, rotate
 
 S, W, K, WIDTH, LENGTH = 4, 6, 3, 16, 45
 SMALL = AttentionSpec(

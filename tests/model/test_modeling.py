@@ -9,10 +9,10 @@ from transformers import Qwen3VLForConditionalGeneration
 
 from tests.helpers import encode
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.costs import Shapes
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import model_inputs
 from vlm_merger.families.qwen3_vl.modeling import MergerVLConfig, MergerVLForConditionalGeneration
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.merger import Merger, MergerSpec
 
 

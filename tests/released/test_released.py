@@ -15,7 +15,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.engine.run_folder import tracking_id
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
-from vlm_merger.files import read_json
+from vlm_merger.support.files import read_json
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 # The releases had these wrong: empty intervals, verdicts from three pictures, and rows that kept their own picture.
@@ -126,7 +126,7 @@ def test_results_compare_as_they_did(expected, metric):
 
 def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
     stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
-    monkeypatch.setattr("vlm_merger.study.run.SeedRun.finish", None)
+    monkeypatch.setattr("vlm_merger.workflows.study_run.SeedRun.finish", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)
 

@@ -22,7 +22,7 @@ import vlm_merger
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
 from vlm_merger.cli.main import app
-from vlm_merger.data.synth import write_video
+from vlm_merger.data.synthetic.sets import write_video
 from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
 
 VISION = {

@@ -7,7 +7,7 @@ from transformers import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionEmbeddings
 
 from tests.helpers import ROOT, run
-from vlm_merger.families.smolvlm.bases import with_exact_positions
+from vlm_merger.model.smolvlm import with_exact_positions
 
 # In vLLM's environment the plugin is installed without its dependencies.
 WITHOUT_DEPENDENCIES = """

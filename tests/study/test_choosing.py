@@ -2,9 +2,9 @@
 
 import pytest
 
-from vlm_merger.errors import UserError
-from vlm_merger.settings import CONFIGS
-from vlm_merger.study.config import load_study
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.settings import CONFIGS
+from vlm_merger.workflows.study_config import load_study
 
 BASE = "base: {model: {vision: m}, stages: {stage1: {data: d}}}\n"
 VARY = "vary: {model.merger: [mlp, ttr], model.size: [2, 3]}"

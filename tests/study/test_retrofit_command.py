@@ -6,16 +6,16 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.helpers import cli, metrics, noise, prepared, write_rows
-from vlm_merger.comparison import scorer
-from vlm_merger.comparison.arms import Arm
-from vlm_merger.comparison.results import Answer, Result, Task
 from vlm_merger.data.store import Store
 from vlm_merger.families import family_of
-from vlm_merger.files import read_json
-from vlm_merger.study import retrofit as retrofitting
-from vlm_merger.study.verdict import how_to, verdict
-from vlm_merger.terminal import log
+from vlm_merger.reports.arms import Arm
+from vlm_merger.reports.results import Answer, Result, Task
+from vlm_merger.support.files import read_json
+from vlm_merger.support.terminal import log
 from vlm_merger.training.trainer import StageTrainer
+from vlm_merger.workflows import retrofit as retrofitting
+from vlm_merger.workflows import scorer
+from vlm_merger.workflows.verdict import how_to, verdict
 
 SHORT = "--max-new-tokens", 3, "--held-out", 2, "steps=3", "dtype=float32", "workers=0"
 

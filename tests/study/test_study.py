@@ -7,17 +7,17 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.helpers import cli, metrics
-from vlm_merger.comparison.arms import unfairness
-from vlm_merger.comparison.compare import read_arms
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.paper import PAPER_SCORES
-from vlm_merger.files import read_json
-from vlm_merger.locks import InUse
-from vlm_merger.study import run as seed_run
-from vlm_merger.study.config import load_study
-from vlm_merger.study.stages import choose_rate
+from vlm_merger.reports.arms import unfairness
+from vlm_merger.support.files import read_json
+from vlm_merger.support.locks import InUse
 from vlm_merger.training.config import Recipe, load_config
 from vlm_merger.training.trainer import StageTrainer
+from vlm_merger.workflows import study_run as seed_run
+from vlm_merger.workflows.compare import read_arms
+from vlm_merger.workflows.stages import choose_rate
+from vlm_merger.workflows.study_config import load_study
 
 SMALL = {
     "synthetic": {"rows": {"words": 12}, "held_out": 3},
@@ -114,7 +114,7 @@ def test_a_run_in_other_hands_or_a_failed_one_holds_up_no_other(study, tmp_path,
         study(*arms)
     assert (tmp_path / "out/arms/mean/seed-0/eval.json").exists()
     (notes := tmp_path / "out/arms/ttr/notes.txt").write_text("mine")
-    monkeypatch.setattr("vlm_merger.study.study.locked", locked)
+    monkeypatch.setattr("vlm_merger.workflows.study.locked", locked)
     study(arms[0], "arms.mean.seeds=0,1")
     assert (tmp_path / "out/arms/ttr/seed-0/eval.json").exists() and not (tmp_path / "out/results.json").exists()
     assert notes.exists()

@@ -1,7 +1,7 @@
 import pytest
 
-from vlm_merger.errors import UserError
-from vlm_merger.study.config import load_study
+from vlm_merger.model.errors import UserError
+from vlm_merger.workflows.study_config import load_study
 
 
 def test_every_arm_runs_at_every_combination(tmp_path):

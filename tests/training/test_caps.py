@@ -10,11 +10,11 @@ from qwen_vl_utils import vision_process
 
 from tests.helpers import chat, cli, prepared, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.costs import Shapes
-from vlm_merger.errors import UserError
-from vlm_merger.files import read_json, write_json
+from vlm_merger.families.shapes import Shapes
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.support.files import read_json, write_json
 from vlm_merger.training.config import load_config
 
 STOCK = Resolution()

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import chat, cli, metrics, noise, prepared, write_rows
 from vlm_merger.checkpoints.tiny import write_random_model
-from vlm_merger.files import read_json
+from vlm_merger.support.files import read_json
 
 
 def reported_over_counted(out, *settings):

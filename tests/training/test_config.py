@@ -4,9 +4,9 @@ import re
 import pytest
 
 from tests.helpers import ROOT
-from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.config import deepspeed_settings
 from vlm_merger.engine.optimizer import lr_factor
-from vlm_merger.settings import CONFIGS, all_keys
+from vlm_merger.support.settings import CONFIGS, all_keys
 from vlm_merger.training.config import StageConfig, load_config
 
 

@@ -10,7 +10,7 @@ import psutil
 
 from tests.helpers import ENVIRONMENT, ROOT, cli, run
 from vlm_merger.engine.launcher import on_this_node
-from vlm_merger.language.prose import essays
+from vlm_merger.language.needles import essays
 
 
 def test_a_failed_run_does_not_wait_for_its_loader_workers(settings, mixed, media, tmp_path):

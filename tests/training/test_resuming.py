@@ -14,7 +14,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.engine.monitor import Monitor
 from vlm_merger.engine.trainer import StepTrainer
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 
 @pytest.fixture

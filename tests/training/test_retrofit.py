@@ -9,13 +9,13 @@ from tests.helpers import chat, cli, metrics, picture_bytes, prepared, write_row
 from tests.training.reference import load_plain, step_loss, train_plainly
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.costs import Shapes
 from vlm_merger.data.media import Reader
 from vlm_merger.data.plan import Plan
 from vlm_merger.data.store import Store
 from vlm_merger.engine import loss
-from vlm_merger.engine.devices import GIB, GPUS
+from vlm_merger.engine.ranks import GIB, GPUS
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import Memory

@@ -307,7 +307,7 @@ def test_a_dry_run_needs_no_weights_and_counts_what_the_run_then_has(stage, sett
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-3)])
 def test_one_rank_takes_deepspeeds_steps_without_it(stage, tmp_path, monkeypatch, dtype, tolerance):
-    monkeypatch.setattr("vlm_merger.engine.alone.SLICE", 10_000)
+    monkeypatch.setattr("vlm_merger.engine.single_device.SLICE", 10_000)
     settings = {"zero_optimization": {"stage": 1, "reduce_bucket_size": "auto"}, "train_batch_size": "auto"}
     (tmp_path / "as-for-trainer.json").write_text(json.dumps(settings | {"bf16": {"enabled": "auto"}}))
     alone = stage(f"dtype={dtype}", out="alone")

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 if TYPE_CHECKING:
     import torch

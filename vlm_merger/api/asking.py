@@ -19,7 +19,7 @@ from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.evaluation import each
 from vlm_merger.evaluation.answering import Answerer, Picture, question_about
 from vlm_merger.evaluation.chat import Conversation, Sampling
-from vlm_merger.settings import validate
+from vlm_merger.support.settings import validate
 
 Pictures = Picture | Sequence[Picture]
 Videos = Location | Sequence[Location]

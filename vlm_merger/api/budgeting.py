@@ -7,17 +7,17 @@ from PIL import Image
 
 from vlm_merger.api.arguments import Location, caps_of, given, path_of, plain, require_positive, several
 from vlm_merger.api.results import Budget
-from vlm_merger.comparison import budget as budgeting
-from vlm_merger.comparison import budget_views
-from vlm_merger.comparison.workload import Workload, parse_size
-from vlm_merger.costs import Shapes
-from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
+from vlm_merger.data.reading.locate import with_frames
 from vlm_merger.data.sample import Kind, Media
 from vlm_merger.data.store import Store
-from vlm_merger.errors import UserError
+from vlm_merger.estimates import budget as budgeting
+from vlm_merger.estimates.workload import Workload, parse_size
+from vlm_merger.families.shapes import Shapes
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.pictures import upright_size
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.reports import budget as budget_views
 
 
 def media_of(what: Location | Image.Image, kind: Kind, fps: float) -> list[Media]:
@@ -51,7 +51,7 @@ def budget(
     if len(inputs) > 1 or not (inputs or max_visual_tokens):
         raise UserError("Give one of --image WxH, --video WxHxFRAMES and --data DIR, or --max-visual-tokens N alone.")
     if plot:
-        from vlm_merger.comparison.drawing import require_picture_file
+        from vlm_merger.reports.drawing import require_picture_file
 
         require_picture_file(path_of(plot))
     shapes, resolution = Shapes(), Resolution()

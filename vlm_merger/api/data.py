@@ -6,7 +6,7 @@ from vlm_merger.api.arguments import Location, given, path_of, plain, require_po
 from vlm_merger.api.results import PreparedSet
 from vlm_merger.data import prepare as preparing
 from vlm_merger.data.mixture import Mixture, Overlap
-from vlm_merger.settings import validate
+from vlm_merger.support.settings import validate
 
 
 def prepare(

@@ -8,17 +8,17 @@ from vlm_merger.api.arguments import Location, given, path_of, plain, require_po
 from vlm_merger.api.asking import Model, load
 from vlm_merger.api.results import Compared, Retrofitted, Scores
 from vlm_merger.checkpoints.features import FeatureCache, cache_features
-from vlm_merger.comparison import report
 from vlm_merger.data.store import Split
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation import benchmarks, scoring
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import progress_beside
 from vlm_merger.evaluation.metrics import METRICS, Metric
-from vlm_merger.files import write_json
-from vlm_merger.ownership import claimed_file, is_result
-from vlm_merger.settings import validate
-from vlm_merger.study import retrofit as retrofitting
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import write_json
+from vlm_merger.support.ownership import claimed_file, is_result
+from vlm_merger.support.settings import validate
+from vlm_merger.workflows import compare as comparing
+from vlm_merger.workflows import retrofit as retrofitting
 
 
 def evaluate(
@@ -96,7 +96,7 @@ def compare(
         raise UserError(f"There is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
     sources = [f"{name}={plain(run)}" for name, run in runs.items()] if isinstance(runs, Mapping) else several(runs)
     options = metric, baseline, paper, max_new_tokens, trust_remote_code, pictures
-    return Compared(path_of(out), report.compare(plain(sources), path_of(out), plain(data), *options))
+    return Compared(path_of(out), comparing.compare(plain(sources), path_of(out), plain(data), *options))
 
 
 def retrofit(

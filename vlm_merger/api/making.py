@@ -8,15 +8,15 @@ from vlm_merger.api.arguments import Dtype, Location, given, path_of, plain, req
 from vlm_merger.api.results import Run, Written
 from vlm_merger.checkpoints import assemble as assembling
 from vlm_merger.checkpoints import export as exporting
+from vlm_merger.checkpoints.export import Layout
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import holds_language_model
-from vlm_merger.checkpoints.saving import Layout
 from vlm_merger.engine.run_folder import read_metrics
-from vlm_merger.errors import UserError
-from vlm_merger.settings import find_config, merge, override, read_yaml, validate
-from vlm_merger.study.stages import finished, launch
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.settings import find_config, merge, override, read_yaml, validate
 from vlm_merger.training import train as training
 from vlm_merger.training.config import StageConfig
+from vlm_merger.workflows.stages import finished, launch
 
 
 def assemble(

@@ -1,19 +1,51 @@
-"""What the functions return."""
+"""What the functions return, shown alike in a terminal, at a prompt and in a notebook."""
 
+import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import RenderableType
+from rich.console import Console, RenderableType
+from rich.table import Table
 
-from vlm_merger.api.display import Shown, html_table
-from vlm_merger.comparison.summary import ArmSummary, Comparison
+from vlm_merger.reports.summary import ArmSummary, Comparison
 
 if TYPE_CHECKING:
-    from vlm_merger.comparison.budget import BudgetRow
     from vlm_merger.data.report import Rejection, Report
+    from vlm_merger.estimates.budget import BudgetRow
+
+
+def as_text(shown: RenderableType) -> str:
+    console = Console(file=(text := io.StringIO()), width=100, markup=False, emoji=False, force_jupyter=False)
+    console.print(shown, soft_wrap=isinstance(shown, str))
+    return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
+
+
+def html_table(header: list[str], rows: list[list[str]], note: str) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table><p>{escape(note)}</p>"
+
+
+def as_html(shown: RenderableType) -> str:
+    if not isinstance(shown, Table):
+        return f'<pre style="white-space: pre-wrap">{escape(as_text(shown))}</pre>'
+    rows = [list(map(str, row)) for row in zip(*(column.cells for column in shown.columns), strict=True)]
+    return html_table([str(column.header) for column in shown.columns], rows, str(shown.caption or ""))
+
+
+class Shown:
+    def parts(self) -> Iterator[RenderableType]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(map(as_text, self.parts()))
+
+    def _repr_html_(self) -> str:
+        return "".join(map(as_html, self.parts()))
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +130,7 @@ class Budget(Shown):
     of_media: bool = True  # False where only a number of tokens was given
 
     def parts(self) -> Iterator[RenderableType]:
-        from vlm_merger.comparison import budget_views
+        from vlm_merger.reports import budget as budget_views
 
         if self.of_media:
             yield from (budget_views.render(self.rows), "")
@@ -124,14 +156,14 @@ class Compared(Written):
         return [*warnings, f"Open {self.report}.", *[""] * bool(verdict), *verdict]
 
     def parts(self) -> Iterator[RenderableType]:
-        from vlm_merger.comparison.tables import overview
+        from vlm_merger.reports.tables import overview
 
         table = overview(self.summary)
         yield from (table.plain(), table.note, *self.remarks())
 
     def _repr_html_(self) -> str:
-        from vlm_merger.comparison import charts, tables
         from vlm_merger.data.thumbnails import data_url
+        from vlm_merger.reports import charts, tables
 
         table = tables.overview(self.summary)
         chart = charts.against_length(self.summary) or charts.against_cost(self.summary, "visual_tokens")

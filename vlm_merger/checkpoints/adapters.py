@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from vlm_merger.errors import UserError
-from vlm_merger.families.vlm import VLM
-from vlm_merger.files import read_json
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.exact_loading import require_exact_weights
+from vlm_merger.model.vlm import VLM
+from vlm_merger.support.files import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 JOINED_CONFIG = "lora_config.json"  # under peft's own name, transformers would load the adapter and leave it unmerged

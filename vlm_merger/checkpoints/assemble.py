@@ -12,21 +12,21 @@ from pydantic import Field, field_validator
 
 from vlm_merger.checkpoints import custom
 from vlm_merger.checkpoints.adapters import has_adapter
+from vlm_merger.checkpoints.export import save_model
 from vlm_merger.checkpoints.hub import model_folder, stored_type
 from vlm_merger.checkpoints.inheritance import CannotInherit, inheritance_of, inheriting_spec
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.saving import save_model
-from vlm_merger.errors import UserError
 from vlm_merger.families.family import require_layers
 from vlm_merger.families.preprocessing import Preprocessing
-from vlm_merger.families.qwen3_vl import towers
-from vlm_merger.families.qwen3_vl.pouring import join
-from vlm_merger.families.vlm import VLM, MergerConfig
-from vlm_merger.files import require_empty
+from vlm_merger.families.qwen import towers
+from vlm_merger.families.qwen.joining import join
 from vlm_merger.model.compressors import build_compressor
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import DROP, MergerSpec, ProjectorInit
-from vlm_merger.settings import Settings, Words
-from vlm_merger.terminal import log
+from vlm_merger.model.vlm import VLM, MergerConfig
+from vlm_merger.support.files import require_empty
+from vlm_merger.support.settings import Settings, Words
+from vlm_merger.support.terminal import log
 
 ANY_WIDTH = 9216  # a multiple of the usual towers' widths
 SWITCHES = dict.fromkeys(("true", "yes", "on"), "true") | dict.fromkeys(("false", "no", "off"), "false")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from vlm_merger.checkpoints.hub import settings_fingerprint, weights_fingerprint
 from vlm_merger.checkpoints.record import Base
-from vlm_merger.errors import UserError
-from vlm_merger.files import candidates, is_own
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import candidates, is_own
 
 BASE_ADVICE = "If it is elsewhere now, say where: --base DIR for `vlm-merger export`, or base=DIR for training."
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlm_merger.errors import UserError
 from vlm_merger.model.compressors import COMPRESSORS
+from vlm_merger.model.errors import UserError
 
 FILE_NAME = "custom_compressor.py"  # inside a model folder
 sources: dict[str, bytes] = {}  # by kind

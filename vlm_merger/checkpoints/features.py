@@ -19,10 +19,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from vlm_merger.data.grids import Grid, to_blocks, to_raster
-from vlm_merger.families.vlm import Tower, features_of
-from vlm_merger.locks import lock_file
-from vlm_merger.settings import Settings
+from vlm_merger.data.encoding import Grid, to_blocks, to_raster
+from vlm_merger.model.vlm import Tower, features_of
+from vlm_merger.support.locks import lock_file
+from vlm_merger.support.settings import Settings
 
 FORMAT_VERSION = 1
 

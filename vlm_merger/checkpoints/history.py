@@ -12,7 +12,7 @@ import numpy as np
 
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import read_history, read_seen, write_history
-from vlm_merger.files import digest
+from vlm_merger.support.files import digest
 
 PRIVATE_SETTINGS = ("data", "media")
 

@@ -13,9 +13,9 @@ import huggingface_hub
 from safetensors import SafetensorError, safe_open
 
 from vlm_merger.checkpoints import adapters, custom
-from vlm_merger.errors import UserError
-from vlm_merger.files import digest, read_json
-from vlm_merger.terminal import say_once
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import digest, read_json
+from vlm_merger.support.terminal import say_once
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
 DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME, adapters.JOINED_CONFIG]

@@ -6,11 +6,11 @@ from typing import TypedDict, cast
 
 import torch
 
-from vlm_merger.errors import UserError
 from vlm_merger.families import family_of
-from vlm_merger.families.vlm import VLM, MergerConfig
-from vlm_merger.files import read_versioned, write_json
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import MergerSpec
+from vlm_merger.model.vlm import VLM, MergerConfig
+from vlm_merger.support.files import read_versioned, write_json
 
 FILE, FORMAT_VERSION = "inheritance.json", 1
 USUAL_SCALE = 0.1  # inherited weights of this size learn at `lr`, so at 1e-3 a step is 1% of their size

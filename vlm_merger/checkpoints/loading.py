@@ -18,15 +18,15 @@ from vlm_merger.checkpoints.inheritance import Inheritance, read_inheritance
 from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_seen
-from vlm_merger.costs import Shapes
-from vlm_merger.errors import UserError
 from vlm_merger.families import FAMILIES, family_of, stock_type, supported
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Pixels, Preprocessing, read_generation
-from vlm_merger.families.vlm import VLM, MergerConfig
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.compressors import require_size
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.exact_loading import require_exact_weights
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.vlm import VLM, MergerConfig
 
 
 def block_sizes(config: MergerConfig) -> list[int]:
@@ -182,7 +182,7 @@ class ModelSource:
 
     def keeps_stock_processor(self, shrink: float) -> bool:
         """Whether transformers' own processor reads its pictures, once it is exported and served."""
-        carries_ours = not self.checkpoint and (self.folder(weights=False) / "processing.py").exists()
+        carries_ours = not self.checkpoint and any(self.folder(weights=False).glob("*processing.py"))
         return self.family.is_stock(self.config) and shrink == 1 and not carries_ours
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vlm_merger.families import family_of
-from vlm_merger.families.vlm import VLM
+from vlm_merger.model.vlm import VLM
 
 if TYPE_CHECKING:
     from peft import LoraModel

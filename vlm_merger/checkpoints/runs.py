@@ -20,9 +20,9 @@ from torch import Tensor
 from vlm_merger.checkpoints.base import find_base
 from vlm_merger.checkpoints.hub import COMMIT, weights_fingerprint
 from vlm_merger.checkpoints.record import FORMAT_VERSION, LanguageRecord, Record, Stage, StageRecord, record_of
-from vlm_merger.errors import UserError
-from vlm_merger.files import InvalidJson, atomic_file, link_or_copy, read_json, read_versioned, sync, write_json
-from vlm_merger.terminal import log
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import InvalidJson, atomic_file, link_or_copy, read_json, read_versioned, sync, write_json
+from vlm_merger.support.terminal import log
 
 INFO = "checkpoint.json"
 HISTORY, HISTORY_VERSION = "training.json", 1  # in an export

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from vlm_merger.data import scenes
+from vlm_merger.data.synthetic import scenes
 from vlm_merger.families import FAMILIES, family_of
 from vlm_merger.families.qwen import tiny
 from vlm_merger.families.qwen.tiny import VISION, small_tokenizer
 from vlm_merger.families.tiny import TEXT
-from vlm_merger.files import atomic_folder
+from vlm_merger.support.files import atomic_folder
 
 __all__ = [
     "RANDOM_MODEL",

@@ -10,9 +10,9 @@ import vlm_merger
 from vlm_merger.api.results import Compared
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
-from vlm_merger.comparison.summary import Comparison
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import out as terminal
+from vlm_merger.model.errors import UserError
+from vlm_merger.reports.summary import Comparison
+from vlm_merger.support.terminal import out as terminal
 
 
 class Metric(StrEnum):
@@ -78,9 +78,9 @@ def sweep(
     trust_remote_code: Trust = False,
 ) -> None:
     """Find how small a model's pictures can be, with no training."""
-    from vlm_merger.comparison import sweep as sweeping
-    from vlm_merger.comparison.sweep_views import table
     from vlm_merger.evaluation.scoring import Protocol, evaluation_split
+    from vlm_merger.reports.sweep import table
+    from vlm_merger.workflows import sweep as sweeping
 
     caps, protocol = (
         shared.caps_of(max_pixels, max_frames, fps),
@@ -128,10 +128,10 @@ def retrofit(
         pictures=pictures, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     if dry_run:
-        from vlm_merger.planning.studies import plan_retrofit
-        from vlm_merger.settings import validate
-        from vlm_merger.study.retrofit import Retrofit
-        from vlm_merger.training.forecast import describe
+        from vlm_merger.estimates.stage import describe
+        from vlm_merger.support.settings import validate
+        from vlm_merger.workflows.dry_run import plan_retrofit
+        from vlm_merger.workflows.retrofit import Retrofit
 
         planned = validate(Retrofit, settings, "retrofit"), out or Path("retrofit")
         shared.print_estimate(plan_retrofit(*planned, *shared.planned_gpus(gpu, gpus or ranks)), describe, as_json)
@@ -156,9 +156,9 @@ def study(
     """
     shared.require_dry_run(dry_run, gpu=gpu, gpus=gpus, json=as_json)
     out = (out or Path("study")) if dry_run else required(out)
-    from vlm_merger.planning.studies import describe, plan_study
-    from vlm_merger.study.config import load_study
-    from vlm_merger.study.study import run_study
+    from vlm_merger.workflows.dry_run import describe, plan_study
+    from vlm_merger.workflows.study import run_study
+    from vlm_merger.workflows.study_config import load_study
 
     settings = load_study(config, [*(overrides or []), *([f"only={arms}"] if arms else [])], out)
     if dry_run:
@@ -212,8 +212,9 @@ def inspect(
     """Draw and measure the weight that TTR gives each patch."""
     if bool(image) == bool(data):
         raise UserError("Give either --image FILE or --data DIR.")
-    from vlm_merger.comparison import inspection, inspection_views
-    from vlm_merger.comparison.drawing import require_picture_file
+    from vlm_merger.evaluation import inspection
+    from vlm_merger.reports import inspection as inspection_views
+    from vlm_merger.reports.drawing import require_picture_file
 
     if out:
         if any(Path(file).resolve() == out.resolve() for file in image or []):

@@ -9,8 +9,8 @@ from typer import Argument, Option, Typer
 import vlm_merger
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, MediaRoot, OutFolder, SplitName, Trust
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import out as terminal
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.terminal import out as terminal
 
 app = Typer(help="Prepare, look at and make data sets.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -129,9 +129,9 @@ def show(
     if row >= len(store):
         raise UserError(f"There is no row {row}: {data} has {len(store):,} {split} rows, counted from 0.")
 
+    from vlm_merger.data.encoding import marked, summary
     from vlm_merger.data.media import Reader
     from vlm_merger.data.sample import BadRow
-    from vlm_merger.data.show import marked, summary
 
     resolution = shared.caps_of(max_pixels, max_frames, fps)
     source = shared.open_model(model, trust_remote_code)
@@ -167,6 +167,6 @@ def synth(
 ) -> None:
     """Make a seeded synthetic set, already prepared."""
     from vlm_merger.data.report import render
-    from vlm_merger.data.synth import synthesise
+    from vlm_merger.data.synthetic.sets import synthesise
 
     terminal.print(render(synthesise(kind, rows, out, held_out, seed, captions)))

@@ -17,7 +17,7 @@ def fetch(
 
     They go to HF_HOME, which that machine must share.
     """
-    from vlm_merger.planning import fetching
+    from vlm_merger.workflows import fetch as fetching
 
     overrides = [name for name in names or [] if "=" in name and not Path(name).exists()]
     fetching.fetch([name for name in names or [] if name not in overrides], overrides, tasks, include_path)

@@ -8,8 +8,8 @@ from typer import Argument, BadParameter, Option, Typer
 
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, Json
-from vlm_merger.processes import die_with_launcher
-from vlm_merger.terminal import out as terminal
+from vlm_merger.support.processes import die_with_launcher
+from vlm_merger.support.terminal import out as terminal
 
 app = Typer(help="Language models with block-sparse attention.", no_args_is_help=True, rich_markup_mode=None)
 Config = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
@@ -44,7 +44,7 @@ def train(
     The same command again resumes.
     """
     if dry_run:
-        from vlm_merger.language import forecast
+        from vlm_merger.estimates import language as forecast
         from vlm_merger.language.recipe import load_config
 
         estimate = forecast.dry_run(load_config(config, overrides or []), *shared.planned_gpus(gpu, gpus))
@@ -73,10 +73,10 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score three single-needle tasks and a multi-key task, by length."""
-    from vlm_merger.files import write_json
     from vlm_merger.language import scoring
     from vlm_merger.language.source import LanguageSource
-    from vlm_merger.ownership import claimed_file, is_result
+    from vlm_merger.support.files import write_json
+    from vlm_merger.support.ownership import claimed_file, is_result
 
     parts = lengths.split(",") if lengths else []
     if not all(part.strip().isdecimal() for part in parts):

@@ -12,9 +12,9 @@ from typer import Exit, Option, Typer
 from vlm_merger import __version__
 from vlm_merger.cli import comparing, data, fetching, language, models, usage
 from vlm_merger.cli.options import with_home_expanded
-from vlm_merger.errors import is_users
-from vlm_merger.processes import exit_without_teardown
-from vlm_merger.terminal import log
+from vlm_merger.model.errors import is_users
+from vlm_merger.support.processes import exit_without_teardown
+from vlm_merger.support.terminal import log
 
 app = Typer(
     help="Fewer visual tokens for a vision-language model: train and compare its merger.",

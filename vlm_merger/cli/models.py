@@ -10,9 +10,9 @@ from typer import Argument, Option
 import vlm_merger
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxPixels, MinPixels, OutFolder, Trust
-from vlm_merger.errors import UserError
-from vlm_merger.processes import die_with_launcher
-from vlm_merger.terminal import out as terminal
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.processes import die_with_launcher
+from vlm_merger.support.terminal import out as terminal
 
 MERGERS = "mlp, ttr, ttr_conv, ttr_multi, mean, attention, ldp, drop, or FILE.py:CLASS."
 
@@ -34,8 +34,8 @@ def demo(
 
     The same command again resumes, and may ask about another photograph.
     """
-    from vlm_merger.demo import began_from_scratch, run_demo
-    from vlm_merger.photo_demo import run_photo_demo
+    from vlm_merger.workflows.demo import began_from_scratch, run_demo
+    from vlm_merger.workflows.photo_demo import run_photo_demo
 
     if not (tiny or from_scratch or began_from_scratch(out)):
         run_photo_demo(out, image, question)
@@ -63,7 +63,7 @@ def assemble(
     inherit: Annotated[bool, Option("--inherit", help="Start as the source's own mergers, not from noise.")] = False,
 ) -> None:
     """Join a vision tower, a language model and new mergers into one checkpoint."""
-    from vlm_merger.settings import override
+    from vlm_merger.support.settings import override
 
     settings = shared.given(
         llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
@@ -86,12 +86,11 @@ def train(
     The same command again resumes.
     """
     if dry_run:
-        from vlm_merger.training import forecast
-        from vlm_merger.training import train as training
+        from vlm_merger.estimates import stage
         from vlm_merger.training.config import load_config
 
-        estimate = training.dry_run(load_config(config, overrides or []), *shared.planned_gpus(gpu, gpus))
-        shared.print_estimate(estimate, forecast.describe, as_json)
+        estimate = stage.dry_run(load_config(config, overrides or []), *shared.planned_gpus(gpu, gpus))
+        shared.print_estimate(estimate, stage.describe, as_json)
         return
     shared.require_own_processes(gpus, [config, *(overrides or [])])
     die_with_launcher()  # before the slow imports

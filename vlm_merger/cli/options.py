@@ -14,9 +14,9 @@ from typer import Argument, Option
 from vlm_merger.api import arguments
 from vlm_merger.api.arguments import caps_of as caps_of
 from vlm_merger.api.arguments import given as given
-from vlm_merger.api.display import Shown
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import out as terminal
+from vlm_merger.api.results import Shown
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.terminal import out as terminal
 
 if TYPE_CHECKING:
     import torch

@@ -12,9 +12,9 @@ from typer import Argument, Option
 import vlm_merger
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, Size, SplitName, Trust, VideoSize
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import log
-from vlm_merger.terminal import out as terminal
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.terminal import log
+from vlm_merger.support.terminal import out as terminal
 
 if TYPE_CHECKING:
     from vlm_merger.evaluation.each import FileAnswer
@@ -137,7 +137,7 @@ def doctor(
     folder: Annotated[Path, Option(help="Where the runs will go.")] = Path(), as_json: shared.Json = False
 ) -> None:
     """Check this machine before a long run."""
-    from vlm_merger.doctor import examine
+    from vlm_merger.workflows.doctor import examine
 
     findings = []
     for finding in examine(folder):

@@ -16,7 +16,7 @@ from unicodedata import normalize
 
 from vlm_merger.data import limits
 from vlm_merger.data.sample import BadRow, Place
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")
 Member = tuple[str, int, int, int | None]  # archive, offset, size, and the zip method if it is a zip

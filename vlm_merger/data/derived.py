@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from vlm_merger.data.pixel_marks import PixelHashes
+from vlm_merger.data.pixel_hashes import PixelHashes
 from vlm_merger.data.prepare import count_unanswered, describe_splits
 from vlm_merger.data.sides import Hashes, hold_out
 from vlm_merger.data.store import FORMAT_VERSION, Split, Store
-from vlm_merger.files import atomic_file, link_or_copy, remember, write_json
-from vlm_merger.ownership import ANY_SET, claimed
+from vlm_merger.support.files import atomic_file, link_or_copy, remember, write_json
+from vlm_merger.support.ownership import ANY_SET, claimed
 
 Indices = Mapping[Split, np.ndarray]  # (part, offset) pairs [rows,2]
 

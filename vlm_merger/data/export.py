@@ -12,10 +12,10 @@ from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots, describe
 from vlm_merger.data.sample import BadRow, Media, Place, Turn
 from vlm_merger.data.store import Row, Store
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file
-from vlm_merger.model.pages import is_pdf, open_picture
-from vlm_merger.ownership import claimed_file
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.pictures import is_pdf, open_picture
+from vlm_merger.support.files import atomic_file
+from vlm_merger.support.ownership import claimed_file
 
 
 def answer_of(turn: Turn) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What a row may hold. Each limit lies above what the published sets need; docs/data.md lists them."""
 
-from vlm_merger.model import pages
+from vlm_merger.model import pictures as pages
 
 MAX_ROW_CHARACTERS = 64 * 2**20  # of JSON, inline pictures included
 MAX_TEXT_CHARACTERS = 2_000_000

@@ -18,15 +18,14 @@ from PIL import Image, UnidentifiedImageError
 
 from vlm_merger.data import limits
 from vlm_merger.data.decord_video import DecordVideo
-from vlm_merger.data.grounding import fill_boxes
-from vlm_merger.data.marks import file_hash, page_hash
+from vlm_merger.data.hashes import file_hash, page_hash
 from vlm_merger.data.media_files import Roots, describe
+from vlm_merger.data.reading.grounding import fill_boxes
 from vlm_merger.data.sample import BadRow, Kind, Media, Place, Sample
 from vlm_merger.data.truncation import missing_bytes
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.footage import MAX_FRAMES
-from vlm_merger.model.pages import File, Show, is_pdf, is_picture, opened, page_sizes
-from vlm_merger.model.pictures import viewable
+from vlm_merger.model.pictures import File, Show, is_pdf, is_picture, opened, page_sizes, viewable
 from vlm_merger.model.sizing import Resolution, spread
 from vlm_merger.model.sources import open_footage, read_picture
 from vlm_merger.model.video import Display, frame_rate, main_stream, open_video

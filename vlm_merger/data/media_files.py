@@ -12,10 +12,10 @@ from urllib.request import urlopen
 
 from vlm_merger.data import limits
 from vlm_merger.data.archives import read_member
-from vlm_merger.data.marks import file_hash, hash_of, page_hash, sampled_hash
+from vlm_merger.data.hashes import file_hash, hash_of, page_hash, sampled_hash
+from vlm_merger.data.reading.tables import read_cell
 from vlm_merger.data.sample import Media, Place
-from vlm_merger.data.tables import read_cell
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import spread
 
 HASHED_FRAMES = 64

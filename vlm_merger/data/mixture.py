@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from vlm_merger.errors import UserError
-from vlm_merger.settings import Settings, Words, read_yaml, validate
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.settings import Settings, Words, read_yaml, validate
 
 Overlap = Literal["refuse", "drop", "allow"]
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from vlm_merger.costs import Shapes
-from vlm_merger.data.grids import view_of
+from vlm_merger.data.encoding import view_of
 from vlm_merger.data.sample import Sample
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.sizing import Resolution
 
 CHARACTERS_PER_TOKEN = 4

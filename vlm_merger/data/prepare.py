@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 
 from vlm_merger.data import report as reporting
-from vlm_merger.data.annotations import UNASKED, UNNAMED, Contents
-from vlm_merger.data.containers import Found, find_source
-from vlm_merger.data.keys import Reading, lacking_column
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.mixture import Mixture, Source, read_mixture
+from vlm_merger.data.reading.annotations import UNASKED, UNNAMED, Contents
+from vlm_merger.data.reading.containers import Found, find_source
+from vlm_merger.data.reading.keys import Reading, lacking_column
+from vlm_merger.data.reading.scan import Check, Scanner
 from vlm_merger.data.report import Counts, LeftOut, Note, Rejection, Report, SourceCounts
-from vlm_merger.data.scan import Check, Scanner
 from vlm_merger.data.splitting import Earlier, Splitter, holds_out, settings_of
 from vlm_merger.data.store import FORMAT_VERSION, PART_NAME, positions_of, read_part
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, digest, read_json, remember, stamp, write_json
-from vlm_merger.ownership import PREPARED_SET, claimed
-from vlm_merger.processes import available_cores, die_with_parent
-from vlm_merger.settings import CONFIGS, find_config
-from vlm_merger.terminal import log, progress_bar
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_file, digest, read_json, remember, stamp, write_json
+from vlm_merger.support.ownership import PREPARED_SET, claimed
+from vlm_merger.support.processes import available_cores, die_with_parent
+from vlm_merger.support.settings import CONFIGS, find_config
+from vlm_merger.support.terminal import log, progress_bar
 
 
 @dataclass

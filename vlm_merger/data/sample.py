@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 Kind = Literal["image", "video"]
 Role = Literal["system", "user", "assistant"]

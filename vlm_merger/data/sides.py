@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 
 @dataclass

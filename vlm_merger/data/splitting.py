@@ -12,7 +12,7 @@ import pyarrow as pa
 from vlm_merger.data.mixture import Mixture
 from vlm_merger.data.sides import Hashes, hold_out
 from vlm_merger.data.store import Store, hashes_in, positions_of, row_hashes, row_name
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 
 def settings_of(mixture: Mixture) -> dict[str, Any]:

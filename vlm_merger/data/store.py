@@ -12,13 +12,21 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from vlm_merger.data.marks import hash_of, text_hash
+from vlm_merger.data.hashes import hash_of, text_hash
 from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Sample
 from vlm_merger.data.sides import Hashes
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, atomic_folder, candidates, is_own, link_or_copy, read_versioned, write_json
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import (
+    atomic_file,
+    atomic_folder,
+    candidates,
+    is_own,
+    link_or_copy,
+    read_versioned,
+    write_json,
+)
 
 FORMAT_VERSION = 3
 PART_NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+-[0-9a-f]{24})?\.(arrow|npy)")

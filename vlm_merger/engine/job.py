@@ -9,9 +9,9 @@ from typing import Any
 from vlm_merger.checkpoints.record import Record, Stage
 from vlm_merger.checkpoints.runs import complete_checkpoints
 from vlm_merger.engine.config import RunConfig
-from vlm_merger.engine.devices import GIB
+from vlm_merger.engine.ranks import GIB
 from vlm_merger.engine.run_folder import held_out_curve, loss_curve
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
 

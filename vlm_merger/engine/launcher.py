@@ -9,7 +9,7 @@ import psutil
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import parse_args, run
 
-from vlm_merger.processes import EVERY_STOP, handling
+from vlm_merger.support.processes import EVERY_STOP, handling
 
 interrupts: list[float] = []  # when Ctrl-C was pressed
 

@@ -10,14 +10,13 @@ import torch
 
 from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, complete_checkpoints, set_damaged_aside
 from vlm_merger.engine import run_folder
-from vlm_merger.engine.config import RunConfig
-from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.config import RunConfig, deepspeed_settings
 from vlm_merger.engine.job import BaseJob
 from vlm_merger.engine.ranks import Ranks, fast_dtype
-from vlm_merger.errors import UserError
-from vlm_merger.ownership import RUN, claimed
-from vlm_merger.processes import STOP_SIGNALS, gentle_interrupt, handling
-from vlm_merger.terminal import log
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.ownership import RUN, claimed
+from vlm_merger.support.processes import STOP_SIGNALS, gentle_interrupt, handling
+from vlm_merger.support.terminal import log
 
 if TYPE_CHECKING:
     from vlm_merger.engine.trainer import StepTrainer

@@ -1,15 +1,19 @@
 """A run's progress: on the terminal and in metrics.jsonl, and the limits on what may go wrong."""
 
+import os
+import socket
 import time
 from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from statistics import mean
 from typing import Any
 
 from vlm_merger.engine.job import BaseJob
-from vlm_merger.engine.run_folder import append_metrics, read_metrics
-from vlm_merger.errors import UserError
-from vlm_merger.terminal import log
+from vlm_merger.engine.run_folder import append_metrics, read_metrics, tracking_id
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.terminal import log
 
 SECONDS_BETWEEN_LINES = 5
 
@@ -88,3 +92,46 @@ class Monitor:
 
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.4f}"
+
+
+Tracker = Callable[[int, dict[str, float]], None]
+
+
+def scalars_of(metrics: dict[str, Any]) -> dict[str, float]:
+    found = {f"train/{key}": value for key, value in metrics.items() if key != "step"}
+    found |= {f"eval/loss/{name}": loss for name, loss in metrics.get("validation", {}).items()}
+    return {key: value for key, value in found.items() if isinstance(value, int | float)}
+
+
+@contextmanager
+def tensorboard(job: BaseJob) -> Iterator[Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    def track(step: int, scalars: dict[str, float]) -> None:
+        for key, value in scalars.items():
+            writer.add_scalar(key, value, step)
+        writer.flush()
+
+    with SummaryWriter(job.out / "runs" / f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}") as writer:
+        yield track
+
+
+@contextmanager
+def weights_and_biases(job: BaseJob) -> Iterator[Tracker]:
+    import wandb
+
+    with wandb.init(
+        project=os.environ.get("WANDB_PROJECT", "huggingface"),  # where a resumed run's earlier steps are
+        name=job.out.resolve().name,
+        id=os.environ.get("WANDB_RUN_ID") or tracking_id(job.out),
+        resume=os.environ.get("WANDB_RESUME", "allow"),  # type: ignore[arg-type]
+        config=job.config.model_dump(mode="json"),
+    ) as run:
+        run.define_metric("train/global_step")
+        run.define_metric("*", step_metric="train/global_step", step_sync=True)
+        yield lambda step, scalars: run.log(scalars | {"train/global_step": step})
+
+
+def open_trackers(job: BaseJob, held: ExitStack) -> list[Tracker]:
+    kinds = {"tensorboard": tensorboard, "wandb": weights_and_biases}
+    return [held.enter_context(kinds[name](job)) for name in job.config.report_to]

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from vlm_merger.checkpoints.runs import checkpoint_folders, clear_unfinished
 from vlm_merger.engine.config import RunConfig
-from vlm_merger.engine.devices import usable_gpus
-from vlm_merger.engine.ranks import fast_dtype
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, digest, read_versioned, write_json
-from vlm_merger.ownership import RUN, require_ours
+from vlm_merger.engine.ranks import fast_dtype, usable_gpus
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_file, digest, read_versioned, write_json
+from vlm_merger.support.ownership import RUN, require_ours
 
 Config = TypeVar("Config", bound=RunConfig)
 FORMAT_VERSION = 1

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from vlm_merger.checkpoints.record import Record, record_of
 from vlm_merger.checkpoints.runs import Checkpoint, checksum, commit, scratch_of
-from vlm_merger.engine.alone import SingleDevice
 from vlm_merger.engine.ranks import Ranks
-from vlm_merger.errors import UserError
-from vlm_merger.files import sync
+from vlm_merger.engine.single_device import SingleDevice
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import sync
 
 if TYPE_CHECKING:  # DeepSpeed takes seconds to import
     from deepspeed import DeepSpeedEngine

@@ -3,10 +3,12 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from threading import Event
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +16,38 @@ from torch.utils.data import DataLoader, Dataset
 
 from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, prune
 from vlm_merger.engine import snapshots
-from vlm_merger.engine.alone import SingleDevice
-from vlm_merger.engine.devices import GIB, find_gpu
 from vlm_merger.engine.job import BaseJob
-from vlm_merger.engine.monitor import Monitor
+from vlm_merger.engine.monitor import Monitor, Tracker, open_trackers, scalars_of
 from vlm_merger.engine.optimizer import lr_factor
-from vlm_merger.engine.ranks import Ranks, start_worker
-from vlm_merger.engine.share import Packed, RankBatch
+from vlm_merger.engine.ranks import GIB, Ranks, find_gpu, start_worker
+from vlm_merger.engine.single_device import SingleDevice
 from vlm_merger.engine.snapshots import Engine
-from vlm_merger.engine.trackers import Tracker, open_trackers, scalars_of
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
+
+
+class Packed(Protocol):
+    """The input of one forward pass."""
+
+    @property
+    def targets(self) -> Tensor:
+        """One for each supervised token."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self: ...
+
+
+@dataclass
+class RankBatch:
+    """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
+
+    packs: list[Packed] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # rows that could not be used, with the reason
+    rows: list[str] = field(default_factory=list)
+    too_long: list[str] = field(default_factory=list)
+    shortened: Counter[str] = field(default_factory=Counter)
+    largest_pack: int = 0  # in tokens, over all ranks
+
+    def pin_memory(self) -> "RankBatch":
+        return replace(self, packs=[item.map(Tensor.pin_memory) for item in self.packs])
 
 
 class StepTrainer(ABC):

@@ -11,8 +11,7 @@ from deepspeed import utils as zero
 from deepspeed.runtime.zero import GatheredParameters
 from torch import Tensor, nn
 
-from vlm_merger.engine.config import RunConfig
-from vlm_merger.engine.deepspeed_settings import deepspeed_settings
+from vlm_merger.engine.config import RunConfig, deepspeed_settings
 from vlm_merger.engine.ranks import longest_wait
 
 

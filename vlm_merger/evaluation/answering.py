@@ -17,13 +17,11 @@ from transformers import GenerationConfig
 from vlm_merger.checkpoints.features import cache_of
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
-from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
+from vlm_merger.data.reading.locate import with_frames
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample, Turn
-from vlm_merger.engine.devices import usable_gpus
-from vlm_merger.engine.ranks import fast_dtype
-from vlm_merger.errors import UserError
+from vlm_merger.engine.ranks import fast_dtype, usable_gpus
 from vlm_merger.evaluation.decoding import Decoder
 from vlm_merger.evaluation.prefill import Meter, Timing, time_prefill
 from vlm_merger.evaluation.questions import Outcome, Question, SharedMedia
@@ -31,9 +29,10 @@ from vlm_merger.evaluation.stock_pictures import as_stock_shows, stock_misreads
 from vlm_merger.evaluation.workers import Worker
 from vlm_merger.families.encoder import Encoder
 from vlm_merger.families.preprocessing import Preprocessing
-from vlm_merger.files import digest
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.pictures import viewable
-from vlm_merger.terminal import log
+from vlm_merger.support.files import digest
+from vlm_merger.support.terminal import log
 
 BATCH_TOKENS = 32_768  # padding included
 Tag = TypeVar("Tag")

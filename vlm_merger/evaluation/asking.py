@@ -9,8 +9,8 @@ from pathlib import Path
 
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.questions import Outcome, Question, units_of
-from vlm_merger.files import digest, read_json, write_json
-from vlm_merger.terminal import log, progress_bar
+from vlm_merger.support.files import digest, read_json, write_json
+from vlm_merger.support.terminal import log, progress_bar
 
 FORMAT_VERSION = 1  # of a kept unit; it is a part of the file's name
 KEPT = "answers-" + "[0-9a-f]" * 24 + ".json"

@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import constants, get_session, get_token, is_offline_mode
 
 from vlm_merger.checkpoints.hub import HUB_ID, WAIT_SECONDS
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 
 def is_on_hub(task: str, manager: Any) -> bool:

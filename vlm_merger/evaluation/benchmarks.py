@@ -12,15 +12,14 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.benchmark_data import require_data, without_waiting
 from vlm_merger.evaluation.lmms_plugin import NAME
-from vlm_merger.evaluation.paper import PAPER_SCORES, PAPER_TASKS, task_names
+from vlm_merger.evaluation.paper import KNOWN_TASKS, PAPER_SCORES, PAPER_TASKS, score, task_names
 from vlm_merger.evaluation.result import warnings_of
 from vlm_merger.evaluation.scoring import describe_model
-from vlm_merger.evaluation.task_scores import KNOWN_TASKS, score
-from vlm_merger.settings import nearest
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.settings import nearest
 
 
 def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:

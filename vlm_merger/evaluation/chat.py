@@ -12,7 +12,7 @@ from vlm_merger.data.sample import Sample, Turn
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.decoding import likeliest
 from vlm_merger.evaluation.questions import Question, SharedMedia
-from vlm_merger.settings import Settings
+from vlm_merger.support.settings import Settings
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # a token may end inside a character
 

@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_merger.data.encoding import TEXT, Encoded, normalise
-from vlm_merger.data.grids import Grid
+from vlm_merger.data.encoding import TEXT, Encoded, Grid, normalise
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Preprocessing, left_padded
-from vlm_merger.families.vlm import VLM
+from vlm_merger.model.vlm import VLM
 
 PATCHES_AT_ONCE = 16_384  # for the ViT; a larger item goes alone
 

@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
 
-from vlm_merger.data.folders import media_kind, media_names
 from vlm_merger.data.media_files import Roots
+from vlm_merger.data.reading.folders import media_kind, media_names
 from vlm_merger.data.sample import BadRow
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.evaluation.asking import ask_all, progress_beside
 from vlm_merger.evaluation.chat import with_system
 from vlm_merger.evaluation.questions import Question
-from vlm_merger.files import atomic_file, digest, read_versioned, stamp, write_json
-from vlm_merger.ownership import claimed_file
-from vlm_merger.spreadsheets import csv_bytes
-from vlm_merger.terminal import log
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_file, digest, read_versioned, stamp, write_json
+from vlm_merger.support.ownership import claimed_file
+from vlm_merger.support.spreadsheets import csv_bytes
+from vlm_merger.support.terminal import log
 
 FORMAT_VERSION = 1  # of the record beside the file
 COLUMNS = "file", "answer", "cut", "error"

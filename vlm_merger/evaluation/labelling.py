@@ -10,13 +10,13 @@ from vlm_merger.data.derived import write_manifest
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.data.store import Store, read_part, row_name, sample_at, write_table
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all, progress_beside
 from vlm_merger.evaluation.questions import Question
-from vlm_merger.files import digest
-from vlm_merger.ownership import ANSWERED_SET, claimed, require_ours
-from vlm_merger.terminal import log
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import digest
+from vlm_merger.support.ownership import ANSWERED_SET, claimed, require_ours
+from vlm_merger.support.terminal import log
 
 
 @dataclass

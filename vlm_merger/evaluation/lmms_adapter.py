@@ -12,17 +12,17 @@ from PIL import Image, ImageFile
 
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
-from vlm_merger.data.locate import with_frames
 from vlm_merger.data.media import Reader
-from vlm_merger.data.media_entries import media_of
 from vlm_merger.data.media_files import Roots
+from vlm_merger.data.reading.locate import with_frames
+from vlm_merger.data.reading.media_entries import media_of
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
 from vlm_merger.data.thumbnails import thumbnails_of
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer, picture_of
 from vlm_merger.evaluation.asking import ask_all
-from vlm_merger.evaluation.pictures import hashes_of
 from vlm_merger.evaluation.questions import Question
+from vlm_merger.evaluation.statistics import hashes_of
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import spread
 
 DEFAULT_NEW_TOKENS = 1024

@@ -9,7 +9,7 @@ from typing import Literal
 from rapidfuzz.distance import Levenshtein
 
 from vlm_merger.data.sample import VOTERS
-from vlm_merger.evaluation.reading import bare, chosen_option, normalised, options_in, right_letters
+from vlm_merger.evaluation.choices import bare, chosen_option, normalised, options_in, right_letters
 
 Metric = Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"]
 NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")

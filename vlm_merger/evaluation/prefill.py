@@ -10,7 +10,7 @@ from typing import TypedDict
 import torch
 
 from vlm_merger.data.encoding import Encoded
-from vlm_merger.families.vlm import VLM
+from vlm_merger.model.vlm import VLM
 
 TIMED_PROMPTS, REPEATS = 8, 3
 ENOUGH_SECONDS = 20  # after which a warm-up no longer shows, and no further round begins

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vlm_merger.data.encoding import Encoded
-from vlm_merger.data.grids import View
+from vlm_merger.data.encoding import Encoded, View
 from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Media, Sample
 from vlm_merger.families.encoder import Decoded, Encoder
-from vlm_merger.files import digest, stamp
+from vlm_merger.support.files import digest, stamp
 
 UNIT_BATCHES = 4  # a unit's prompts are sorted by length, so more of them mean less padding
 UNIT_PATCHES = 2**19  # it holds its decoded media: this many patches are 0.8 GB

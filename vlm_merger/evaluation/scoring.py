@@ -14,12 +14,9 @@ from rich.text import Text
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.data.sample import Sample
 from vlm_merger.data.store import Row, Split, Store
-from vlm_merger.errors import UserError
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
-from vlm_merger.evaluation.bootstrap import interval, mean_draws
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
-from vlm_merger.evaluation.pictures import hashes_of_row, pictures_of, with_others_media
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.result import (
     FORMAT_VERSION,
@@ -31,8 +28,10 @@ from vlm_merger.evaluation.result import (
     Summary,
     warnings_of,
 )
+from vlm_merger.evaluation.statistics import hashes_of_row, interval, mean_draws, pictures_of, with_others_media
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import spread
-from vlm_merger.terminal import log
+from vlm_merger.support.terminal import log
 
 TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
 LEAST_LIMIT = 128  # tokens of an answer, however short its reference

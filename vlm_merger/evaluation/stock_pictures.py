@@ -7,9 +7,8 @@ from PIL import Image
 from vlm_merger.data.media import blaming
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.model.pages import open_picture
-from vlm_merger.model.pictures import viewable
-from vlm_merger.terminal import say_once
+from vlm_merger.model.pictures import open_picture, viewable
+from vlm_merger.support.terminal import say_once
 
 NOTICE = (
     "A picture is transparent or has 16 bits, which this model's stock processor misreads. It gets the same pixels "

@@ -17,10 +17,10 @@ import torch
 from vlm_merger.checkpoints.features import FeatureCache, cache_features, cache_of
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.engine.ranks import ignore_stops
-from vlm_merger.errors import UserError, is_users
 from vlm_merger.evaluation.questions import Outcome, Question
+from vlm_merger.model.errors import UserError, is_users
 from vlm_merger.model.sizing import Resolution
-from vlm_merger.processes import exit_without_teardown
+from vlm_merger.support.processes import exit_without_teardown
 
 if TYPE_CHECKING:
     from vlm_merger.evaluation.answering import Answerer

@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 
 if TYPE_CHECKING:
     from vlm_merger.families.family import Family

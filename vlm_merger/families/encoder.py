@@ -15,13 +15,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from vlm_merger.data.encoding import IMAGE, TEXT, VIDEO, Encoded, Layout, Span
-from vlm_merger.data.grids import Grid, View
+from vlm_merger.data.encoding import IMAGE, TEXT, VIDEO, Encoded, Grid, Layout, Span, View
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample
 from vlm_merger.families.template import ChatFormat, Template
-from vlm_merger.model.pages import Show
-from vlm_merger.model.pictures import viewable
+from vlm_merger.model.pictures import Show, viewable
 from vlm_merger.model.sizing import Resolution
 
 Decoded = tuple[Tensor, Grid, list[float]]  # a media item's patches and grid, and the times that its prompt states

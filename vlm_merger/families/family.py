@@ -11,17 +11,17 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel, ProcessorMixin
 
-from vlm_merger.costs import Shapes
-from vlm_merger.data.grids import Grid
-from vlm_merger.errors import UserError
+from vlm_merger.data.encoding import Grid
 from vlm_merger.families import FAMILIES
 from vlm_merger.families.hub_code import LOAD_OPTIONS, without_code
 from vlm_merger.families.preprocessing import Pixels, Preprocessing
 from vlm_merger.families.segments import Segments
-from vlm_merger.families.vlm import VLM, MergerConfig, features_of
-from vlm_merger.files import read_json
+from vlm_merger.families.shapes import Shapes
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.exact_loading import require_exact_weights
 from vlm_merger.model.merger import merge
+from vlm_merger.model.vlm import VLM, MergerConfig, features_of
+from vlm_merger.support.files import read_json
 
 Part = Literal["mergers", "llm", "vision"]
 Weights = dict[str, Tensor]

@@ -14,11 +14,11 @@ from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.sample import Kind
-from vlm_merger.errors import UserError
 from vlm_merger.families.encoder import Encoder
-from vlm_merger.files import read_json, write_json
 from vlm_merger.model.compressors import require_size
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.support.files import read_json, write_json
 
 GENERATION = "generation_config.json"
 FILES = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
@@ -79,7 +79,7 @@ def save_processor(processor: ProcessorMixin, folder: Path, own_class: type | No
     for part in FILES.keys() & joint.keys():  # vLLM reads these
         write_json(folder / FILES[part], joint[part])
     if own_class:
-        joint["auto_map"] = {"AutoProcessor": f"processing.{own_class.__name__}"}
+        joint["auto_map"] = {"AutoProcessor": f"{own_class.__module__.rpartition('.')[2]}.{own_class.__name__}"}
         # Under a stock name, AutoProcessor would take the stock class unless told to trust ours, and say nothing.
         joint["processor_class"] = own_class.__name__
         write_json(folder / "processor_config.json", joint)

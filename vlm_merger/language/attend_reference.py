@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from vlm_merger.language.memory import Memory
-from vlm_merger.language.spec import AttentionSpec
+from vlm_merger.model.lm_attention import Memory
+from vlm_merger.model.lm_summaries import AttentionSpec
 from vlm_merger.model.ridge import solve_dtype
 
 NEVER = -torch.inf

@@ -12,12 +12,12 @@ from unittest.mock import patch
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from vlm_merger.errors import UserError
-from vlm_merger.files import atomic_file, atomic_folder, digest, read_json, read_versioned, stamp, write_json
 from vlm_merger.language.recipe import LMConfig
 from vlm_merger.language.texts import new_tokenizer, open_tokenizer, read_texts, text_files, vocabulary_fingerprint
-from vlm_merger.locks import locked
-from vlm_merger.terminal import log, progress_bar
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import atomic_file, atomic_folder, digest, read_json, read_versioned, stamp, write_json
+from vlm_merger.support.locks import locked
+from vlm_merger.support.terminal import log, progress_bar
 
 FORMAT_VERSION = 1
 TOKEN = np.dtype("<u4")

@@ -8,11 +8,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
 from vlm_merger.engine.config import RunConfig, Schedule
-from vlm_merger.errors import UserError
-from vlm_merger.language.configuration import SparseLMConfig
-from vlm_merger.language.spec import AttentionSpec as Paper
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.lm_modeling import SparseLMConfig
+from vlm_merger.model.lm_summaries import AttentionSpec as Paper
 from vlm_merger.model.ridge import initial_rho
-from vlm_merger.settings import Settings, Words, find_config, override, read_yaml, validate
+from vlm_merger.support.settings import Settings, Words, find_config, override, read_yaml, validate
 
 VOCABULARY_MULTIPLE = 64
 

@@ -13,17 +13,14 @@ import torch
 from rich.table import Table
 from transformers import PreTrainedTokenizerFast
 
-from vlm_merger.engine.devices import usable_gpus
-from vlm_merger.engine.ranks import fast_dtype
-from vlm_merger.errors import UserError
-from vlm_merger.files import digest
-from vlm_merger.language.configuration import SparseLMConfig
-from vlm_merger.language.modeling import SparseLMForCausalLM
-from vlm_merger.language.needles import TASKS, Needles, Problem
-from vlm_merger.language.prose import essays
+from vlm_merger.engine.ranks import fast_dtype, usable_gpus
+from vlm_merger.language.needles import TASKS, Needles, Problem, essays
 from vlm_merger.language.source import LanguageSource
 from vlm_merger.language.texts import leading, read_texts, text_files
-from vlm_merger.terminal import progress_bar
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.lm_modeling import SparseLMConfig, SparseLMForCausalLM
+from vlm_merger.support.files import digest
+from vlm_merger.support.terminal import progress_bar
 
 FORMAT_VERSION = 1
 LONGEST = 2**20

@@ -13,19 +13,18 @@ from vlm_merger.checkpoints.carried import carry
 from vlm_merger.checkpoints.hub import add_card, model_folder
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, read_history, write_history
-from vlm_merger.errors import UserError
 from vlm_merger.families.hub_code import LOAD_OPTIONS, without_code
-from vlm_merger.files import atomic_folder, read_json, require_empty
-from vlm_merger.language.configuration import SparseLMConfig
-from vlm_merger.language.modeling import SparseLMForCausalLM
 from vlm_merger.language.texts import open_tokenizer, vocabulary_fingerprint
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.lm_modeling import SparseLMConfig, SparseLMForCausalLM
+from vlm_merger.support.files import atomic_folder, read_json, require_empty
 
 HERE = Path(__file__).parent
-CARRIED = [HERE / "modeling.py"]  # with what it imports
+CARRIED = [HERE.parent / "model" / "lm_modeling.py"]  # with what it imports
 AUTO_MAP = {
-    "AutoConfig": "configuration.SparseLMConfig",
-    "AutoModel": "modeling.SparseLMModel",
-    "AutoModelForCausalLM": "modeling.SparseLMForCausalLM",
+    "AutoConfig": "lm_modeling.SparseLMConfig",
+    "AutoModel": "lm_modeling.SparseLMModel",
+    "AutoModelForCausalLM": "lm_modeling.SparseLMForCausalLM",
 }
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from vlm_merger.data.containers import PREFERENCE, find_files, read_rows
+from vlm_merger.data.reading.containers import PREFERENCE, find_files, read_rows
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import row_name
-from vlm_merger.errors import UserError
-from vlm_merger.files import digest
 from vlm_merger.language import needles
-from vlm_merger.language.prose import essays
+from vlm_merger.language.needles import essays
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import digest
 
 GENERATED, GENERATED_ESSAYS = "generated", 2000  # as a source, it names our filler prose
 KINDS = [*PREFERENCE[:-1], (".txt",), PREFERENCE[-1]]  # a table beside text files usually only lists them

@@ -15,13 +15,11 @@ from vlm_merger.engine.optimizer import adamw
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.engine.recompute import recompute
 from vlm_merger.engine.run_folder import settled
-from vlm_merger.engine.share import RankBatch
-from vlm_merger.engine.trainer import StepTrainer
+from vlm_merger.engine.trainer import RankBatch, StepTrainer
 from vlm_merger.language import corpus
-from vlm_merger.language.job import LMJob
-from vlm_merger.language.modeling import SparseLMForCausalLM
+from vlm_merger.language.job import LMJob, TextPack, TextSteps
 from vlm_merger.language.recipe import LMConfig
-from vlm_merger.language.sequences import TextPack, TextSteps
+from vlm_merger.model.lm_modeling import SparseLMForCausalLM
 
 MEMORY_ADVICE = "Lower pack_tokens, or set checkpoint_layers=all or a higher zero."
 WAITABLE_BYTES = 2**28  # of text, which one rank tokenises well before the others' collective times out

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from vlm_merger.errors import UserError
+from .errors import UserError
 
 
 class AttentionPool(nn.Module):

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from vlm_merger.errors import UserError
-
 from .attention_pool import AttentionPool
 from .concat import Concatenate
 from .conv_pool import ConvPool
+from .errors import UserError
 from .mean_pool import MeanPool
 from .ttr import TTR
 from .ttr_multi import MultiTTR

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlm_merger.errors import UserError
+from .errors import UserError
 
 
 def require_exact_weights(source: object, info: dict[str, Any]) -> None:

@@ -1,9 +1,19 @@
-"""A picture file as a viewer shows it: upright, in RGB, with transparency over white."""
+"""A picture file or a PDF as a viewer shows it: each page upright, in RGB, with transparency over white."""
 
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from itertools import islice
 from numbers import Real
+from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
+
+from .errors import UserError
 
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -73,3 +83,179 @@ def eight_bit(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey.astype(np.uint8))
+
+
+SCALE = 2.0  # pixels to a point, which is 144 to the inch
+LONGEST_SIDE = 5_000  # pixels
+ONE_AT_A_TIME = threading.Lock()  # PDFium must not be called from two threads at once
+
+
+@contextmanager
+def open_pdf(content: IO[bytes]) -> Iterator[Any]:
+    try:  # transformers demands every other import of an export's code in advance
+        import pypdfium2
+    except ImportError as error:
+        raise ImportError("Reading a PDF needs pypdfium2: pip install pypdfium2") from error
+    content.seek(max(0, content.seek(0, os.SEEK_END) - 2**16))
+    if b"%%EOF" not in content.read():  # PDFium would show the lost pages blank
+        raise UserError("it is a PDF that is cut short")
+    with ONE_AT_A_TIME:
+        try:
+            with closing(pypdfium2.PdfDocument(content)) as document:
+                document.init_forms()  # or what was typed into a form is not drawn
+                yield document
+        except pypdfium2.PdfiumError as error:
+            if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+                raise UserError("it is a PDF that needs a password. Save a copy without one") from None
+            raise UserError(f"it is a damaged PDF: {error}") from None
+
+
+def scale_of(page: Any) -> float:
+    """Pixels to a point. A scan, which is one picture that fills the page, keeps its own resolution."""
+    scale, (width, height) = SCALE, page.get_size()
+    objects = list(islice(page.get_objects(max_depth=1), 2))
+    if len(objects) == 1 and hasattr(objects[0], "get_px_size"):
+        left, bottom, right, top = objects[0].get_bounds()
+        area = (right - left) * (top - bottom)
+        if area > 0.9 * width * height:
+            scale = math.sqrt(math.prod(objects[0].get_px_size()) / area)
+    return min(scale, LONGEST_SIDE / max(width, height)) * (1 - 1e-6)  # since the sides are rounded up
+
+
+def page_size(page: Any) -> tuple[int, int]:
+    """Height and width in pixels, after the page's own rotation."""
+    scale, (width, height) = scale_of(page), page.get_size()
+    return math.ceil(height * scale), math.ceil(width * scale)
+
+
+def rendered(page: Any) -> Image.Image:
+    with closing(page.render(scale=scale_of(page))) as bitmap:
+        return bitmap.to_pil().convert("RGB")
+
+
+File = str | IO[bytes]
+Show = Callable[[Image.Image], Image.Image]  # turns an opened picture into RGB
+
+MAX_PAGES = 1_024
+MAX_PIXELS = 178_956_970  # Pillow's own limit
+RUN_A_PROGRAM = {"EPS", "IPTC"}  # Pillow hands EPS to Ghostscript, also from inside an IPTC file
+ONLY_RECOGNISED = {"BUFR", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow has no decoder for these
+# In the other formats, further "frames" are layers, previews, depth maps or an icon's sizes.
+PAGED = {"TIFF", "HEIF", "DCX", "MIC", "SPIDER", "IM"}
+ANIMATED = {"GIF", "PNG", "WEBP", "AVIF", "FLI"}
+THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF page's NewSubfileType
+START_CODE = b"\0\0\1"  # of a raw MPEG or H.26x stream, which can pass for TGA
+
+
+@contextmanager
+def opened(file: File) -> Iterator[IO[bytes]]:
+    """At its start. Only a file that is opened here is closed."""
+    if isinstance(file, str):
+        with open(file, "rb") as content:
+            yield content
+    else:
+        file.seek(0)
+        yield file
+
+
+@cache
+def known_formats() -> list[str]:
+    Image.init()
+    try:  # an export works without it, and transformers demands every other import in advance
+        import pillow_heif
+    except ImportError:
+        pass
+    else:
+        pillow_heif.register_heif_opener()
+    names = [name for name in Image.ID if name not in RUN_A_PROGRAM | ONLY_RECOGNISED]
+    # The commonest are tried first, and those that have no signature last.
+    return sorted(names, key=lambda name: (name not in ("JPEG", "PNG"), Image.OPEN[name][1] is None))
+
+
+@contextmanager
+def open_picture(file: File) -> Iterator[Image.Image]:
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # importing lmms-eval turns it on, and half a picture would pass for whole
+    with opened(file) as content:
+        formats, head = known_formats(), content.read(16)
+        if head.startswith(START_CODE):
+            formats = ["ICO"]
+        elif not head.startswith(b"Image type:"):  # IM is deprecated, and Pillow warns whenever it tries it
+            formats = [name for name in formats if name != "IM"]
+        with Image.open(content, formats=formats) as image:
+            yield image
+
+
+def is_picture(file: File) -> bool:
+    """Whether Pillow knows it, still or moving."""
+    try:
+        with open_picture(file):
+            return True
+    except UnidentifiedImageError:
+        return False
+
+
+def is_pdf(file: File) -> bool:
+    with opened(file) as content:
+        return content.read(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"%PDF-")
+
+
+def is_animation(image: Image.Image) -> bool:
+    return image.format in ANIMATED and getattr(image, "is_animated", False)
+
+
+def is_jpeg_stream(image: Image.Image) -> bool:
+    """Motion JPEG is one JPEG after another, and Pillow would show the first alone."""
+    if image.format != "JPEG" or "exif" in image.info:  # a camera's photo may end in its previews
+        return False
+    content = image.fp  # type: ignore[attr-defined]
+    content.seek(0)
+    return content.read(2**22).count(b"\xff\xd9\xff\xd8\xff") > 1
+
+
+def turn_pages(image: Image.Image) -> Iterator[Image.Image]:
+    """The same image, at each of its pages in turn."""
+    found = False
+    if image.format in PAGED and getattr(image, "is_animated", False):
+        for page in ImageSequence.Iterator(image):
+            if not getattr(page, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & THUMBNAIL_OR_MASK:
+                found = True
+                yield page
+        image.seek(0)
+    if not found:
+        yield image
+
+
+def page_sizes(file: File) -> list[tuple[int, int]] | None:
+    """The height and width of each page, from the headers. None for what moves, or is unknown to Pillow."""
+    if is_pdf(file):
+        with opened(file) as content, open_pdf(content) as document:
+            require_few(len(document))
+            return [page_size(page) for page in document]
+    try:
+        with open_picture(file) as image:
+            if is_animation(image) or is_jpeg_stream(image):
+                return None
+            sizes = [upright_size(page) for page in islice(turn_pages(image), MAX_PAGES + 1)]
+    except UnidentifiedImageError:
+        return None
+    require_few(len(sizes))
+    if any(height * width > MAX_PIXELS for height, width in sizes):
+        raise Image.DecompressionBombError
+    return sizes
+
+
+def require_few(pages: int) -> None:
+    if pages > MAX_PAGES:
+        raise UserError(f"it has over {MAX_PAGES:,} pages, which is the limit")
+
+
+def read_page(file: File, page: int = 0, show: Show = viewable) -> Image.Image:
+    if is_pdf(file):
+        with opened(file) as content, open_pdf(content) as document:
+            return rendered(document[page])
+    with open_picture(file) as image:
+        found = next(islice(turn_pages(image), page, None), None)
+        if found is None:
+            raise UserError(f"it has no page {page + 1}")
+        shown = show(found)
+        return shown.copy() if shown is found else shown  # the file is about to close

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_merger.errors import UserError
+from .errors import UserError
 
 MIN_NORM = 1e-6  # keeps an all-zero token harmless
 

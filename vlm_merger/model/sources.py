@@ -12,12 +12,9 @@ from urllib.request import urlopen
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from vlm_merger.errors import UserError
-
-from .animation import Animation
-from .footage import Footage
-from .pages import File, Show, is_jpeg_stream, open_picture, page_sizes, read_page
-from .pictures import viewable
+from .errors import UserError
+from .footage import Animation, Footage
+from .pictures import File, Show, is_jpeg_stream, open_picture, page_sizes, read_page, viewable
 
 STILLS_FPS = 2.0  # the rate of LLaVA-Video's frame folders, and qwen-vl-utils' default
 STILL_SUFFIXES = "jpe?g|jpe|jfif|mpo|a?png|webp|bmp|dib|tiff?|hei[cf]|hif|avif"

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlm_merger.errors import UserError
-
+from .errors import UserError
 from .neighbours import depthwise_conv, neighbour_table, own_table
 from .ridge import full_precision, initial_rho, ridge_compress, solve_dtype
 from .ttr_fused import FusedTTR

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vlm_merger.errors import UserError
-
+from .errors import UserError
 from .neighbours import sum_taps
 from .ridge import full_precision, patch_weights
 from .ttr import TTR

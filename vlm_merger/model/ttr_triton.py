@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vlm_merger.errors import UserError
-
+from .errors import UserError
 from .ridge import MIN_NORM
 
 TILE = tl.constexpr(16)

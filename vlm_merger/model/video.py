@@ -13,11 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vlm_merger.errors import UserError
-
+from .errors import UserError
 from .footage import MAX_FRAMES, Footage
-from .pages import MAX_PIXELS, File, opened
-from .pictures import viewable
+from .pictures import MAX_PIXELS, File, opened, viewable
 
 try:  # transformers demands every other import of an export's code in advance
     import av

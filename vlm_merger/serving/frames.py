@@ -5,7 +5,7 @@ from typing import Any
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY, VideoBackend
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vlm_merger.families.smolvlm.tiling import chosen_frames
+from vlm_merger.model.smolvlm_processing import chosen_frames
 
 SMOL_LOADER = "vlm_merger_smolvlm"
 

@@ -7,7 +7,7 @@ from transformers.utils import cached_file
 from vllm import ModelRegistry
 
 from vlm_merger.checkpoints import custom
-from vlm_merger.errors import UserError
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import MergerSpec
 from vlm_merger.serving.plugin import stock_architecture
 

@@ -9,8 +9,8 @@ from vllm import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
 from vlm_merger.families import IN_VLLM
-from vlm_merger.families.smolvlm.bases import SmolConfig
-from vlm_merger.families.vlm import VLM, stock_base
+from vlm_merger.model.smolvlm import SmolConfig
+from vlm_merger.model.vlm import VLM, stock_base
 from vlm_merger.serving.frames import sample_as_trained
 
 

@@ -16,8 +16,8 @@ from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from vlm_merger.families import stock_type
-from vlm_merger.families.qwen.processing import MergerVLProcessor
 from vlm_merger.model.merger import build_mergers, merge
+from vlm_merger.model.qwen_processing import MergerVLProcessor
 from vlm_merger.serving.mergers import merger_spec, served_class
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
-from vlm_merger.families.smolvlm.bases import TILES_AT_ONCE, with_exact_positions, with_smooth_positions
-from vlm_merger.families.smolvlm.connector import build_connector, tile_tokens
+from vlm_merger.model.smolvlm import TILES_AT_ONCE, with_exact_positions, with_smooth_positions
+from vlm_merger.model.smolvlm_connector import build_connector, tile_tokens
 from vlm_merger.serving.mergers import merger_spec, served_class
 from vlm_merger.serving.smolvlm_inputs import MARKS, Dummies, Info, Processor
 

@@ -18,8 +18,7 @@ from vllm.multimodal.processing import (
 )
 from vllm.multimodal.processing.processor import PlaceholderFeaturesInfo
 
-from vlm_merger.families.smolvlm.processing import Item, MergerSmolProcessor
-from vlm_merger.families.smolvlm.tiling import IMAGE, VIDEO
+from vlm_merger.model.smolvlm_processing import IMAGE, VIDEO, Item, MergerSmolProcessor
 from vlm_merger.model.sources import fetch_images
 
 MARKS = {"image": IMAGE, "video": VIDEO}

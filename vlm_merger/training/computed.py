@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from vlm_merger.costs import Shapes
-from vlm_merger.data.grids import Grid
+from vlm_merger.data.encoding import Grid
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.training.packs import Pack
 from vlm_merger.training.shortcuts import ROW_WISE, saves_enough
 

@@ -1,6 +1,7 @@
 """A training stage's settings. docs/training.md describes every key."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,16 +17,47 @@ from pydantic import (
 
 from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
-from vlm_merger.costs import Shapes
 from vlm_merger.data import limits
 from vlm_merger.data.media import Backend
 from vlm_merger.engine.config import RunConfig, Schedule
-from vlm_merger.errors import UserError
 from vlm_merger.families.family import Part
+from vlm_merger.families.shapes import Shapes
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.model.ttr import Kernel
-from vlm_merger.settings import Location, Settings, Words, find_config, override, read_yaml, validate
-from vlm_merger.training.caps import Caps, preset
+from vlm_merger.support.settings import Location, Settings, Words, find_config, override, read_yaml, validate
+
+Caps = Literal["auto", "authors", "model"]
+
+# qwen-vl-utils' defaults, in tokens. The caps of one kind of media apply together or not at all.
+AUTHORS_TOKENS = {
+    "pictures": {"min_pixels": 4, "max_pixels": 16_384},
+    "videos": {"min_frame_pixels": 128, "max_frame_pixels": 768, "max_video_pixels": 230_400},
+}
+
+
+def preset(caps: Caps, block: int, own: Resolution, stated: dict[str, Any]) -> dict[str, int]:
+    """The fields of `own` that `caps` changes. `block` is a token's side in pixels, and `stated` the stage's own caps.
+
+    Only `authors` replaces caps that someone chose, which are those that are neither Qwen3-VL's nor the authors'.
+    """
+    found: dict[str, int] = {}
+    for tokens in AUTHORS_TOKENS.values():
+        authors = {key: count * own.coarse(block) ** 2 for key, count in tokens.items()}
+        stock = {key: value for key, value in asdict(Resolution()).items() if key in tokens}
+        is_authors, is_stock = replace(own, **authors) == own, replace(own, **stock) == own
+        if caps == "authors" or (caps == "auto" and is_stock and not stated.keys() & tokens.keys()):
+            found |= authors
+        elif caps == "model" and is_authors:  # an earlier stage set them
+            found |= stock
+    return found
+
+
+def unlike_the_authors(resolution: Resolution, block: int) -> list[str]:
+    """The kinds of media that have other caps."""
+    area, caps = resolution.coarse(block) ** 2, asdict(resolution)
+    return [kind for kind, tokens in AUTHORS_TOKENS.items() if any(caps[key] != n * area for key, n in tokens.items())]
+
 
 Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
 PathOrAssembly = Annotated[

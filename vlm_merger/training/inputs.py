@@ -6,16 +6,17 @@ from pathlib import Path
 
 import torch
 
+from vlm_merger.checkpoints.assemble import Assembly, assemble, inheriting_if_possible
 from vlm_merger.checkpoints.base import is_in
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.lora import plain_name
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import INFO, as_begun, checkpoint_folders, with_whole_weights
 from vlm_merger.data.store import Store
-from vlm_merger.engine.run_folder import read_run
-from vlm_merger.errors import UserError
-from vlm_merger.families.vlm import VLM
-from vlm_merger.files import atomic_folder, link_or_copy
+from vlm_merger.engine.run_folder import read_run, require_same
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.vlm import VLM
+from vlm_merger.support.files import atomic_folder, link_or_copy, read_json, write_json
 from vlm_merger.training.config import StageConfig
 
 ROWS, BASE = ".rows", "base"  # in the run's folder
@@ -89,3 +90,26 @@ def keep_rows(store: Store, out: Path) -> None:
 def release_rows(out: Path) -> None:
     if (out / ROWS).exists():
         shutil.rmtree(out / ROWS)
+
+
+def model_in(out: Path, assembly: Assembly, retrofit: bool = False) -> None:
+    """Assembles `out/base`, once. A retrofit inherits unless told, or unless it began without."""
+    base, note = out / "base", out / "assembly.json"
+    before = read_json(note) if note.exists() else None
+    if isinstance(before, dict):
+        before = {"inherit": False} | before
+    if assembly.inherit is None and isinstance(before, dict) and checkpoint_folders(out):
+        assembly = assembly.model_copy(update={"inherit": before["inherit"]})
+    elif assembly.inherit is None and retrofit:
+        assembly = inheriting_if_possible(assembly)
+    wanted = assembly.model_dump(mode="json") | {"merger": assembly.spec().kind, "inherit": bool(assembly.inherit)}
+    if note.exists() and before != wanted:
+        if not isinstance(before, dict) or not before.keys() >= {"vision", "merger", "options"}:
+            raise UserError(f"{note} was not made by this run. Choose another out.")
+        require_same(out, {"model": before}, {"model": wanted})
+        shutil.rmtree(base, ignore_errors=True)
+    elif base.exists() and not note.exists():
+        raise UserError(f"{base} was not made by this run. Choose another out.")
+    write_json(note, wanted)
+    if not base.exists():
+        assemble(assembly, base)

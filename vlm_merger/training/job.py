@@ -18,10 +18,10 @@ from vlm_merger.data.store import Store
 from vlm_merger.engine.job import BaseJob, require_extra
 from vlm_merger.engine.optimizer import trainable
 from vlm_merger.engine.run_folder import identity_of, require_same
-from vlm_merger.errors import UserError
-from vlm_merger.files import digest, remember
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
-from vlm_merger.terminal import log
+from vlm_merger.support.files import digest, remember
+from vlm_merger.support.terminal import log
 from vlm_merger.training import inputs
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.memory import Memory

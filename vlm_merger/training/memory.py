@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from vlm_merger.costs import Shapes
-from vlm_merger.engine.alone import SLICE
-from vlm_merger.engine.deepspeed_settings import offloads
+from vlm_merger.engine.config import offloads
 from vlm_merger.engine.job import CHECKPOINT_BYTES
 from vlm_merger.engine.loss import CHUNK
+from vlm_merger.engine.single_device import SLICE
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.training.config import StageConfig
 
 USABLE = 0.85  # of a device's memory; the rest goes to its runtime, communication and fragmentation

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from vlm_merger.data.encoding import normalise
-from vlm_merger.data.grids import Grid, in_blocks_of
+from vlm_merger.data.encoding import Grid, in_blocks_of, normalise
 from vlm_merger.engine.loss import HeadLoss
 from vlm_merger.engine.recompute import recompute
 from vlm_merger.families import family_of
 from vlm_merger.families.preprocessing import Pixels
 from vlm_merger.families.segments import Segments
-from vlm_merger.families.vlm import VLM
+from vlm_merger.model.vlm import VLM
 from vlm_merger.training import attention
 from vlm_merger.training.computed import Computed
 from vlm_merger.training.packs import Pack

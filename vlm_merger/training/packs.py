@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from vlm_merger.data.encoding import TEXT, Encoded
-from vlm_merger.data.grids import Grid
+from vlm_merger.data.encoding import TEXT, Encoded, Grid
 from vlm_merger.data.sample import Media, Sample, Turn
 from vlm_merger.families.encoder import Encoder
 

@@ -6,7 +6,7 @@ from vlm_merger.checkpoints.inheritance import USUAL_SCALE, Inheritance, is_inhe
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.engine.optimizer import adamw
 from vlm_merger.families import family_of
-from vlm_merger.families.vlm import VLM
+from vlm_merger.model.vlm import VLM
 from vlm_merger.training.config import Recipe
 
 

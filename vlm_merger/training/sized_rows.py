@@ -7,12 +7,12 @@ from functools import cached_property
 
 import torch
 
-from vlm_merger.costs import Shapes
 from vlm_merger.data.encoding import Encoded, Layout
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import TOO_LONG, BadRow, Sample
 from vlm_merger.data.store import Row, Store
 from vlm_merger.families.encoder import Encoder
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.sizing import spread
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.memory import Memory

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.errors import UserError
 from vlm_merger.families import family_of
-from vlm_merger.families.vlm import VLM
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.vlm import VLM
 
 # What changes the towers' results, and does not show in their weights.
 SETTINGS = {

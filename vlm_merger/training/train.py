@@ -8,35 +8,25 @@ import torch
 from vlm_merger.checkpoints.features import cache_features
 from vlm_merger.checkpoints.lora import plain_name
 from vlm_merger.checkpoints.runs import Checkpoint
+from vlm_merger.data.encoding import marked
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
-from vlm_merger.data.show import marked
 from vlm_merger.engine.lifecycle import announce, conduct, see_through
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.engine.run_folder import settled
 from vlm_merger.model.ttr import TTR
-from vlm_merger.planning.bill import Unknowns
-from vlm_merger.planning.stage import planned_job
-from vlm_merger.terminal import log
+from vlm_merger.support.terminal import log
 from vlm_merger.training.attention import choose_backend
-from vlm_merger.training.base_model import model_in
-from vlm_merger.training.caps import unlike_the_authors
-from vlm_merger.training.config import StageConfig
-from vlm_merger.training.forecast import Forecast, forecast, require_room
-from vlm_merger.training.inputs import BASE, keep_base
+from vlm_merger.training.config import StageConfig, unlike_the_authors
+from vlm_merger.training.inputs import BASE, keep_base, model_in
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.parts import choose_trainable
+from vlm_merger.training.room import require_room
 from vlm_merger.training.teacher import teacher_mergers
 
 SHOWN_CHARACTERS = 2000
-
-
-def dry_run(config: StageConfig, gpu: str, gpus: int) -> Forecast:
-    """It writes nothing, and assumes what is not there yet."""
-    unknowns = Unknowns()
-    return forecast(planned_job(config, gpus, unknowns), gpu, unknowns)
 
 
 def train(config: StageConfig) -> None:

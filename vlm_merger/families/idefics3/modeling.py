@@ -2,7 +2,7 @@
 
 from transformers.models.idefics3 import modeling_idefics3 as stock
 
-from vlm_merger.families.smolvlm.bases import SmolBody, SmolConfig, SmolTower, SmolVLM
+from vlm_merger.model.smolvlm import SmolBody, SmolConfig, SmolTower, SmolVLM
 
 
 class MergerIdefics3Config(SmolConfig, stock.Idefics3Config):

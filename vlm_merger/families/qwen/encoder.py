@@ -7,13 +7,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from vlm_merger.data.encoding import TEXT, Span
-from vlm_merger.data.grids import Grid, View, smaller, to_raster, view_of
+from vlm_merger.data.encoding import TEXT, Grid, Span, View, smaller, to_raster, view_of
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Media
 from vlm_merger.families.encoder import Decoded, Encoder
 from vlm_merger.families.qwen import chat
-from vlm_merger.families.qwen.processing import resize
+from vlm_merger.model.qwen_processing import resize
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
 

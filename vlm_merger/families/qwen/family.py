@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_merger.costs import Shapes
-from vlm_merger.errors import UserError
 from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels
 from vlm_merger.families.qwen import chat, tiny
-from vlm_merger.families.qwen.costs import shapes_of
 from vlm_merger.families.qwen.linear_attention import PackedDeltaNet
 from vlm_merger.families.qwen.preprocessing import QwenPreprocessing, load_tokenizer, read_pixels
-from vlm_merger.families.qwen.processing import MergerVLProcessor
+from vlm_merger.families.qwen.shapes import shapes_of
 from vlm_merger.families.segments import Segments
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.families.tiny import counting_tokenizer
-from vlm_merger.families.vlm import VLM, MergerConfig
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import build_mergers
+from vlm_merger.model.qwen_processing import MergerVLProcessor
+from vlm_merger.model.vlm import VLM, MergerConfig
 
 LORA_TARGETS = (
     r".*language_model\.layers\.\d+\."

@@ -11,8 +11,8 @@ from packaging.version import Version
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from vlm_merger.errors import UserError
 from vlm_merger.families.segments import Segments
+from vlm_merger.model.errors import UserError
 
 
 def require_sound_backward() -> None:

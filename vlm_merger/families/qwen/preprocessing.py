@@ -21,9 +21,9 @@ from vlm_merger.families.preprocessing import (
     save_processor,
 )
 from vlm_merger.families.qwen import chat
-from vlm_merger.families.qwen.elastic import to_elastic
 from vlm_merger.families.qwen.encoder import QwenEncoder
-from vlm_merger.families.qwen.processing import MergerVLProcessor
+from vlm_merger.model.elastic import to_elastic
+from vlm_merger.model.qwen_processing import MergerVLProcessor
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
 PIXEL_KEYS: dict[Kind, tuple[str, str]] = {

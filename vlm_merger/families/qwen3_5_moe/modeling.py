@@ -2,8 +2,7 @@
 
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as stock
 
-from vlm_merger.families.qwen.bases import QwenBody, QwenConfig, QwenVLM
-from vlm_merger.families.qwen.tower import QwenTower
+from vlm_merger.model.qwen import QwenBody, QwenConfig, QwenTower, QwenVLM
 
 
 class MergerQwen3_5MoeConfig(QwenConfig, stock.Qwen3_5MoeConfig):

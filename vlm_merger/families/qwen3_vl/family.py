@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import Qwen3VLForConditionalGeneration
 
-from vlm_merger.errors import UserError
 from vlm_merger.families.family import Weights
+from vlm_merger.families.qwen import authors
 from vlm_merger.families.qwen.family import QwenFamily, has_qwen_shapes
-from vlm_merger.families.qwen3_vl import authors
 from vlm_merger.families.qwen3_vl.modeling import MergerVLForConditionalGeneration
-from vlm_merger.families.vlm import VLM, MergerConfig
-from vlm_merger.files import read_json
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.vlm import VLM, MergerConfig
+from vlm_merger.support.files import read_json
 
 
 class Qwen3VL(QwenFamily):

@@ -4,8 +4,7 @@ from torch import nn
 from transformers import Qwen3VLConfig
 from transformers.models.qwen3_vl import modeling_qwen3_vl as stock
 
-from vlm_merger.families.qwen.bases import QwenBody, QwenConfig, QwenVLM
-from vlm_merger.families.qwen.tower import QwenTower
+from vlm_merger.model.qwen import QwenBody, QwenConfig, QwenTower, QwenVLM
 
 
 class MergerVLConfig(QwenConfig, Qwen3VLConfig):

@@ -2,8 +2,7 @@
 
 from transformers.models.qwen4 import modeling_qwen4 as stock
 
-from vlm_merger.families.qwen.bases import QwenBody, QwenConfig, QwenVLM
-from vlm_merger.families.qwen.tower import QwenTower
+from vlm_merger.model.qwen import QwenBody, QwenConfig, QwenTower, QwenVLM
 
 
 class MergerQwen4Config(QwenConfig, stock.Qwen4Config):

@@ -2,8 +2,7 @@
 
 from transformers.models.qwen4_exp import modeling_qwen4_exp as stock
 
-from vlm_merger.families.qwen.bases import QwenBody, QwenConfig, QwenVLM
-from vlm_merger.families.qwen.tower import QwenTower
+from vlm_merger.model.qwen import QwenBody, QwenConfig, QwenTower, QwenVLM
 
 
 class MergerQwen4ExpConfig(QwenConfig, stock.Qwen4ExpConfig):

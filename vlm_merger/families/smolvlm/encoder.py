@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-from vlm_merger.data.encoding import Span
-from vlm_merger.data.grids import SHRINK, Grid, View
+from vlm_merger.data.encoding import SHRINK, Grid, Span, View
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Media
 from vlm_merger.families.encoder import Decoded, Encoder
-from vlm_merger.families.smolvlm.bases import to_patches, to_tiles
-from vlm_merger.families.smolvlm.tiling import AROUND, IMAGE, Tiling, chosen_frames, picture_text, video_text
 from vlm_merger.families.smolvlm.views import TiledView, tiled_view
 from vlm_merger.families.template import ChatFormat
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.smolvlm import to_patches, to_tiles
+from vlm_merger.model.smolvlm_processing import AROUND, IMAGE, Tiling, chosen_frames, picture_text, video_text
 
 TURN_END = "<end_of_utterance>"
 CONTROL_TOKENS = [AROUND, IMAGE, TURN_END]

@@ -8,21 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_merger.costs import TextShapes, VisionShapes
-from vlm_merger.data.grids import Grid
-from vlm_merger.errors import UserError
+from vlm_merger.data.encoding import Grid
 from vlm_merger.families.family import Family, Part
 from vlm_merger.families.preprocessing import Pixels, open_tokenizer
-from vlm_merger.families.smolvlm.connector import build_connector, is_linear, tile_tokens, tiles_in_blocks
+from vlm_merger.families.shapes import TextShapes, VisionShapes
 from vlm_merger.families.smolvlm.encoder import CONTROL_TOKENS, TURN_END
 from vlm_merger.families.smolvlm.modeling import MergerSmolVLMForConditionalGeneration, stock
 from vlm_merger.families.smolvlm.preprocessing import USUAL_TILES, SmolPreprocessing, read_pixels, read_tiling
-from vlm_merger.families.smolvlm.processing import MergerSmolProcessor
-from vlm_merger.families.smolvlm.tiling import GLOBAL, IMAGE, Tiling
 from vlm_merger.families.smolvlm.views import SmolShapes
 from vlm_merger.families.tiny import TEXT, counting_tokenizer, train_tokenizer, write_weights
-from vlm_merger.families.vlm import VLM, MergerConfig
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.smolvlm_connector import build_connector, is_linear, tile_tokens, tiles_in_blocks
+from vlm_merger.model.smolvlm_processing import GLOBAL, IMAGE, MergerSmolProcessor, Tiling
+from vlm_merger.model.vlm import VLM, MergerConfig
 
 PLACES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 TINY_VISION = {

@@ -2,7 +2,7 @@
 
 from transformers.models.smolvlm import modeling_smolvlm as stock
 
-from vlm_merger.families.smolvlm.bases import SmolBody, SmolConfig, SmolTower, SmolVLM
+from vlm_merger.model.smolvlm import SmolBody, SmolConfig, SmolTower, SmolVLM
 
 
 class MergerSmolVLMConfig(SmolConfig, stock.SmolVLMConfig):

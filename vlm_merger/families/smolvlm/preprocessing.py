@@ -11,13 +11,12 @@ import transformers
 from torch import Tensor
 
 from vlm_merger.data.encoding import Encoded, normalise
-from vlm_merger.errors import UserError
 from vlm_merger.families.preprocessing import Pixels, Preprocessing, processor_parts, save_processor
-from vlm_merger.families.smolvlm.bases import to_tiles
 from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
-from vlm_merger.families.smolvlm.processing import MergerSmolProcessor, pixel_inputs
-from vlm_merger.families.smolvlm.tiling import VIDEO, Tiling
+from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.smolvlm import to_tiles
+from vlm_merger.model.smolvlm_processing import VIDEO, MergerSmolProcessor, Tiling, pixel_inputs
 
 USUAL_TILES = 4  # along the longer side
 IMAGE_BRANCH = re.compile(r"\{%(-?) elif (\S+) == (['\"])image\3 (-?)%\}")

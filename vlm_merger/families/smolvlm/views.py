@@ -5,12 +5,12 @@ from functools import cached_property
 
 import torch
 
-from vlm_merger.costs import Shapes
-from vlm_merger.data.grids import Grid, View
+from vlm_merger.data.encoding import Grid, View
 from vlm_merger.data.sample import Media
-from vlm_merger.families.smolvlm.connector import build_connector
-from vlm_merger.families.smolvlm.tiling import Tiling, frames_to_read
+from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.smolvlm_connector import build_connector
+from vlm_merger.model.smolvlm_processing import Tiling, frames_to_read
 
 
 @dataclass(frozen=True)

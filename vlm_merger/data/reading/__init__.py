@@ -1,0 +1,1 @@
+"""From annotation files and folders to `Sample`s."""

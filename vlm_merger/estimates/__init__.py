@@ -1,0 +1,1 @@
+"""Tokens, FLOPs, memory and hours, with no weights."""

@@ -1,0 +1,107 @@
+"""What a stage will need, for `train --dry-run`."""
+
+from collections import Counter
+from pathlib import Path
+from statistics import mean
+
+from vlm_merger.checkpoints.assemble import Assembly
+from vlm_merger.checkpoints.hub import HUB_ID
+from vlm_merger.checkpoints.loading import ModelSource, merger_name
+from vlm_merger.checkpoints.runs import checkpoint_folders
+from vlm_merger.data.store import Store
+from vlm_merger.engine.run_folder import settled
+from vlm_merger.estimates.estimate import Estimate, Unknowns, estimate_of, gpu_hours, gpu_named, lines_of
+from vlm_merger.estimates.stand_ins import assumed_rows, outline_of, source_named
+from vlm_merger.training.config import StageConfig
+from vlm_merger.training.job import Job
+from vlm_merger.training.memory import MEMORY_ADVICE
+from vlm_merger.training.room import disk_needed
+
+
+class Forecast(Estimate):
+    merger: str
+    parameters: int
+    trainable_parameters: int
+    steps: int
+    samples: int
+    surveyed_rows: int
+    tokens: int
+    visual_tokens: int
+    supervised_tokens: int
+    shortened_share: dict[str, float]  # by what the samples lose
+    too_long_share: float
+    recomputed_layers: int
+
+
+def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_disk: float = 0) -> Forecast:
+    gpu = gpu_named(gpu_name)
+    epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
+    samples = epochs * len(job.store) + steps * job.config.batch_size
+    surveyed = sum(len(scale.survey) for scale in job.scales)
+    layouts = [layout for scale in job.scales for _, layout in scale.survey if layout]
+    kept = samples * len(layouts) / surveyed
+    flops = kept * mean(scale.flops(layout) for scale in job.scales for _, layout in scale.survey if layout)
+    memory, recomputed = max(scale.needs(gpu.memory) for scale in job.scales)
+    disk = extra_disk + disk_needed(job) + job.memory.model_bytes * (not isinstance(job.config.model, str))
+    shortened = Counter(loss for layout in layouts for loss in layout.shortened)
+    return {
+        "merger": merger_name(job.source.config),
+        "parameters": job.memory.parameters,
+        "trainable_parameters": job.memory.trainable,
+        "steps": job.steps,
+        "samples": samples,
+        "surveyed_rows": len(job.scales[0].survey),
+        "tokens": round(kept * mean(layout.tokens for layout in layouts)),
+        "visual_tokens": round(kept * mean(layout.visual for layout in layouts)),
+        "supervised_tokens": round(kept * mean(layout.supervised for layout in layouts)),
+        "shortened_share": {loss: rows / surveyed for loss, rows in shortened.items()},
+        "too_long_share": 1 - len(layouts) / surveyed,
+        "recomputed_layers": recomputed,
+        **estimate_of(gpu_name, job.ranks, gpu_hours(flops, gpu_name), memory, disk, unknowns or Unknowns()),
+    }
+
+
+def describe(found: Forecast) -> str:
+    lost = [f"{share:.1%} lose {loss}" for loss, share in found["shortened_share"].items()]
+    lines = [
+        "Model     {merger}: {trainable_parameters:,} of {parameters:,} parameters train",
+        "Steps     {steps:,} ({samples:,} samples)",
+        "Tokens    {tokens:,}: {visual_tokens:,} visual, {supervised_tokens:,} supervised, by {surveyed_rows:,} rows",
+        "Too long  " + ", ".join([*lost, "{too_long_share:.1%} are left out"]),
+    ]
+    recomputed = f", with {found['recomputed_layers']} layers recomputed"
+    return "\n".join([*(line.format(**found) for line in lines), *lines_of(found, MEMORY_ADVICE, recomputed)])
+
+
+PAPER_MODEL = Assembly.model_validate({"vision": "Qwen/Qwen3-VL-4B-Instruct", "llm": "Qwen/Qwen3-4B-Instruct-2507"})
+ASSEMBLED, FIRST_STAGE = "runs/model", "runs/stage1"  # where the shipped stages look for their model
+
+
+def model_of(config: StageConfig, unknowns: Unknowns) -> str | ModelSource:
+    model = config.model
+    if isinstance(model, Assembly):
+        trusted = config.trust_remote_code or model.trust_remote_code
+        return outline_of(model.model_copy(update={"trust_remote_code": trusted}), bool(config.teacher), unknowns)
+    if Path(model).expanduser().exists() or checkpoint_folders(Path(config.out)):
+        return model
+    if model == FIRST_STAGE and Path(ASSEMBLED).exists():
+        unknowns.assume(f"{FIRST_STAGE} is not there, and will train {ASSEMBLED}.")
+        return ASSEMBLED
+    if model in (ASSEMBLED, FIRST_STAGE):
+        unknowns.assume(f"{model} is not there, and is the paper's 4B model with TTR+conv 3×3.")
+        return outline_of(PAPER_MODEL, False, unknowns)
+    return source_named(model, config.trust_remote_code, unknowns) if HUB_ID.fullmatch(model) else model
+
+
+def planned_job(config: StageConfig, gpus: int, unknowns: Unknowns, rows: Store | None = None) -> Job:
+    config = settled(config, "bfloat16")  # for the GPU that is named, whatever this machine has
+    teacher = source_named(config.teacher, config.trust_remote_code, unknowns) if config.teacher else None
+    job = Job(config, model_of(config, unknowns), gpus, rows or assumed_rows(config.data, unknowns), teacher)
+    job.check()
+    return job
+
+
+def dry_run(config: StageConfig, gpu: str, gpus: int) -> Forecast:
+    """It writes nothing, and assumes what is not there yet."""
+    unknowns = Unknowns()
+    return forecast(planned_job(config, gpus, unknowns), gpu, unknowns)

@@ -1,0 +1,208 @@
+"""What turns any of Qwen's stock classes into ours. Each stands before the stock class among a class's bases."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
+
+from .compressors import require_size
+from .elastic import from_elastic, in_patches
+from .errors import UserError
+from .exact_loading import ExactLoading
+from .merger import Merger, MergerSpec, build_mergers, merge
+from .vlm import VLM, MergerConfig, Tower, features_of, keep_initial_values, refuse_other_engines, stock_base
+
+
+class PatchProjection(nn.Conv3d):
+    """The kernel covers exactly one patch, so the convolution is a linear, which is several times faster."""
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """[N,3,2,p,p] → [N,d]."""
+        return F.linear(patches.flatten(1), self.weight.flatten(1), self.bias)
+
+
+class NoRotation(nn.Module):
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosine and sine of zero, [N,1] each."""
+        return x.new_ones(len(x), 1), x.new_zeros(len(x), 1)
+
+
+class QwenTower(Tower):
+    """It stands before a stock vision model among a class's bases."""
+
+    decisive_settings = ("num_heads", "hidden_act", "deepstack_visual_indexes", "rope_parameters")
+
+    def __init__(self, config: PreTrainedConfig, spec: MergerSpec, rope: bool = True) -> None:
+        super().__init__(config)
+        stock = self.patch_embed.proj
+        self.patch_embed.proj = PatchProjection(stock.in_channels, stock.out_channels, stock.kernel_size, stock.stride)
+        self.merger, *deepstack = build_mergers(spec, config)
+        self.deepstack_merger_list = nn.ModuleList(deepstack)
+        for name, child in list(self.named_children()):  # its name differs between transformers releases
+            if not rope and type(child).__name__.endswith("RotaryEmbedding"):
+                setattr(self, name, NoRotation())
+        keep_initial_values(self.mergers)
+
+    @property
+    def mergers(self) -> list[Merger]:
+        return [self.merger, *self.deepstack_merger_list]  # type: ignore[list-item]
+
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
+        """The ViT alone: as `forward`, but the features are the mergers' inputs, [N,d]."""
+        if size and size != self.spatial_merge_size:  # the stock loop would number the patches by its own size
+            kwargs["position_ids"] = get_vision_position_ids(grid_thw, size)
+            kwargs["interp_indices"], kwargs["interp_weights"] = get_vision_interpolation_indices_and_weights(
+                grid_thw, self.num_grid_per_side, self.interpolation_mode, self.interpolation_align_corners, size
+            )
+        return super(Tower, self).forward(hidden_states, grid_thw, return_dict=True, **kwargs)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        grid_thw: Tensor,
+        mergers: Sequence[nn.Module] | None = None,
+        elastic: tuple[Tensor, int] | None = None,
+        **kwargs: Any,
+    ) -> ModelOutput:
+        """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out].
+
+        `mergers` take the place of its own. `elastic` is the grids and block size to use in the place of the usual.
+        """
+        kwargs.pop("return_dict", None)
+        grid_thw, size = elastic or (grid_thw, None)
+        output = self.unmerged(hidden_states, grid_thw, size=size, **kwargs)
+        grid_thw = grid_thw.to(output.pooler_output.device)
+        output.pooler_output, *deepstack = merge(mergers or self.mergers, features_of(output), grid_thw, size)
+        if deepstack:
+            output.deepstack_features = deepstack
+        return output
+
+    @contextmanager
+    def at(self, size: int) -> Iterator[None]:
+        """Changes the usual block size meanwhile, for every thread. `elastic` does so for one call."""
+
+        def resize(size: int) -> None:
+            self.spatial_merge_size = self.config.spatial_merge_size = size
+            for merger in self.mergers:
+                merger.size = size
+                if getattr(merger.compressor, "elastic", False):
+                    merger.compressor.size = size  # type: ignore[assignment]
+
+        usual = self.spatial_merge_size
+        resize(size)
+        try:
+            yield
+        finally:
+            resize(usual)
+
+
+class QwenConfig(MergerConfig):
+    guarded = "out_hidden_size"
+
+    def unguarded(self) -> int:
+        return self.text_config["hidden_size"]
+
+    @property
+    def block_size(self) -> int:
+        return self.vision_config.spatial_merge_size
+
+    def set_block_size(self, size: int) -> None:
+        self.vision_config.spatial_merge_size = size
+
+
+class ThreadsOwn(threading.local):
+    def __init__(self) -> None:
+        self.rope_deltas: WeakKeyDictionary[object, Tensor | None] = WeakKeyDictionary()
+
+
+THREADS_OWN = ThreadsOwn()
+
+
+class QwenBody(ExactLoading, PreTrainedModel):
+    config: QwenConfig
+    tower_class: ClassVar[type[QwenTower]]
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$", r"^mtp\."]
+
+    def __init__(self, config: QwenConfig) -> None:
+        refuse_other_engines(config)
+        PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
+        self.elastic_sizes = config.spec.elastic_sizes
+        rope = getattr(config, "vision_rope", True)
+        self.visual: QwenTower = self.tower_class._from_config(config.vision_config, spec=config.spec, rope=rope)
+        self.language_model = AutoModel.from_config(config.text_config)
+        self.post_init()
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        """transformers reads the class's own file for this, and would leave the experts in their slow loop."""
+        return stock_base(cls)._can_set_experts_implementation()
+
+    @property
+    def rope_deltas(self) -> Tensor | None:
+        """The stock code keeps these on the model from a prompt to its later tokens, so each thread has its own."""
+        return THREADS_OWN.rope_deltas.get(self)
+
+    @rope_deltas.setter
+    def rope_deltas(self, deltas: Tensor | None) -> None:
+        THREADS_OWN.rope_deltas[self] = deltas
+
+    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Any = None, **kwargs: Any) -> ModelOutput:
+        """Videos come through here too."""
+        if bool(self.elastic_sizes) != (pixel_values.ndim == 3):
+            raise UserError(
+                "These pixels were not made by this model's processor, as only one of the two is elastic. "
+                "Load it from the model's folder, with trust_remote_code=True."
+            )
+        if not self.elastic_sizes:
+            return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
+        patches, grid_thw, size = from_elastic(pixel_values, image_grid_thw)
+        require_size(size, self.elastic_sizes)
+        counted = in_patches(image_grid_thw, self.config.block_size)  # the stock method divides by the config's size
+        return super().get_image_features(patches, counted, elastic=(grid_thw, size), **kwargs)
+
+    def get_rope_index(
+        self,
+        input_ids: Tensor,
+        mm_token_type_ids: Tensor,
+        image_grid_thw: Tensor | None = None,
+        video_grid_thw: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        grids = [image_grid_thw, video_grid_thw]
+        if self.elastic_sizes:
+            grids = [None if grid is None else in_patches(grid, self.config.block_size) for grid in grids]
+        return super().get_rope_index(input_ids, mm_token_type_ids, *grids, *args, **kwargs)
+
+
+class QwenVLM(VLM):
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return stock_base(cls)._can_set_experts_implementation()
+
+    @property
+    def tower(self) -> QwenTower:
+        return self.model.visual
+
+    @property
+    def mergers(self) -> list[Merger]:
+        return self.tower.mergers
+
+    @property
+    def lm(self) -> PreTrainedModel:
+        return self.model.language_model
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        # Without the token types, the stock model gives pictures 1D positions and says nothing.
+        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        if ids is not None and kwargs.get("mm_token_type_ids") is None:
+            is_image, is_video = ids == self.config.image_token_id, ids == self.config.video_token_id
+            kwargs["mm_token_type_ids"] = is_image + 2 * is_video
+        return super().generate(*args, **kwargs)

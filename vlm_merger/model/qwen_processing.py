@@ -1,0 +1,142 @@
+"""The stock processor, made to read and size media exactly as training does.
+
+The two parts keep their stock names, so a saved copy also opens without this code.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torchvision.transforms.v2 import functional as tvF
+from transformers.image_utils import SizeDict
+from transformers.video_utils import VideoMetadata
+
+from .compressors import require_size
+from .elastic import in_patches, to_elastic
+from .sizing import FRAMES_PER_PATCH, Resolution
+from .sources import fetch_images, fetch_video, with_pages, with_stills
+
+
+def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """[...,3,H,W] uint8 → [...,3,*size]."""
+    return tvF.resize(pixels, list(size), interpolation=tvF.InterpolationMode.BICUBIC, antialias=True)
+
+
+def size_asked(processor: Any, options: dict[str, Any] | None) -> SizeDict:
+    options = options or {}
+    size = dict(options.get("size") or processor.size)
+    return SizeDict(
+        shortest_edge=options.get("min_pixels") or size["shortest_edge"],
+        longest_edge=options.get("max_pixels") or size["longest_edge"],
+    )
+
+
+class Shared:
+    """What pictures and videos have in common."""
+
+    fetch_images = staticmethod(fetch_images)
+    shrink = 1.0
+    merge_size: int
+    merge_sizes: list[int] | None = None  # an elastic model's
+    model_input_names: list[str]  # the keys of the pixels and of their grids
+
+    def _preprocess(self, *args: Any, merge_size: int, **kwargs: Any) -> Any:
+        # The stock processor would cut blocks of the size asked for, and count tokens by its own.
+        require_size(merge_size, self.merge_sizes or [self.merge_size])
+        features = super()._preprocess(*args, merge_size=merge_size, **kwargs)  # type: ignore[misc]
+        if self.merge_sizes:
+            pixels, grids = self.model_input_names
+            elastic = to_elastic(torch.as_tensor(features[pixels]), torch.as_tensor(features[grids]), merge_size)
+            features[pixels], features[grids] = elastic
+        return features
+
+    def for_counting(self, features: Any) -> Any:
+        """With grids from which the stock processor counts the right number of tokens."""
+        grids = self.model_input_names[1]
+        return {**features, grids: in_patches(features[grids], self.merge_size)} if self.merge_sizes else features
+
+
+class Qwen2VLImageProcessor(Shared, transformers.Qwen2VLImageProcessor):
+    def resolution(self, size: Any) -> Resolution:
+        return Resolution(size.shortest_edge, size.longest_edge, shrink=self.shrink)
+
+    def resize(self, images: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
+        height, width = images.shape[-2:]
+        return resize(images, self.resolution(size).image_size(height, width, factor))
+
+    def get_number_of_image_patches(self, height: int, width: int, images_kwargs: Any = None) -> int:
+        """vLLM counts tokens with this, before it has a picture."""
+        size = size_asked(self, images_kwargs)
+        height, width = self.resolution(size).image_size(height, width, self.patch_size * self.merge_size)
+        return height * width // self.patch_size**2
+
+
+class Qwen3VLVideoProcessor(Shared, transformers.Qwen3VLVideoProcessor):
+    min_frame_pixels = 0  # the stock class keeps this setting, and does not apply it
+
+    def fetch_videos(self, videos: Any, sample_indices_fn: Any = None) -> Any:
+        if isinstance(videos, list):
+            return list(zip(*(self.fetch_videos(video, sample_indices_fn) for video in videos), strict=True))
+        video = fetch_video(videos)
+        total = len(video.times)
+        metadata = VideoMetadata(total_num_frames=total, fps=video.fps)
+        indices = list(sample_indices_fn(metadata=metadata) if sample_indices_fn else range(total))
+        # The processor writes index / fps into the prompt; this makes that the true time at any frame rate.
+        metadata.fps, metadata.frames_indices = 1.0, video.markers(indices)
+        return torch.from_numpy(np.stack(list(video.frames(indices)))).permute(0, 3, 1, 2), metadata
+
+    def resolution(self, size: Any, block: int, options: dict[str, Any]) -> Resolution:
+        tokens = options.get("max_video_tokens") or self.max_video_tokens
+        # An elastic model's cap is the same in pixels at every size.
+        in_pixels = self.merge_sizes and tokens == self.max_video_tokens
+        return Resolution(
+            min_video_pixels=size.shortest_edge,
+            max_video_pixels=size.longest_edge,
+            max_frame_pixels=self.max_frame_pixels if in_pixels else tokens * round(block * self.shrink) ** 2,
+            min_frame_pixels=self.min_frame_pixels,
+            shrink=self.shrink,
+        )
+
+    def resize(self, videos: Tensor, size: Any, factor: int, **kwargs: Any) -> Tensor:
+        _, frames, _, height, width = videos.shape
+        videos = resize(videos, self.resolution(size, factor, kwargs).frame_size(frames, height, width, factor))
+        return videos.expand(-1, max(frames, FRAMES_PER_PATCH), -1, -1, -1).contiguous()
+
+    def get_num_of_video_patches(self, num_frames: int, height: int, width: int, videos_kwargs: Any = None) -> int:
+        block = self.patch_size * self.merge_size
+        resolution = self.resolution(size_asked(self, videos_kwargs), block, videos_kwargs or {})
+        height, width = resolution.frame_size(num_frames, height, width, block)
+        return math.ceil(num_frames / FRAMES_PER_PATCH) * height * width // self.patch_size**2
+
+
+class MergerVLProcessor(transformers.Qwen3VLProcessor):
+    def __init__(
+        self,
+        image_processor: Any = None,
+        tokenizer: Any = None,
+        video_processor: Any = None,
+        chat_template: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        images = Qwen2VLImageProcessor.from_dict(image_processor.to_dict())
+        videos = Qwen3VLVideoProcessor.from_dict(video_processor.to_dict())
+        super().__init__(images, tokenizer, videos, chat_template=chat_template, **kwargs)
+
+    def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> Any:
+        """Each pair of frames gets vision tokens. transformers 5.17 would keep a template's outer pair too."""
+        images, text = with_pages(images, text, self.vision_start_token + self.image_token + self.vision_end_token)
+        if all(given.get("video_metadata") is None for given in (kwargs, kwargs.get("videos_kwargs") or {})):
+            videos = with_stills(videos)
+        if videos is not None and text is not None:
+            wrapped = self.vision_start_token + self.video_token + self.vision_end_token
+            text = [prompt.replace(wrapped, self.video_token) for prompt in ([text] if isinstance(text, str) else text)]
+        return super().__call__(images=images, text=text, videos=videos, **kwargs)
+
+    def replace_image_token(self, image_inputs: Any, *args: Any, **kwargs: Any) -> str:
+        return super().replace_image_token(self.image_processor.for_counting(image_inputs), *args, **kwargs)
+
+    def replace_video_token(self, video_inputs: Any, *args: Any, **kwargs: Any) -> str:
+        return super().replace_video_token(self.video_processor.for_counting(video_inputs), *args, **kwargs)

@@ -1,0 +1,163 @@
+"""What turns SmolVLM's stock classes into ours. Each stands before the stock class among a class's bases."""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.utils import ModelOutput
+
+from .compressors import require_size
+from .errors import UserError
+from .exact_loading import ExactLoading
+from .smolvlm_connector import build_connector, tile_tokens
+from .vlm import VLM, MergerConfig, Tower, keep_initial_values, refuse_other_engines
+
+TILES_AT_ONCE = 16  # in inference, where a batch of prompts may bring hundreds
+
+
+def to_patches(tiles: Tensor, patch: int) -> Tensor:
+    """[t,3,S,S] → [N, 3·p²], row by row."""
+    side = tiles.shape[-1] // patch
+    return tiles.reshape(-1, 3, side, patch, side, patch).permute(0, 2, 4, 1, 3, 5).reshape(-1, 3 * patch**2)
+
+
+def to_tiles(patches: Tensor, side: int, patch: int) -> Tensor:
+    """The inverse of `to_patches`, for tiles of `side` patches."""
+    tiles = patches.reshape(-1, side, side, 3, patch, patch).permute(0, 3, 1, 4, 2, 5)
+    return tiles.reshape(-1, 3, side * patch, side * patch)
+
+
+def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], stock: Tensor) -> Tensor:
+    """A hook. For a shrunk tile the stock code skips rows of the position table, which reads worse than resizing it."""
+    tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
+    if (side := tiles.shape[-1] // embeddings.patch_size) >= full or tiles.shape[-1] != tiles.shape[-2]:
+        return stock
+    table = embeddings.position_embedding(torch.arange(full**2, device=stock.device)).T.reshape(1, -1, full, full)
+    positions = F.interpolate(table.float(), size=side, mode="bilinear").to(stock.dtype)
+    return (embeddings.patch_embedding(tiles) + positions).flatten(2).mT
+
+
+def with_exact_positions(embeddings: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A pre-hook for vLLM, which finds a patch's row and column by rounding, and misses one of each at a side of 27."""
+    tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
+    if [side // embeddings.patch_size for side in tiles.shape[-2:]] != [full, full]:
+        return args, kwargs
+    return args, kwargs | {"position_ids": torch.arange(full**2, device=tiles.device).expand(len(tiles), -1)}
+
+
+class SmolConfig(MergerConfig):
+    guarded = "num_channels"
+
+    def unguarded(self) -> int:
+        return 3
+
+    @property
+    def block_size(self) -> int:
+        return self.scale_factor
+
+    def set_block_size(self, size: int) -> None:
+        self.scale_factor = size
+        if hasattr(self.text_config, "pixel_shuffle_factor"):  # the published configs repeat it there
+            self.text_config.pixel_shuffle_factor = size
+
+
+class SmolTower(Tower):
+    decisive_settings = ("num_attention_heads", "hidden_act", "layer_norm_eps")
+    spatial_merge_size = 1
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.embeddings.register_forward_hook(with_smooth_positions, with_kwargs=True)
+
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
+        """All tiles have one side."""
+        tiles = to_tiles(hidden_states, int(grid_thw[0, 1]), self.patch_size).to(self.dtype)
+        features = super(Tower, self).forward(pixel_values=tiles, return_dict=True).last_hidden_state
+        return BaseModelOutputWithPooling(last_hidden_state=features, pooler_output=features.flatten(0, 1))
+
+    def forward(self, pixel_values: Tensor, patch_attention_mask: Tensor | None = None, **kwargs: Any) -> ModelOutput:
+        """As the stock one. Whole tiles go by way of `unmerged`, where a feature cache may stand."""
+        padded = patch_attention_mask is not None and not patch_attention_mask.all()
+        if padded or any(value for key, value in kwargs.items() if key.startswith("output_")):
+            return super().forward(pixel_values, patch_attention_mask, **kwargs)
+        side = pixel_values.shape[-1] // self.patch_size
+        grid = torch.tensor([[1, side, side]], device=pixel_values.device)
+        features = [
+            self.unmerged(to_patches(tiles, self.patch_size), grid.repeat(len(tiles), 1)).pooler_output
+            for tiles in pixel_values.split(TILES_AT_ONCE)
+        ]
+        return BaseModelOutputWithPooling(last_hidden_state=torch.cat(features).unflatten(0, (-1, side**2)))
+
+
+class SmolBody(ExactLoading, PreTrainedModel):
+    config: SmolConfig
+    tower_class: ClassVar[type[SmolTower]]
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$"]
+
+    def __init__(self, config: SmolConfig) -> None:
+        refuse_other_engines(config)
+        PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
+        vision, text = config.vision_config, config.text_config
+        self.elastic_sizes, self.image_token_id = config.spec.elastic_sizes, config.image_token_id
+        self.image_seq_len = (vision.image_size // vision.patch_size // config.block_size) ** 2
+        self.vision_model: SmolTower = self.tower_class._from_config(vision)
+        self.connector = build_connector(config.spec, vision.hidden_size, config.block_size, text.hidden_size)
+        keep_initial_values([self.connector])
+        self.text_model = AutoModel.from_config(text)
+        self.post_init()
+
+    def get_image_features(self, pixel_values: Tensor, pixel_attention_mask: Any = None, **kwargs: Any) -> ModelOutput:
+        """pixel_values [prompts,tiles,3,S,S], padded with tiles of zeros.
+
+        An elastic model's mask is [prompts,tiles], and holds each tile's block size. So its inputs carry their size.
+        """
+        if bool(self.elastic_sizes) != (pixel_attention_mask is not None and pixel_attention_mask.ndim == 2):
+            raise UserError(
+                "These pixels were not made by this model's processor, as only one of the two is elastic. "
+                "Load it from the model's folder, with trust_remote_code=True."
+            )
+        real = pixel_values.flatten(2).ne(0).any(-1)
+        sizes = pixel_attention_mask * real if self.elastic_sizes else self.config.block_size * real
+        kwargs["return_dict"] = True
+        output = super().get_image_features(
+            pixel_values, None if self.elastic_sizes else pixel_attention_mask, **kwargs
+        )
+        tokens = list(self.merged(output.last_hidden_state, sizes[real].tolist()))
+        if isinstance(output.pooler_output, Tensor):  # older releases take rows of equal length
+            output.pooler_output = torch.cat(tokens).unsqueeze(1) if self.elastic_sizes else torch.stack(tokens)
+        else:
+            side = math.isqrt(output.last_hidden_state.shape[1])
+            counts = (real * (side // sizes.clamp_min(1)) ** 2).sum(1)
+            output.pooler_output = list(torch.cat(tokens).split(counts.tolist()))
+        return output
+
+    def merged(self, features: Tensor, sizes: list[int]) -> Iterator[Tensor]:
+        """features [tiles,s²,d] → each tile's tokens [B,h]."""
+        runs = [(size, len(list(run))) for size, run in groupby(sizes)]
+        for (size, _), x in zip(runs, features.split([tiles for _, tiles in runs]), strict=True):
+            require_size(size, self.elastic_sizes or [self.config.block_size])
+            yield from tile_tokens(self.connector, x, size)
+
+
+class SmolVLM(VLM):
+    def __init__(self, config: SmolConfig) -> None:
+        super().__init__(config)
+        self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
+
+    @property
+    def tower(self) -> SmolTower:
+        return self.model.vision_model
+
+    @property
+    def mergers(self) -> list[nn.Module]:
+        return [self.model.connector]
+
+    @property
+    def lm(self) -> PreTrainedModel:
+        return self.model.text_model

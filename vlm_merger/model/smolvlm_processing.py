@@ -1,0 +1,217 @@
+"""SmolVLM's processor: how media become square tiles, exactly as in training."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import BatchFeature, Idefics3ImageProcessor, Idefics3Processor
+from transformers.image_utils import SizeDict
+from transformers.models.smolvlm import video_processing_smolvlm as stock_video
+
+from .compressors import require_size
+from .errors import UserError
+from .sources import fetch_images, fetch_video, with_pages, with_stills
+
+IMAGE, VIDEO, AROUND, GLOBAL = "<image>", "<video>", "<fake_token_around_image>", "<global-img>"
+LONGEST_EDGE = 4096  # the stock processor's limit
+SKIPPED_SECONDS = 1  # at each end of a long video
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile: int = 512  # pixels a side
+    patch: int = 16
+    split: bool = True  # False makes every picture one tile
+    resample: int = 1  # Pillow's number for the filter
+    usual_edge: int = 2048
+
+    def edge(self, min_pixels: int, max_pixels: int) -> int:
+        """What every picture's longer side becomes: the usual length, where the bounds allow it."""
+        usual, most = min(max(self.usual_edge, math.isqrt(min_pixels)), LONGEST_EDGE), math.isqrt(max_pixels)
+        return usual if most >= usual or not self.split else min(usual, max(1, most // self.tile) * self.tile)
+
+    def rows_and_columns(self, height: int, width: int, edge: int) -> tuple[int, int]:
+        if not self.split:
+            return 1, 1
+        height, width = scaled(height, width, edge)
+        along, ratio = math.ceil(edge / self.tile), width / height
+        across = int(along * self.tile / ratio) if width >= height else int(along * self.tile * ratio)
+        across = max(1, math.ceil(across / self.tile))
+        return (across, along) if width >= height else (along, across)
+
+    def shrunk(self, size: int, shrink: float) -> int:
+        """The side of a tile as the ViT sees it. Shrunk, it has the tokens of blocks that are `shrink` times larger."""
+        blocks = max(1, int(self.tile // self.patch / (size * shrink) + 1e-6))
+        return self.tile if shrink == 1 else blocks * size * self.patch
+
+    def cut(self, picture: Tensor, edge: int, rows: int, columns: int, side: int) -> Tensor:
+        """[3,H,W] uint8 → [tiles,3,side,side]: row by row, and then, if those are several, the whole picture."""
+        height, width = picture.shape[-2:]
+        whole = self.resize(picture.unsqueeze(0), *scaled(height, width, edge))
+        tiles = whole = self.resize(whole, rows * self.tile, columns * self.tile)
+        if rows * columns > 1:
+            parts = whole.reshape(3, rows, self.tile, columns, self.tile).permute(1, 3, 0, 2, 4).flatten(0, 1)
+            tiles = torch.cat([parts, self.resize(whole, self.tile, self.tile)])
+        return self.resize(tiles, side, side)
+
+    def resize(self, pictures: Tensor, height: int, width: int) -> Tensor:
+        return stock_images().resize(pictures, SizeDict(height=height, width=width), resample=self.resample)
+
+
+@cache
+def stock_images() -> Idefics3ImageProcessor:
+    return Idefics3ImageProcessor()
+
+
+def scaled(height: int, width: int, edge: int) -> tuple[int, int]:
+    """With the longer side at `edge`, and the other one even."""
+    ratio = width / height
+    shorter = int(edge / ratio) if width >= height else int(edge * ratio)
+    shorter = max(1, shorter + shorter % 2)
+    return (shorter, edge) if width >= height else (edge, shorter)
+
+
+def picture_text(rows: int, columns: int, tile: str) -> str:
+    """`tile` stands for one tile's tokens."""
+    whole = f"{AROUND}{GLOBAL}{tile}{AROUND}"
+    if rows * columns == 1:
+        return whole
+    lines = ("".join(f"{AROUND}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) for r in range(rows))
+    return "\n".join([*lines, "", whole])
+
+
+def video_text(times: Sequence[float], duration: float, tile: str) -> str:
+    """SmolVLM2's format: each frame is one tile, after its time."""
+    try:  # transformers demands every other import of an export's code in advance
+        from num2words import num2words
+    except ImportError as error:
+        raise ImportError("SmolVLM's video prompt needs num2words: pip install num2words") from error
+    length = timedelta(seconds=int(duration))
+    text = stock_video.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(times)), video_duration=length)
+    for time in times:
+        text += stock_video.FRAME_TIMESTAMP_MESSAGE.format(timestamp="{:02d}:{:02d}".format(*divmod(int(time), 60)))
+        text += picture_text(1, 1, tile)
+    return text + stock_video.DEFAULT_MEDIA_OUTTRO
+
+
+@lru_cache(maxsize=4096)
+def chosen_frames(frames: int, rate: float, fps: float, least: int, most: int) -> tuple[int, ...]:
+    """Which of a video's `frames`, shot at `rate`, are read when `fps` a second are wanted."""
+    duration = frames / rate
+    count = max(min(max(round(duration * fps), least), most), 1)
+    first, last = 0, frames - 1
+    if duration - 2 * SKIPPED_SECONDS > most * fps:  # a product, as in the stock processor
+        inner = int(SKIPPED_SECONDS * rate), min(int(frames - SKIPPED_SECONDS * rate), last)
+        if inner[0] < inner[1]:
+            first, last = inner
+    return tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
+
+
+def frames_to_read(frames: int, rate: float, fps: float, least: int, most: int) -> int:
+    return len(chosen_frames(frames, rate, fps, least, most))
+
+
+MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames"}
+Item = tuple[str, Tensor, int]  # a media item's text, its tiles [t,3,S,S] uint8, and their block size
+
+
+def pixel_inputs(tiles: list[Tensor], sizes: list[list[int]], elastic: bool) -> dict[str, Tensor]:
+    """Each prompt's normalised tiles [t,3,S,S] and their block sizes, as the model takes them."""
+    if not any(sizes):
+        return {}
+    like = next(found for found in tiles if len(found))
+    pixels = pad_sequence([found if len(found) else like[:0] for found in tiles], batch_first=True)
+    mask = pad_sequence([torch.tensor(found, dtype=torch.long) for found in sizes], batch_first=True)
+    if not elastic:
+        mask = (mask > 0)[..., None, None].expand(-1, -1, *like.shape[-2:]).contiguous()
+    return {"pixel_values": pixels, "pixel_attention_mask": mask}
+
+
+def flat(items: Any) -> Iterator[Any]:
+    if isinstance(items, list | tuple):
+        for item in items:
+            yield from flat(item)
+    elif items is not None:
+        yield items
+
+
+class MergerSmolProcessor(Idefics3Processor):
+    """Its own settings are attributes of the image processor, which is the stock one."""
+
+    def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> BatchFeature:
+        """`videos` are files or lists of pictures. MEDIA_OPTIONS also go in `images_kwargs` and `videos_kwargs`."""
+        shared = {key: kwargs.pop(key) for key in MEDIA_OPTIONS & kwargs.keys()}
+        for_images, for_videos = (shared | kwargs.pop(key, {}) for key in ("images_kwargs", "videos_kwargs"))
+        about_pictures = kwargs.keys() & self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
+        if unknown := {*for_images, *for_videos, *about_pictures} - MEDIA_OPTIONS:
+            raise UserError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
+        images, text = with_pages(images, text, IMAGE)
+        waiting = {
+            IMAGE: [self.picture(image, for_images) for image in flat(fetch_images(images))],
+            VIDEO: [self.video(video, for_videos) for video in flat(with_stills(videos))],
+        }
+        prompts = [re.split(f"({IMAGE}|{VIDEO})", prompt) for prompt in flat(text)] or [
+            ["", IMAGE] * len(waiting[IMAGE])
+        ]
+        for mark, found in waiting.items():
+            if len(found) != (marks := sum(pieces.count(mark) for pieces in prompts)):
+                raise UserError(f"The text has {marks} of {mark}, and {len(found)} were given.")
+
+        tiles, sizes = [], []
+        for pieces in prompts:
+            items = [waiting[mark].pop(0) for mark in pieces[1::2]]
+            pieces[1::2] = [words for words, _, _ in items]
+            tiles.append(self.normalised(torch.cat([cut for _, cut, _ in items])) if items else torch.empty(0))
+            sizes.append([size for _, cut, size in items for _ in cut])
+        inputs = pixel_inputs(tiles, sizes, elastic=bool(self.image_processor.merge_sizes))
+        kwargs |= kwargs.pop("text_kwargs", {})
+        return_tensors = kwargs.pop("return_tensors", None)
+        tokens = {} if text is None else self.tokenizer(list(map("".join, prompts)), **kwargs)
+        return BatchFeature({**tokens, **inputs}, tensor_type=return_tensors)
+
+    def normalised(self, tiles: Tensor) -> Tensor:
+        own = self.image_processor
+        return own.rescale_and_normalize(
+            tiles, True, own.rescale_factor, True, tuple(own.image_mean), tuple(own.image_std)
+        )
+
+    def settings(self, options: dict[str, Any]) -> tuple[Tiling, int, int, str]:
+        """The tiling, the block size, a tile's side, and a tile's tokens."""
+        own = self.image_processor
+        split = options.get("do_image_splitting", own.do_image_splitting)
+        tiling = Tiling(own.max_image_size["longest_edge"], own.patch_size, split, own.resample)
+        require_size(size := options.get("merge_size", own.merge_size), own.merge_sizes or [own.merge_size])
+        side = tiling.shrunk(size, own.shrink)
+        return tiling, size, side, IMAGE * (side // own.patch_size // size) ** 2
+
+    def picture(self, image: Any, options: dict[str, Any]) -> Item:
+        tiling, size, side, tokens = self.settings(options)
+        pixels = self.image_processor.process_image(image, do_convert_rgb=True)
+        edge = options.get("size", self.image_processor.size)["longest_edge"]
+        rows, columns = tiling.rows_and_columns(pixels.shape[-2], pixels.shape[-1], edge)
+        return picture_text(rows, columns, tokens), tiling.cut(pixels, edge, rows, columns, side), size
+
+    def video(self, file: Any, options: dict[str, Any]) -> Item:
+        if not isinstance(file, str):
+            raise UserError("This processor reads a video from its file. Give its path, its URL or a list of pictures.")
+        video, sampling = fetch_video(file), self.image_processor.video_sampling
+        fps, most = options.get("fps") or sampling["fps"], options.get("num_frames") or sampling["max_frames"]
+        total = len(video.times)
+        indices = chosen_frames(total, video.fps, fps, sampling["min_frames"], most)
+        return self.clip(video.frames(indices), video.markers(indices), total / video.fps, options)
+
+    def clip(self, frames: Iterable[np.ndarray], times: list[float], duration: float, options: dict[str, Any]) -> Item:
+        """The chosen frames of a video, [H,W,3] uint8 each."""
+        tiling, size, side, tokens = self.settings(options)
+        edge = self.image_processor.video_sampling["video_size"]["longest_edge"]
+        pixels = (torch.from_numpy(np.ascontiguousarray(frame)).permute(2, 0, 1) for frame in frames)
+        tiles = torch.cat([tiling.cut(frame, edge, 1, 1, side) for frame in pixels])
+        return video_text(times, duration, tokens), tiles, size

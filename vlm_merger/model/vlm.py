@@ -1,0 +1,130 @@
+"""What the config and the model of every family have. An export carries this."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
+
+from .errors import UserError
+from .exact_loading import ExactLoading
+from .merger import MergerSpec
+
+FORMAT_VERSION = 1
+STOCK_GUARD = "not a stock model: load it with AutoModelForImageTextToText and trust_remote_code=True"
+
+
+def stock_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__.startswith("transformers.models."))
+
+
+class MergerConfig(PreTrainedConfig):
+    """It stands before a stock config among a class's bases. The defaults are the stock model."""
+
+    # A number of the vision config that can be derived. The saved file has STOCK_GUARD in its place, which the stock
+    # config class refuses and prints, where it would otherwise build the wrong model.
+    guarded: ClassVar[str]
+
+    format_version: int = FORMAT_VERSION
+    merger: dict[str, Any] | None = None  # the fields of MergerSpec
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise UserError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
+        if isinstance(self.vision_config, dict) and isinstance(self.vision_config.get(self.guarded), str):
+            self.vision_config: Any = self.vision_config | {self.guarded: self.unguarded()}
+        self.merger = self.merger or {"kind": "mlp"}
+        super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_dict(cls, *args: Any, **kwargs: Any) -> Any:
+        """Servers choose their ways by the stock `model_type`, so a config that they open answers with it.
+
+        The file keeps its own, which is the class's.
+        """
+        found = super().from_dict(*args, **kwargs)
+        config = found[0] if isinstance(found, tuple) else found
+        config.model_type = stock_base(cls).model_type
+        return found
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        saved = super().to_diff_dict()
+        saved["vision_config"][self.guarded] = STOCK_GUARD
+        return saved
+
+    def unguarded(self) -> int:
+        """The number that `guarded` names. The sub-configs are still dicts."""
+        raise NotImplementedError
+
+    @property
+    def spec(self) -> MergerSpec:
+        return MergerSpec(**self.merger or {})
+
+    @property
+    def block_size(self) -> int:
+        """An elastic model's default."""
+        raise NotImplementedError
+
+    def set_block_size(self, size: int) -> None:
+        raise NotImplementedError
+
+
+class Tower(PreTrainedModel):
+    """A stock ViT that can be run without its mergers."""
+
+    decisive_settings: ClassVar[tuple[str, ...]]  # of its config: what changes its result and shows in no weight
+    spatial_merge_size: int  # the side of the blocks in whose order it takes and gives patches
+
+    def unmerged(self, hidden_states: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any) -> ModelOutput:
+        """Patches [N,P], grid_thw [items,3] → `pooler_output` and any `deepstack_features`, [N,d] each."""
+        raise NotImplementedError
+
+
+def features_of(output: ModelOutput) -> list[Tensor]:
+    """A tower's output as one tensor for each merger."""
+    return [output.pooler_output, *getattr(output, "deepstack_features", ())]
+
+
+def refuse_other_engines(config: MergerConfig) -> None:
+    """Their transformers back ends rewrite a model's layers by pattern, and then answer wrongly with no warning."""
+    if (engine := config.text_config._attn_implementation) in ("vllm", "sglang"):
+        raise UserError(
+            f"The transformers back end of {engine} cannot run this model. Serve it with vlm-merger's vLLM plugin, "
+            "and without --model-impl. The README.md in the model's folder has the commands."
+        )
+
+
+def keep_initial_values(mergers: Sequence[nn.Module]) -> None:
+    """transformers would initialise them again, by its own rule."""
+    for merger in mergers:
+        for module in merger.modules():
+            module._is_hf_initialized = True  # type: ignore[assignment]
+
+
+class VLM(ExactLoading, PreTrainedModel):
+    """A stock model for generation, with our mergers. It stands before the stock class among a class's bases."""
+
+    config: MergerConfig
+    body_class: ClassVar[type[PreTrainedModel]]  # everything but the head; AutoModel gives this
+    lm_head: nn.Linear
+
+    def __init__(self, config: MergerConfig) -> None:
+        PreTrainedModel.__init__(self, config)  # the stock class's would build a stock body first
+        self.model = self.body_class(config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self.post_init()
+
+    @property
+    def tower(self) -> Tower:
+        raise NotImplementedError
+
+    @property
+    def mergers(self) -> Sequence[nn.Module]:
+        """The main one first."""
+        raise NotImplementedError
+
+    @property
+    def lm(self) -> PreTrainedModel:
+        """The language model, without its head."""
+        raise NotImplementedError

@@ -1,0 +1,107 @@
+"""What results.json holds. Scores run from 0 to 100; docs/comparing.md states the method."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+NO_DIFFERENCE, TOO_FEW, NOT_COMPARABLE = "no difference shown", "too few to tell", "not comparable"
+
+
+class Difference(TypedDict):
+    points: float
+    over_questions: list[float]
+    with_seeds: list[float] | None
+    verdict: str  # "better", "worse", or one of the three above
+    tasks: list[str]
+    pictures: int  # different ones, which the intervals resample
+    reason: NotRequired[str]  # why there are too few, or why the arms are not comparable
+
+
+class Trial(TypedDict):
+    lr: float
+    loss: float | None
+    chosen: bool
+
+
+class Run(TypedDict):
+    file: str
+    seeds: list[int]
+    score: float
+
+
+class ArmSummary(TypedDict):
+    name: str
+    merger: str | None
+    merger_spec: dict[str, Any] | None
+    merger_parameters: int | None
+    shrink: float
+    lr: list[float]
+    search: list[Trial] | None
+    visual_tokens: float | None
+    prefill_ms: float | None
+    score: float
+    seed_deviation: float | None
+    tasks: dict[str, float]
+    runs: list[Run]
+    difference: Difference | None  # from the baseline
+    pareto: NotRequired[bool]
+    smaller_pictures: NotRequired[float | None]  # the first curve's score at its tokens
+
+
+def is_undecidable(arms: list[ArmSummary]) -> bool:
+    """Whether some arm can get no verdict. A Pareto front would then name winners that nothing supports."""
+    return any(arm["difference"] and arm["difference"]["verdict"] in (TOO_FEW, NOT_COMPARABLE) for arm in arms)
+
+
+class Point(TypedDict):
+    settings: dict[str, Any]  # the fields of Resolution that differ from the full size
+    visual_tokens: float
+    prefill_ms: float | None
+    score: float
+    share: float | None  # of the full size's score, unless that is 0
+    share_interval: list[float] | None
+    kl: float | None
+    file: str  # its result, from the sweep's folder
+
+
+class Curve(TypedDict):
+    model: str
+    points: list[Point]  # from the full size down
+    smallest: int | None  # the place of the smallest point that is shown to keep enough
+    too_few: NotRequired[str]  # why none could be
+
+
+class Comparison(TypedDict):
+    format_version: int
+    metric: str
+    baseline: str
+    tasks: list[str]
+    questions: dict[str, int]
+    machines: list[str]
+    warnings: list[str]
+    arms: list[ArmSummary]
+    paper: Mapping[str, Any] | None
+    lengths: NotRequired[list[int]]  # of the needle tasks
+    smaller_pictures: NotRequired[list[Curve]]
+    verdict: NotRequired[list[str]]  # a retrofit's: its conclusion, and then the reasons
+    digests: NotRequired[dict[str, str]]  # of those files beside it that can carry no mark of ours
+    reports: NotRequired[list[str]]  # the files beside it
+
+
+# RULER's needle tasks at 345M, averaged over 4K to 32K tokens (Yang et al., arXiv 2610.31574). Not our measurement.
+PAPER_NEEDLES = {
+    "full": 26.32, "window": 6.35, "mean": 29.71, "concat": 39.19, "attention": 39.20, "ttr": 50.92, "ttr_conv": 51.44,
+}  # fmt: skip
+
+
+class Subject(NamedTuple):
+    title: str
+    baseline: str
+    seeded: str
+
+
+MERGERS = Subject("Mergers compared", "MLP 2×2", "the mergers' first weights and the order of the samples")
+ATTENTION = Subject("Attention compared", "attention pooling", "the first weights, the rows' order and the needles")
+
+
+def subject_of(summary: Comparison) -> Subject:
+    return ATTENTION if summary.get("lengths") else MERGERS

@@ -1,0 +1,1 @@
+"""Plumbing: files, locks, ownership, settings and the terminal."""

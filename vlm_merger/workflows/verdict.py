@@ -1,0 +1,108 @@
+"""A retrofit beside the stock model and beside smaller pictures, and which of them to use."""
+
+import math
+import shlex
+from statistics import mean
+
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.estimates.equal_tokens import Changes, Smaller, in_words
+from vlm_merger.reports.arms import Arm, by_arms, caveats_of
+from vlm_merger.reports.compare import summarise, unreadable_note
+from vlm_merger.reports.curves import curve_of
+from vlm_merger.reports.results import leave_out_unreadable, read_result
+from vlm_merger.reports.statistics import difference
+from vlm_merger.reports.summary import TOO_FEW, Comparison
+from vlm_merger.reports.tables import shown, span
+from vlm_merger.workflows.scorer import Scorer
+
+ENOUGH = 0.9  # of the stock score; below it, the verdict also names the loss
+RIVALS = 2  # the most ways of making pictures smaller. A verdict allows for the choice of the best
+
+
+def rivals(smaller: Smaller, student: ModelSource, tokens: float) -> dict[str, Changes]:
+    """Shrunk pictures have exactly the retrofit's tokens. A cap, which any server can set, has at most as many."""
+    ratio = student.config.block_size / smaller.source.config.block_size
+    found = {"smaller pictures, capped": smaller.capped(tokens)}
+    if not (smaller.source.shapes.tiled and smaller.source.preprocessing.elastic_sizes):
+        found["smaller pictures, shrunk"] = {"shrink": student.pixels.resolution.shrink * ratio}
+    return {name: changes for name, changes in found.items() if changes}
+
+
+def judge(
+    stock: ModelSource, student: ModelSource, caps: Changes, scorer: Scorer, metric: str
+) -> tuple[Comparison, list[Arm]]:
+    def arm(name: str, source: ModelSource, changes: Changes) -> Arm:
+        return Arm(name, [read_result(scorer.result(source, changes), metric)])
+
+    ours, smaller = arm("retrofit", student, {}), Smaller(stock, scorer.workload, caps)
+    ways = rivals(smaller, student, Smaller(student, scorer.workload, {}).tokens())
+    arms = [arm("stock", stock, caps), ours, *(arm(name, stock, caps | way) for name, way in ways.items())]
+    left_out = leave_out_unreadable([each.results[0] for each in arms])
+    summary = summarise(arms, metric, "stock")
+    # That the arms differ in pixels and in training is the point here, and no warning.
+    summary["warnings"] = by_arms({each.name: caveats_of(each.facts) for each in arms}) + unreadable_note(left_out)
+    if not student.history[-1]["settings"]["teacher"]:
+        summary["warnings"].append(
+            "The retrofit learned your answers, and the other arms did not. Part of its score is that tuning."
+        )
+    folder = scorer.folder.parent
+    steps = [(way, str(scorer.result(stock, caps | way).relative_to(folder))) for way in smaller.ladder()]
+    summary["smaller_pictures"] = [curve_of(stock.name, steps, folder, metric, ENOUGH)]
+    summary["verdict"] = verdict(arms, summary["tasks"], ways, student.name)
+    return summary, arms
+
+
+def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export: str) -> list[str]:
+    """The conclusion, and then its reasons. `arms` are the stock model, the retrofit, and then those of `ways`."""
+
+    def score(arm: Arm) -> float:
+        return mean(arm.scores(tasks))
+
+    def account(subject: str, arm: Arm) -> str:
+        share = (arm.prefill_ms or 0) / (full.prefill_ms or math.inf)
+        time = f", in {share:.0%} of its time to the first token" * bool(share)
+        return (
+            f"{subject} {score(arm) / score(full):.0%} of the stock model's score from {arm.visual_tokens:,.0f} of "
+            f"its {full.visual_tokens:,.0f} tokens{time}."
+        )
+
+    full, ours, *others = arms
+    place = f"The retrofit is in {export}."
+    against_stock = difference(ours, full, tasks, RIVALS)
+    if against_stock and against_stock["verdict"] == TOO_FEW:
+        return ["Too few to tell.", f"Nothing is recommended, since {against_stock['reason']}", place]
+    if not score(full):
+        return ["This shows nothing.", "The stock model scores 0. Look at its answers, or try another --metric."]
+    reasons = [account("The retrofit keeps", ours)]
+    leads = [
+        (rival, lead)
+        for rival in sorted(others, key=score, reverse=True)
+        if (lead := difference(ours, rival, tasks, max(RIVALS, len(others))))
+    ]
+    if not leads:
+        return ["No smaller picture has as few tokens, so there is no rival.", *reasons, place]
+    # A rival that is shown to lead decides. Otherwise the retrofit must be shown to lead every one.
+    rival, lead = min(leads, key=lambda found: {"worse": 0, "better": 2}.get(found[1]["verdict"], 1))
+    shown_to_be = {"better": "", "worse": ", so it is behind"}.get(lead["verdict"], ", which shows no difference")
+    reasons += [
+        account("Smaller pictures keep", rival),
+        f"Against them the retrofit has {shown(lead['points'], '+.1f')} points (95% interval, allowing for the choice "
+        f"of rival: {span(lead['over_questions'])}){shown_to_be}.",
+    ]
+    if (kept := max(score(ours), score(rival)) / score(full)) < ENOUGH:
+        reasons.append(f"This budget costs {1 - kept:.0%} of the score. If that is too much, keep more tokens.")
+    if lead["verdict"] == "better":
+        return ["The retrofit beats smaller pictures.", *reasons, f"The model is in {export}."]
+    if lead["verdict"] == "worse":
+        return ["Just make your pictures smaller.", *reasons, how_to(ways[rival.name], rival)]
+    return ["No difference shown.", *reasons, "Either may be ahead. More held-out pictures narrow the interval.", place]
+
+
+def how_to(way: Changes, arm: Arm) -> str:
+    if "shrink" not in way:
+        return f"Set {in_words(way)}."
+    model, resolution = shlex.quote(arm.facts["model"]), arm.facts["resolution"]
+    return (
+        f"To have that model: vlm-merger assemble --vision {model} --merger mlp --size {arm.facts['size']} --inherit "
+        f"--max-pixels {resolution['max_pixels']} --shrink {resolution['shrink']:g} --out DIR"
+    )
