@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.comparison.results import write_result
 from tests.helpers import chat, cli, noise, prepared, write_rows
+from tests.reports.results import write_result
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store

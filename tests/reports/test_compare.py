@@ -4,8 +4,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.comparison.results import right, write_result
 from tests.helpers import cli, run, write_rows
+from tests.reports.results import right, write_result
 from vlm_merger.support.files import read_json
 
 MARKUP = '</td></table><script>document.title="ran"</script><img src=x onerror=\'document.title="ran"\'><b>{{ 7*7 }}'

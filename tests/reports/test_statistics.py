@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.comparison.simulation import DESIGNS, arm, rate
+from tests.reports.simulation import DESIGNS, arm, rate
 from vlm_merger.evaluation.statistics import pictures_of
 from vlm_merger.reports import statistics
 from vlm_merger.reports.statistics import difference, pareto_front

@@ -1,4 +1,4 @@
-"""Made-up arms, to count false verdicts. `python -m tests.comparison.simulation` prints docs/comparing.md's table."""
+"""Made-up arms, to count false verdicts. `python -m tests.reports.simulation` prints docs/comparing.md's table."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
