@@ -88,7 +88,7 @@ UniqueKeyLoader.add_constructor(TAG + "float", UniqueKeyLoader.construct_decimal
 def parse_yaml(text: str | bytes) -> Any:
     if len(text) > MAX_BYTES:
         raise yaml.YAMLError(f"it is over {MAX_BYTES:,} bytes")
-    return yaml.parse_yaml(text, UniqueKeyLoader)
+    return yaml.load(text, UniqueKeyLoader)
 
 
 PACKAGE = Path(__file__).parents[1]
