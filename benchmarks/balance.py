@@ -4,11 +4,12 @@ import random
 
 from benchmarks.common import table
 from vlm_merger.data.encoding import view_of
-from vlm_merger.data.plan import CHARACTERS_PER_TOKEN, Plan, blind_cost, deal
+from vlm_merger.data.plan import Plan, deal
 from vlm_merger.data.sample import Media, Sample, Turn
 from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.training.flops import CHARACTERS_PER_TOKEN, blind_cost
 
 STEPS, BATCH, LIMIT = 512, 64, 16_384
 

@@ -12,7 +12,7 @@ from vlm_merger.checkpoints.hub import pinned
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.checkpoints.record import Base, StageRecord
 from vlm_merger.checkpoints.runs import as_begun, write_seen
-from vlm_merger.data.plan import Plan, blind_cost
+from vlm_merger.data.plan import Plan
 from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.engine.job import BaseJob, require_extra
@@ -24,6 +24,7 @@ from vlm_merger.support.files import digest, remember
 from vlm_merger.support.terminal import log
 from vlm_merger.training import inputs
 from vlm_merger.training.config import Recipe, StageConfig
+from vlm_merger.training.flops import blind_cost
 from vlm_merger.training.memory import Memory
 from vlm_merger.training.parts import choose_trainable
 from vlm_merger.training.sized_rows import SizedRows
