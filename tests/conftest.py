@@ -1,11 +1,13 @@
 import fcntl
 import gc
 import os
+import sys
 
 import pytest
 import torch
 
-from tests.helpers import chat, cli, noise, prepared, write_clip, write_rows
+from tests.helpers import ENVIRONMENT, chat, cli, noise, prepared, write_clip, write_rows
+from tests.startup import fork_server
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.export import save_model
 from vlm_merger.checkpoints.loading import ModelSource
@@ -27,6 +29,18 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no CUDA device")
     if item.get_closest_marker("vllm") and not os.environ.get("VLLM"):
         pytest.skip("VLLM does not name an environment with vLLM")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_servers(tmp_path_factory):
+    """For the Python processes that `run` or a command starts."""
+    if sys.platform != "linux" or torch.cuda.is_available():  # neither CUDA nor macOS's libraries survive a fork
+        yield
+        return
+    folder = tmp_path_factory.mktemp("fork-servers")
+    with fork_server.servers(folder, ENVIRONMENT), pytest.MonkeyPatch.context() as patch:
+        patch.setenv(fork_server.VARIABLE, str(folder))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from tests.startup import fork_server
 from vlm_merger.cli.main import app
 from vlm_merger.data.media import Reader
 from vlm_merger.data.prepare import Options, mixture_of, prepare
@@ -24,6 +25,7 @@ SAMPLES = ROOT.parent / "shared" / "samples"
 OLDEST = Path(sys.prefix) / "oldest-transformers"  # `make test` installs it
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="the real sample files are not here")
 os.environ["PYTHONPATH"] = STARTUP = str(ROOT / "tests/startup")
+# A process with this environment is never a fork: see startup/fork_server.py.
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -34,8 +36,10 @@ def cli(*arguments):
     return result.stdout
 
 
-def run(*command, check=True, timeout=600, cwd=None, **variables):
+def run(*command, check=True, timeout=600, cwd=None, fresh=False, **variables):
+    """Python starts as a fork that has imported the libraries. A test of imports, start-up or exit needs `fresh`."""
     environment = ENVIRONMENT | {key: str(value) for key, value in variables.items()}
+    environment[fork_server.VARIABLE] = "" if fresh else os.environ.get(fork_server.VARIABLE, "")
     environment["PYTHONPATH"] = f"{variables.get('PYTHONPATH', '')}:{STARTUP}".lstrip(":")
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=environment, cwd=cwd
