@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import yaml
 from safetensors.torch import load_file
+from vlm_merger.workflows.stages import choose_rate
 
 from tests.helpers import cli, metrics
 from vlm_merger.data.store import Store
@@ -16,7 +17,6 @@ from vlm_merger.training.config import Recipe, load_config
 from vlm_merger.training.trainer import StageTrainer
 from vlm_merger.workflows import study_run as seed_run
 from vlm_merger.workflows.compare import read_arms
-from vlm_merger.workflows.stages import choose_rate
 from vlm_merger.workflows.study_config import load_study
 
 SMALL = {

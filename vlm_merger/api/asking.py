@@ -15,6 +15,7 @@ from vlm_merger.api.arguments import (
     several,
     torch_dtype,
 )
+from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.evaluation import each
 from vlm_merger.evaluation.answering import Answerer, Picture, question_about
@@ -85,11 +86,11 @@ class Model:
         require_positive(max_new_tokens=max_new_tokens, batch_size=batch_size)
         home, asked = path_of(folder), each.ForEach(question, system, max_new_tokens)
         if out:
-            return each.answer_into(lambda: self.answerer, home, asked, batch_size, path_of(out))
+            return each.answer_into(self.answerer, home, asked, batch_size, path_of(out))
         return each.answer_files(self.answerer, home, each.files_in(home), asked, batch_size)
 
 
-def load(
+def open_answerer(
     model: Location,
     *,
     dtype: Dtype | None = None,
@@ -101,8 +102,20 @@ def load(
     fps: float | None = None,
     ranks: int | None = 1,
     trust_remote_code: bool = False,
-) -> Model:
-    """A model's folder, a run, a checkpoint or a hub id. `ranks` processes share long jobs; None is one a GPU."""
+    cache: FeatureCache | None = None,
+) -> Answerer:
+    """It reads no weights until a question has no kept answer."""
     require_positive(ranks=ranks)
-    source, caps = ModelSource(plain(model), trust_remote_code), caps_of(max_pixels, max_frames, fps)
-    return Model(Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, **caps))
+    caps = caps_of(max_pixels, max_frames, fps)
+    source = ModelSource(plain(model), trust_remote_code)
+    return Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, cache, **caps)
+
+
+def load(model: Location, **options: Any) -> Model:
+    """A model's folder, a run, a checkpoint or a hub id. `options` are those of `open_answerer`.
+
+    `ranks` processes share long jobs; None is one for each GPU.
+    """
+    answerer = open_answerer(model, **options)
+    _ = answerer.model  # so that bad weights are refused here
+    return Model(answerer)

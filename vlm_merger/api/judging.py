@@ -1,24 +1,29 @@
 """`evaluate`, `compare` and `retrofit`."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from vlm_merger.api.arguments import Location, given, path_of, plain, require_positive, several
-from vlm_merger.api.asking import Model, load
+from vlm_merger.api.asking import Model, open_answerer
 from vlm_merger.api.results import Compared, Retrofitted, Scores
-from vlm_merger.checkpoints.features import FeatureCache, cache_features
+from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data.store import Split
-from vlm_merger.evaluation import benchmarks, scoring
-from vlm_merger.evaluation.answering import Answerer
-from vlm_merger.evaluation.asking import progress_beside
+from vlm_merger.evaluation import scoring
+from vlm_merger.evaluation.benchmarks import Benchmarks, run_tasks
 from vlm_merger.evaluation.metrics import METRICS, Metric
 from vlm_merger.model.errors import UserError
-from vlm_merger.support.files import write_json
+from vlm_merger.support.files import read_json, write_json
 from vlm_merger.support.ownership import claimed_file, is_result
+from vlm_merger.support.reuse import Kept, kept_beside, set_aside
 from vlm_merger.support.settings import validate
 from vlm_merger.workflows import compare as comparing
 from vlm_merger.workflows import retrofit as retrofitting
+
+
+def is_part_of(earlier: Mapping[str, Any], result: Mapping[str, Any]) -> bool:
+    """Whether replacing the earlier result loses no answer."""
+    answers = {key for key, value in earlier.get("kept", {}).items() if isinstance(value, list)}
+    return bool(answers) and answers <= result["kept"].keys()
 
 
 def evaluate(
@@ -55,26 +60,30 @@ def evaluate(
     if isinstance(model, Model) and (loading or feature_cache):
         raise UserError(f"{', '.join(loading) or 'feature_cache'} cannot change a model that is already loaded.")
 
-    def loaded() -> Answerer:
-        answerer = model.answerer.at() if isinstance(model, Model) else load(model, **loading).answerer  # a new meter
-        if feature_cache:
-            cache_features(answerer.model.tower, FeatureCache(folder=plain(feature_cache), max_gb=cache_gb))
-        return answerer
+    if isinstance(model, Model):
+        answerer = model.answerer
+    else:
+        cache = FeatureCache(folder=plain(feature_cache), max_gb=cache_gb) if feature_cache else None
+        answerer = open_answerer(model, cache=cache, **loading)
 
-    file, progress = path_of(out) if out else None, None
-    result: Mapping[str, Any]
-    with ExitStack() as held:
-        if file:
-            held.enter_context(claimed_file(file, is_result))
-            progress = held.enter_context(progress_beside(file))
-        if tasks and file:
-            options = path_of(include_path) if include_path else None, limit, batch_size, max_new_tokens
-            result = benchmarks.run_tasks(loaded, ",".join(several(tasks)), file, *options, progress, system)
-        else:
-            store = scoring.evaluation_split(plain(data), split, plain(media_root))
-            protocol = scoring.Protocol(batch_size, max_new_tokens, limit, blind)
-            result = scoring.evaluate(loaded(), store, protocol, progress)
-        if file:
+    def score(kept: Kept) -> Mapping[str, Any]:
+        if tasks and out:
+            own_tasks = path_of(include_path) if include_path else None
+            settings = Benchmarks(",".join(several(tasks)), own_tasks, limit, max_new_tokens, system, batch_size)
+            return run_tasks(answerer, settings, path_of(out), kept)
+        store = scoring.evaluation_split(plain(data), split, plain(media_root))
+        return scoring.evaluate(answerer, store, scoring.Protocol(batch_size, max_new_tokens, limit, blind), kept)
+
+    if not out:
+        return Scores(None, score(Kept()))
+    file = path_of(out)
+    with claimed_file(file, is_result):
+        # A result carries what it was made from, so that deleting it leaves nothing behind.
+        before = read_json(file) if file.exists() and file.stat().st_size else {}
+        with kept_beside(file, before.get("kept")) as kept:
+            result = {**score(kept), "kept": kept.used}
+            if before and not is_part_of(before, result):
+                set_aside(file)
             write_json(file, result)
     return Scores(file, result)
 

@@ -16,7 +16,7 @@ from vlm_merger.model.errors import UserError
 from vlm_merger.support.settings import find_config, merge, override, read_yaml, validate
 from vlm_merger.training import train as training
 from vlm_merger.training.config import StageConfig
-from vlm_merger.workflows.stages import finished, launch
+from vlm_merger.workflows.training import finished, launch
 
 
 def assemble(

@@ -1,12 +1,12 @@
 """The commands that compare: budget, sweep, retrofit, study, compare and inspect."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import vlm_merger
+from vlm_merger.api.arguments import torch_dtype
 from vlm_merger.api.results import Compared
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
@@ -14,15 +14,7 @@ from vlm_merger.model.errors import UserError
 from vlm_merger.reports.summary import Comparison
 from vlm_merger.support.terminal import out as terminal
 
-
-class Metric(StrEnum):
-    exact_match = "exact_match"
-    anls = "anls"
-    relaxed_accuracy = "relaxed_accuracy"
-    word_f1 = "word_f1"
-    character_accuracy = "character_accuracy"
-
-
+Metric = Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"]
 Scoring = Annotated[Metric, Option(help="How answers on a prepared set are scored.")]
 OutUnlessDry = Annotated[Path | None, Option("--out", help="The folder to write. A dry run needs none.")]
 
@@ -62,7 +54,7 @@ def sweep(
     data: Annotated[str, Option(help="A prepared set, with or without answers. Its held-out rows, if it has any.")],
     out: OutFolder,
     keep: Annotated[float, Option(min=0.01, max=1, help="The share of the score to keep.")] = 0.95,
-    metric: Scoring = Metric.word_f1,
+    metric: Scoring = "word_f1",
     tokens: Annotated[
         list[int] | None,
         Option("--visual-tokens", "--tokens", min=1, help="A budget to try, for a sample. May be repeated."),
@@ -82,11 +74,9 @@ def sweep(
     from vlm_merger.reports.sweep import table
     from vlm_merger.workflows import sweep as sweeping
 
-    caps, protocol = (
-        shared.caps_of(max_pixels, max_frames, fps),
-        Protocol(batch_size, max_new_tokens, limit),
-    )
-    settings = sweeping.Sweep(metric.value, keep, tokens or (), caps, protocol, shared.torch_dtype(dtype))
+    caps = shared.caps_of(max_pixels, max_frames, fps)
+    protocol = Protocol(batch_size, max_new_tokens, limit)
+    settings = sweeping.Sweep(metric, keep, tokens or (), caps, protocol, torch_dtype(dtype))
     sources = [shared.open_model(model, trust_remote_code) for model in dict.fromkeys(models)]
     result = sweeping.sweep(sources, evaluation_split(data, None, media_root), out, settings)
     for shown in (table(curve, result) for curve in result["curves"]):
@@ -104,7 +94,7 @@ def retrofit(
     overrides: Annotated[list[str] | None, Argument(help="key=value for the training, such as epochs=2.")] = None,
     prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
     held_out: Annotated[float | None, Option(help="Rows to hold out, or a share. The default is a tenth.")] = None,
-    metric: Scoring = Metric.word_f1,
+    metric: Scoring = "word_f1",
     limit: Annotated[int, Option(min=1, help="The most held-out rows to score.")] = 500,
     max_new_tokens: shared.AnswerLimit = None,
     max_pixels: MaxPixels = None,
@@ -123,7 +113,7 @@ def retrofit(
     """
     shared.require_dry_run(dry_run, gpu=gpu, gpus=gpus, json=as_json)
     settings = shared.given(
-        model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric.value, limit=limit,
+        model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric, limit=limit,
         max_new_tokens=max_new_tokens, max_pixels=max_pixels, media_root=media_root, overrides=overrides,
         pictures=pictures, trust_remote_code=trust_remote_code,
     )  # fmt: skip
@@ -180,7 +170,7 @@ def compare(
     baseline: Annotated[
         str | None, Option(help="An arm's name. By default the stock MLP, or attention pooling.")
     ] = None,
-    metric: Scoring = Metric.exact_match,
+    metric: Scoring = "exact_match",
     paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
     max_new_tokens: shared.AnswerLimit = None,
     trust_remote_code: Trust = False,
@@ -188,7 +178,7 @@ def compare(
 ) -> None:
     """Set results side by side, as a page, tables and figures."""
     options = shared.given(
-        data=data, metric=metric.value, baseline=baseline, paper=paper, max_new_tokens=max_new_tokens,
+        data=data, metric=metric, baseline=baseline, paper=paper, max_new_tokens=max_new_tokens,
         pictures=pictures, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     shared.show(vlm_merger.compare(runs, out, **options))

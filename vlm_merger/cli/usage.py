@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,6 +52,7 @@ def ask(
         raise UserError("For a folder, give all three: --each FOLDER --out FILE QUESTION.")
     if each and (image or video or max_visual_tokens or temperature or top_p or top_k):
         raise UserError("--each answers greedily, and takes no --image, --video, --max-visual-tokens or sampling.")
+    from vlm_merger.api.asking import open_answerer
     from vlm_merger.evaluation.answering import finest_size, question_about
     from vlm_merger.evaluation.each import ForEach, answer_into
 
@@ -63,12 +63,15 @@ def ask(
         size = finest_size(sample, preprocessing, max_visual_tokens, video_size)
         log.print(f"Using blocks of {size}×{size}.")
     options = shared.given(dtype=dtype, size=size, video_size=video_size, trust_remote_code=trust_remote_code)
-    load = partial(vlm_merger.load, model, ranks=ranks, **options, **resolution)
+    options |= {"ranks": ranks, **resolution}
     if each and out:
         asked = ForEach(question or "", system, max_new_tokens)
-        report(answer_into(lambda: load().answerer, each, asked, batch_size, out), out)
+        report(answer_into(open_answerer(model, **options), each, asked, batch_size, out), out)
         return
-    chat, media = load().chat(system, temperature, top_p, top_k, seed), (image or [], video or [])
+    chat, media = (
+        vlm_merger.load(model, **options).chat(system, temperature, top_p, top_k, seed),
+        (image or [], video or []),
+    )
     for text in typed_lines() if question is None else [question]:
         for piece in chat.stream(text, *media, max_new_tokens):
             print(piece, end="", flush=True)
@@ -79,7 +82,8 @@ def ask(
 
 
 def typed_lines() -> Iterator[str]:
-    if prompt := "> " * sys.stdin.isatty():
+    prompt = "> " if sys.stdin.isatty() else ""
+    if prompt:
         log.print("Type a question. Ctrl-D ends the chat.")
     with suppress(EOFError):
         while True:
@@ -125,7 +129,7 @@ def evaluate(
     The same command again resumes.
     """
     options = shared.given(
-        tasks=tasks, split=split and split.value, blind=blind, limit=limit, batch_size=batch_size, system=system,
+        tasks=tasks, split=split, blind=blind, limit=limit, batch_size=batch_size, system=system,
         max_new_tokens=max_new_tokens, media_root=media_root, include_path=include_path, feature_cache=feature_cache,
         cache_gb=cache_gb, size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames, fps=fps,
         dtype=dtype,

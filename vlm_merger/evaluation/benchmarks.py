@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,9 +16,11 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.benchmark_data import require_data, without_waiting
 from vlm_merger.evaluation.lmms_plugin import NAME
 from vlm_merger.evaluation.paper import KNOWN_TASKS, PAPER_SCORES, PAPER_TASKS, score, task_names
+from vlm_merger.evaluation.prefill import time_prefill
 from vlm_merger.evaluation.result import warnings_of
 from vlm_merger.evaluation.scoring import describe_model
 from vlm_merger.model.errors import UserError
+from vlm_merger.support.reuse import Kept
 from vlm_merger.support.settings import nearest
 
 
@@ -39,33 +41,44 @@ def find_tasks(names: str, include_path: Path | None) -> tuple[list[str], Any]:
     return tasks, manager
 
 
-def run_tasks(
-    load: Callable[[], Answerer],
-    names: str,
-    out: Path,
-    include_path: Path | None,
-    limit: int | None,
-    batch_size: int,
-    max_new_tokens: int | None = None,
-    progress: Path | None = None,
-    system: str | None = None,
-) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Benchmarks:
+    tasks: str  # with commas
+    include_path: Path | None = None  # a folder of the user's own tasks
+    limit: int | None = None
+    max_new_tokens: int | None = None
+    system: str | None = None
+    batch_size: int = 16
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        own = sorted(self.include_path.rglob("*")) if self.include_path else []
+        files = [file for file in own if file.is_file() and "__pycache__" not in file.parts]
+        return vars(self) | {"include_path": files, "batch_size": None}
+
+
+def run_tasks(answerer: Answerer, settings: Benchmarks, out: Path, kept: Kept) -> dict[str, Any]:
     """Files that the tasks write themselves go to a folder beside `out`."""
-    tasks, manager = find_tasks(names, include_path)
-    require_data(tasks, manager, include_path)
+    tasks, manager = find_tasks(settings.tasks, settings.include_path)
+    require_data(tasks, manager, settings.include_path)
     from lmms_eval.evaluator import simple_evaluate
 
     from vlm_merger.evaluation.lmms_adapter import Adapter
 
-    answerer = load()
-    adapter = Adapter(answerer, batch_size, max_new_tokens=max_new_tokens, progress=progress, system_prompt=system)
+    adapter = Adapter(
+        answerer,
+        settings.batch_size,
+        max_new_tokens=settings.max_new_tokens,
+        progress=kept,
+        system_prompt=settings.system,
+    )
     try:
         with without_waiting(tasks, manager):
             found = simple_evaluate(
                 model=adapter,
                 tasks=list(dict.fromkeys(tasks)),
                 task_manager=manager,
-                limit=limit,
+                limit=settings.limit,
                 bootstrap_iters=0,
                 verbosity="ERROR",
                 cli_args=Namespace(output_path=str(out.with_name(f"{out.stem}-files")), process_with_media=False),
@@ -76,21 +89,22 @@ def run_tasks(
     scores = {task: score(task, metrics, found["samples"].get(task, [])) for task, metrics in found["results"].items()}
     if empty := [task for task in found["samples"] if not scores[task]["metrics"] and not scores[task]["rows"]]:
         raise UserError(f"lmms-eval gave neither scores nor answers for {', '.join(empty)}.")
-    result = describe_model(answerer) | {
+    facts = describe_model(answerer, kept)
+    result = facts | {
         "settings": {
             "tasks": tasks,
-            "limit": limit,
-            "batch_size": batch_size,
-            "max_new_tokens": max_new_tokens,
-            **({"system": system} if system else {}),
+            "limit": settings.limit,
+            "batch_size": settings.batch_size,
+            "max_new_tokens": settings.max_new_tokens,
+            "system": settings.system,
             "generation": {task: config.get("generation_kwargs") for task, config in found["configs"].items()},
             "versions": {name: version(name) for name in ("vlm-merger", "lmms-eval", "transformers", "torch")},
         },
         "mean": mean(scores[task]["score"] for task in PAPER_TASKS) if PAPER_TASKS.keys() <= scores.keys() else None,
-        "paper": dict(zip(PAPER_TASKS, PAPER_SCORES.get(describe_model(answerer)["merger"], ()), strict=False)),
-        "visual_tokens": answerer.meter.visual_tokens / max(1, answerer.meter.count),
-        "prefill": answerer.prefill(answerer.meter.kept),
-        "questions": answerer.meter.count,
+        "paper": dict(zip(PAPER_TASKS, PAPER_SCORES.get(facts["merger"], ()), strict=False)),
+        "visual_tokens": mean(adapter.visual_tokens or [0]),
+        "prefill": time_prefill(answerer, adapter.timed, kept),
+        "questions": len(adapter.visual_tokens),
         "cut": adapter.cut,
         "tasks": scores,
         "pictures": adapter.pictures,
@@ -103,8 +117,11 @@ def run_tasks(
 
 
 def render(result: dict[str, Any]) -> Table:
-    notes = [f"The paper's column is its own report for {result['merger']} at 4B."] * bool(result["paper"])
-    notes += [f"Only {result['settings']['limit']} rows of each task ran."] * bool(result["settings"]["limit"])
+    notes = []
+    if result["paper"]:
+        notes.append(f"The paper's column is its own report for {result['merger']} at 4B.")
+    if result["settings"]["limit"]:
+        notes.append(f"Only {result['settings']['limit']} rows of each task ran.")
     table = Table("task", box=None, pad_edge=False, caption=" ".join(notes), caption_justify="left")
     for title in ("this model", "the paper"):
         table.add_column(title, justify="right")

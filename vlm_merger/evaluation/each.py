@@ -2,23 +2,27 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.reading.folders import media_kind, media_names
+from vlm_merger.data.reading.webdataset import natural_order
 from vlm_merger.data.sample import BadRow
 from vlm_merger.evaluation.answering import Answerer, question_about
-from vlm_merger.evaluation.asking import ask_all, progress_beside
+from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.chat import with_system
-from vlm_merger.evaluation.questions import Question
+from vlm_merger.evaluation.questions import Outcome, Question
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import atomic_file, digest, read_versioned, stamp, write_json
 from vlm_merger.support.ownership import claimed_file
+from vlm_merger.support.reuse import Kept, kept_beside, key_of, set_aside, status_of
 from vlm_merger.support.spreadsheets import csv_bytes
 from vlm_merger.support.terminal import log
 
-FORMAT_VERSION = 1  # of the record beside the file
+FORMAT_VERSION = 2  # of the record beside the file
 COLUMNS = "file", "answer", "cut", "error"
 
 
@@ -48,7 +52,8 @@ def as_csv(rows: Iterable[FileAnswer]) -> bytes:
     return csv_bytes([COLUMNS, *(list(map(row.get, COLUMNS)) for row in rows)])
 
 
-FORMATS = {".jsonl": as_jsonl, ".csv": as_csv}
+Render = Callable[[Iterable[FileAnswer]], bytes]
+FORMATS: dict[str, Render] = {".jsonl": as_jsonl, ".csv": as_csv}
 
 
 def files_in(folder: Path) -> list[str]:
@@ -60,59 +65,111 @@ def files_in(folder: Path) -> list[str]:
 
 
 def answer_files(
-    answerer: Answerer,
-    folder: Path,
-    names: Sequence[str],
-    asked: ForEach,
-    batch_size: int,
-    progress: Path | None = None,
+    answerer: Answerer, folder: Path, names: Sequence[str], asked: ForEach, batch_size: int, kept: Kept | None = None
 ) -> list[FileAnswer]:
     """A file that cannot be read is named, and its row says why."""
-    questions, rows = {}, {}
-
-    def failed(name: str, fault: BadRow) -> FileAnswer:
-        log.print(f"No answer for {name}: {fault}")
-        return FileAnswer(file=name, answer=None, cut=False, error=str(fault))
-
+    questions, outcomes = {}, {}
     for name in names:
         try:
             questions[name] = asked.about(folder.absolute() / name)
         except BadRow as fault:
-            rows[name] = failed(name, fault)
-    outcomes = ask_all(answerer, list(questions.values()), batch_size, progress=progress)
-    for name, found in zip(questions, outcomes, strict=True):
-        rows[name] = (
-            failed(name, found.fault) if found.fault else FileAnswer(file=name, answer=found.text, cut=found.cut)
-        )
-    return [rows[name] for name in names]
+            outcomes[name] = Outcome(fault=fault)
+    outcomes.update(zip(questions, ask_all(answerer, list(questions.values()), batch_size, kept=kept), strict=True))
+    rows = []
+    for name in names:
+        outcome = outcomes[name]
+        if outcome.fault:
+            log.print(f"No answer for {name}: {outcome.fault}")
+            rows.append(FileAnswer(file=name, answer=None, cut=False, error=str(outcome.fault)))
+        else:
+            rows.append(FileAnswer(file=name, answer=outcome.text, cut=outcome.cut))
+    return rows
 
 
-def answer_into(
-    load: Callable[[], Answerer], folder: Path, asked: ForEach, batch_size: int, out: Path
-) -> list[FileAnswer]:
-    """The same call again asks only about the files that are new, have changed, or had no answer."""
-    if not (render := FORMATS.get(out.suffix.lower())):
+@dataclass
+class Line:
+    """An answer, with the file that it is about as that was then."""
+
+    row: FileAnswer
+    status: list[int] | None = None  # while that stays, the file need not be read
+    content: str | None = None
+
+    @classmethod
+    def of(cls, row: FileAnswer, folder: Path) -> "Line":
+        if "error" in row:
+            return cls(row)
+        file = folder / row["file"]
+        return cls(row, status_of(file), key_of(file))
+
+    def is_about(self, file: Path) -> bool:
+        with suppress(OSError):
+            return self.content is not None and (self.status == status_of(file) or self.content == key_of(file))
+        return False
+
+
+def lines_in(record: dict[str, Any], folder: Path) -> dict[str, Line]:
+    if record["format_version"] == FORMAT_VERSION:
+        return {line["row"]["file"]: Line(**line) for line in record["rows"]}
+    # Format 1 knew a file by its name, size and time, and also kept the rows that had left the answers.
+    return {
+        row["file"]: Line.of(row, folder)
+        for key, row in record["rows"].items()
+        if key == digest(row["file"], stamp(folder / row["file"]))
+    }
+
+
+def format_1_key(answerer: Answerer, asked: ForEach, folder: Path) -> str:
+    source, pixels = answerer.source, answerer.preprocessing.pixels
+    caps = ", ".join(f"{key}={value!r}" for key, value in pixels.resolution.stored().items())
+    described = f"Pixels(resolution=Resolution({caps}), mean={pixels.mean}, std={pixels.std})"
+    weights = source.whole_fingerprint, source.settings_fingerprint, answerer.lazy.dtype
+    return digest(digest(weights, described, answerer.encoder.size_of), asked, folder.resolve())
+
+
+def is_unedited(content: bytes, record: dict[str, Any], render: Render) -> bool:
+    if record["format_version"] == 1:
+        lines = content.splitlines()
+        known = render(record["rows"].values()).splitlines()
+        return set(lines) <= set(known)
+    whole = render(line["row"] for line in record["rows"])
+    lost_its_end = whole.startswith(content) and not content.endswith(b"\n")
+    return content == whole or lost_its_end or key_of(content) == record["replaced"]
+
+
+def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: int, out: Path) -> list[FileAnswer]:
+    """The same call again asks only about the files that are new, have changed, or had no answer.
+
+    The answers about files that have left the folder stay in `out`, but are not returned.
+    """
+    render = FORMATS.get(out.suffix.lower())
+    if not render:
         raise UserError(f"{out} must end in {' or '.join(FORMATS)}.")
     names, note = files_in(folder), out.with_name(f".{out.name}.json")
-    before = read_versioned(note, FORMAT_VERSION, "asked", "rows") if note.exists() else {"asked": None, "rows": {}}
+    before = out.read_bytes() if out.is_file() else b""
+    record = read_versioned(note, FORMAT_VERSION, "asked", "rows") if before and note.exists() else {}
 
-    def is_ours(path: Path) -> bool:
-        """Every line is one that we wrote, so a file that lost its end still counts."""
-        written, (*lines, last) = render(before["rows"].values()).split(b"\n"), path.read_bytes().split(b"\n")
-        return bool(before["rows"]) and set(lines) <= set(written) and any(line.startswith(last) for line in written)
-
-    with claimed_file(out, is_ours), progress_beside(out) as progress:
-        answerer = load()
-        identity = digest(answerer.identity, asked, folder.resolve())
-        if before["asked"] != identity and out.exists() and out.stat().st_size:
-            raise UserError(f"{out} has answers from another question, folder, model or setting. Choose another name.")
-        known: dict[str, FileAnswer] = before["rows"] if before["asked"] == identity else {}
-        keys = {name: digest(name, stamp(folder / name)) for name in names}
-        if len(new := [n for n in names if keys[n] not in known or "error" in known[keys[n]]]) < len(names):
+    with claimed_file(out, lambda _: bool(record) and is_unedited(before, record, render)), kept_beside(out) as kept:
+        key, place = key_of(answerer, asked), str(folder.resolve())
+        lines = lines_in(record, folder) if record else {}
+        new = [name for name in names if name not in lines or not lines[name].is_about(folder / name)]
+        changed = [name for name in new if name in lines and "error" not in lines[name].row]
+        if record and record["asked"] != key and record["asked"] != format_1_key(answerer, asked, folder):
+            raise UserError(f"{out} has answers from another question, model or setting. Choose another name.")
+        if changed and record.get("folder", place) != place:
+            raise UserError(f"{out} has answers from another folder, with another {changed[0]}. Choose another name.")
+        if len(new) < len(names):
             log.print(f"{len(names) - len(new):,} of {len(names):,} files have their answers already.")
-        known |= {keys[row["file"]]: row for row in answer_files(answerer, folder, new, asked, batch_size, progress)}
-        rows = [known[keys[name]] for name in names]
-        write_json(note, {"format_version": FORMAT_VERSION, "asked": identity, "rows": known})
+
+        lines = {name: line for name, line in lines.items() if "error" not in line.row}
+        for row in answer_files(answerer, folder, new, asked, batch_size, kept):
+            lines[row["file"]] = Line.of(row, folder)
+        ordered = [lines[name] for name in sorted(lines, key=natural_order)]
+        content = render(line.row for line in ordered)
+        if changed or (record.get("format_version") == 1 and set(before.splitlines()) - set(content.splitlines())):
+            set_aside(out)
+        # The record goes first, and also knows the file that is being replaced, in case of a kill between the two.
+        facts = {"asked": key, "folder": place, "replaced": key_of(before), "rows": [vars(line) for line in ordered]}
+        write_json(note, {"format_version": FORMAT_VERSION, **facts})
         with atomic_file(out) as scratch:
-            scratch.write_bytes(render(rows))
-    return rows
+            scratch.write_bytes(content)
+    return [lines[name].row for name in names]

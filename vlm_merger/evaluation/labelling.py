@@ -7,88 +7,81 @@ import numpy as np
 import pyarrow as pa
 
 from vlm_merger.data.derived import write_manifest
-from vlm_merger.data.media_files import Roots
-from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.data.store import Store, read_part, row_name, sample_at, write_table
+from vlm_merger.data.sample import BadRow
+from vlm_merger.data.store import Store, row_name, sample_at, write_table
 from vlm_merger.evaluation.answering import Answerer
-from vlm_merger.evaluation.asking import ask_all, progress_beside
+from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import digest
 from vlm_merger.support.ownership import ANSWERED_SET, claimed, require_ours
+from vlm_merger.support.reuse import Kept
 from vlm_merger.support.terminal import log
+
+ANSWER_LIMIT = 256  # tokens
 
 
 @dataclass
 class Labeller:
     answerer: Answerer
     batch_size: int = 64
-    max_new_tokens: int = 256
+    max_new_tokens: int = ANSWER_LIMIT
     cut: int = field(default=0, init=False)  # answers in the set that the limit ended
 
     def label(self, splits: list[Store], out: Path) -> int:
-        """Returns how many rows could not be answered, which are left out. A finished part is never done again."""
-        store, source = splits[0], self.answerer.source
-        key = digest(
-            source.whole_fingerprint,
-            source.settings_fingerprint,
-            self.answerer.preprocessing.pixels,
-            self.answerer.encoder.size_of,
-            self.max_new_tokens,
-        )
+        """Returns how many rows could not be answered, which are left out. Only what is new is asked."""
+        store, kept = splits[0], Kept(out / ".answers")
         used = np.unique(np.concatenate([split.index for split in splits]), axis=0)
         parts, failed, self.cut = [], set(), 0
         with claimed(out, ANSWERED_SET):
-            (out / "parts").mkdir(exist_ok=True)
-            for number, (part, table) in enumerate(zip(store.parts, store.tables, strict=True)):
+            for number in range(len(store.parts)):
                 offsets = used[used[:, 0] == number, 1].tolist()
-                parts.append(path := out / "parts" / f"{digest(key, part['name'], offsets)}.arrow")
-                if not path.exists():
-                    file = store.files[part["file"]]["name"], store.roots[part["file"]]
-                    title = f"Answering part {number + 1} of {len(store.parts)}"
-                    with progress_beside(path) as progress:
-                        write_table(self.answered(table, offsets, *file, title, progress), path)
-                rejected = read_part(path)["reason"].is_valid().to_pylist()
+                table = self.answered_part(store, number, offsets, kept)
+                parts.append(out / "parts" / f"{digest(store.parts[number]['name'], table.to_pylist())}.arrow")
+                if not parts[-1].exists():
+                    write_table(table, parts[-1])
+                rejected = table["reason"].is_valid().to_pylist()
                 failed |= {(number, offset) for offset in offsets if rejected[offset]}
-                samples = map(Sample.from_json, read_part(path)["sample"].drop_null().to_pylist())
-                self.cut += sum(bool(turn.cut_at) for sample in samples for turn in sample.turns)
 
-            kept = {s.split: s.index[[tuple(row) not in failed for row in s.index.tolist()]] for s in splits}
-            if not len(kept["train" if len(store) else "held_out"]):
-                raise UserError(f"No {'training ' * bool(len(store))}row of {store.folder} could be answered.")
+            usable = {
+                split.split: split.index[[tuple(row) not in failed for row in split.index.tolist()]] for split in splits
+            }
+            if not len(usable["train" if len(store) else "held_out"]):
+                raise UserError(f"No {'training row' if len(store) else 'row'} of {store.folder} could be answered.")
+            before = Store(out).parts if (out / "manifest.json").exists() else []
+            if {part["name"] for part in before} - {part.name for part in parts}:
+                log.print(f"{out} had other rows or answers. Those stay on disk, for when they are asked for again.")
             # In format 1, nothing says which answers are a model's.
-            write_manifest(store, parts, kept, out, answered_by=source.name, turns_marked=True)
+            write_manifest(store, parts, usable, out, answered_by=self.answerer.source.name, turns_marked=True)
         return len(failed)
 
-    def answered(
-        self,
-        table: pa.Table,
-        offsets: list[int],
-        file: str,
-        roots: Roots,
-        title: str = "Answering",
-        progress: Path | None = None,
-    ) -> pa.Table:
+    def answered_part(self, store: Store, number: int, offsets: list[int], kept: Kept) -> pa.Table:
         """A part, with the open answers of some rows filled in. Each follows the answers before it."""
+        table, file = store.tables[number], store.parts[number]["file"]
         records = table.to_pylist()
         samples = {offset: sample_at(table, offset) for offset in offsets}
+        title = f"Answering part {number + 1} of {len(store.parts)}"
 
         def reject(offset: int, fault: BadRow) -> None:
-            records[offset] |= {"sample": None, "reason": str(fault), "marks": None}
-            log.print(f"Left out {row_name(file, records[offset]['row'], records[offset]['line'])}: {fault}")
+            record = records[offset]
+            record |= {"sample": None, "reason": str(fault), "marks": None}
+            log.print(f"Left out {row_name(store.files[file]['name'], record['row'], record['line'])}: {fault}")
             del samples[offset]
 
         while waiting := {offset: sample for offset, sample in samples.items() if sample.open_answers}:
-            questions = [Question(s.first(s.open_answers[0]), roots, self.max_new_tokens) for s in waiting.values()]
-            outcomes = ask_all(self.answerer, questions, self.batch_size, title, progress)
-            for (offset, sample), (answer, cut, _, fault) in zip(waiting.items(), outcomes, strict=True):
-                if answer:
-                    turn = sample.turns[sample.open_answers[0]]
-                    turn.parts, turn.by_model, turn.cut_at = [answer], True, self.max_new_tokens if cut else None
-                else:
-                    reject(offset, fault or BadRow("nothing to supervise", "the model's answer is empty"))
+            asked = [sample.first(sample.open_answers[0]) for sample in waiting.values()]
+            questions = [Question(sample, store.roots[file], self.max_new_tokens) for sample in asked]
+            outcomes = ask_all(self.answerer, questions, self.batch_size, title, kept)
+            for (offset, sample), outcome in zip(waiting.items(), outcomes, strict=True):
+                if not outcome.text:
+                    reject(offset, outcome.fault or BadRow("nothing to supervise", "the model's answer is empty"))
+                    continue
+                turn = sample.turns[sample.open_answers[0]]
+                turn.parts, turn.by_model = [outcome.text], True
+                turn.cut_at = self.max_new_tokens if outcome.cut else None
         for offset, sample in samples.items():
             records[offset] |= {"sample": sample.to_json(), "characters": sample.characters, "unanswered": False}
+            self.cut += sum(bool(turn.cut_at) for turn in sample.turns)
         content = {b"content": digest([record["sample"] for record in records])}
         return pa.Table.from_pylist(records, table.schema.with_metadata(table.schema.metadata | content))
 

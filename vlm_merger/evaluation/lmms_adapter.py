@@ -11,7 +11,6 @@ from lmms_eval.api.model import lmms
 from PIL import Image, ImageFile
 
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.reading.locate import with_frames
@@ -20,10 +19,12 @@ from vlm_merger.data.sample import BadRow, Media, Sample, Turn
 from vlm_merger.data.thumbnails import thumbnails_of
 from vlm_merger.evaluation.answering import Answerer, picture_of
 from vlm_merger.evaluation.asking import ask_all
+from vlm_merger.evaluation.prefill import some_of
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.statistics import hashes_of
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import spread
+from vlm_merger.support.reuse import Kept
 
 DEFAULT_NEW_TOKENS = 1024
 WINDOW_BYTES, SHOWN_ROWS = 2**32, 32
@@ -73,7 +74,7 @@ class Adapter(lmms):
         trust_remote_code: bool = False,
         max_new_tokens: int | None = None,
         ranks: int | str | None = None,
-        progress: str | Path | None = None,
+        progress: str | Path | Kept | None = None,
         system_prompt: str | None = None,
         **resolution: Any,
     ) -> None:
@@ -86,15 +87,20 @@ class Adapter(lmms):
             raise UserError("The adapter starts a process for each GPU by itself. Run it without a launcher.")
         if not isinstance(pretrained, Answerer):
             source = ModelSource(str(pretrained), trust_remote_code)
-            ranks = int(ranks) if ranks else None if device in (None, "cuda") else 1
+            if device not in (None, "cuda"):
+                ranks = ranks or 1
+            ranks = int(ranks) if ranks else None
             pretrained = Answerer(source, getattr(torch, dtype) if dtype else None, device, ranks=ranks, **resolution)
-        self.answerer, self.batch_size, self.device = pretrained, int(batch_size), pretrained.model.device
+        self.answerer, self.batch_size = pretrained, int(batch_size)
+        self.device = torch.device(pretrained.lazy.device)
         self.max_new_tokens = max_new_tokens and int(max_new_tokens)  # in place of each task's own
         self.pictures: dict[str, dict[str, list[str]]] = {}  # by task and row: small copies, for `compare`
         self.hashes: dict[str, dict[str, list[str]]] = {}  # by task and row: what tells its pictures from others
         self.cut = 0  # answers that hit the limit
         self.opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        self.progress = Path(progress).expanduser() if progress else None
+        self.visual_tokens: list[int] = []  # of each question
+        self.timed: list[Question] = []  # some of each window, for the time to the first token
+        self.kept = progress if isinstance(progress, Kept) else Kept(Path(progress).expanduser() if progress else None)
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         for settings in (request.args[2] for request in requests):
@@ -103,12 +109,11 @@ class Adapter(lmms):
         answers: list[str] = []
         shown = rows_to_show(requests)
         for window in self.windows(requests):
-            questions, title = (
-                [question for _, question in window],
-                f"Answering from {len(answers):,} of {len(requests):,}",
-            )
-            outcomes = ask_all(self.answerer, questions, self.batch_size, title, self.progress)
-            self.answerer.meter_all(questions, outcomes)
+            questions = [question for _, question in window]
+            title = f"Answering from {len(answers):,} of {len(requests):,}"
+            outcomes = ask_all(self.answerer, questions, self.batch_size, title, self.kept)
+            self.visual_tokens += [outcome.visual_tokens for outcome in outcomes]
+            self.timed += some_of(questions)
             for (request, question), (answer, cut, _, fault) in zip(window, outcomes, strict=True):
                 if fault:
                     raise refusal(request, fault)
@@ -129,7 +134,9 @@ class Adapter(lmms):
         limit = self.max_new_tokens or settings.get("max_new_tokens", DEFAULT_NEW_TOKENS)
         try:
             messages = to_messages(self.task_dict[task][split][doc_id])
-            return Question(sample_of(self.opening * (messages[0]["role"] != "system") + messages), Roots(), limit)
+            if messages[0]["role"] != "system":
+                messages = self.opening + messages
+            return Question(sample_of(messages), Roots(), limit)
         except BadRow as fault:
             raise refusal(request, fault) from None
 
@@ -137,15 +144,13 @@ class Adapter(lmms):
         """The tasks hand over their pictures decoded, so only some are held at a time."""
         window, held = [], 0
         for request in requests:
-            window.append((request, question := self.question(request)))
+            question = self.question(request)
+            window.append((request, question))
             held += sum(len(media.places[0].get("data", b"")) for media in question.sample.media)
             if held > WINDOW_BYTES:
                 yield window
                 window, held = [], 0
         yield window
-
-    def prompts(self, requests: Iterator[Any]) -> Iterator[tuple[None, Encoded]]:
-        return ((None, self.answerer.encode(self.question(request).sample)) for request in requests)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         raise UserError("The adapter writes answers; it does not run tasks that rank them by likelihood.")

@@ -1,18 +1,22 @@
-"""What a model's prompts cost: their visual tokens, and the measured time to the first token."""
+"""The measured time from pixels to the first token."""
 
 import platform
-import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import mean
 from typing import TypedDict
 
 import torch
 
+from vlm_merger.checkpoints.features import uncached
 from vlm_merger.data.encoding import Encoded
-from vlm_merger.model.vlm import VLM
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.questions import Question, SharedMedia
+from vlm_merger.model.sizing import spread
+from vlm_merger.support.reuse import Kept, key_of
 
-TIMED_PROMPTS, REPEATS = 8, 3
+TIMED_PROMPTS = 8
+REPEATS = 3
 ENOUGH_SECONDS = 20  # after which a warm-up no longer shows, and no further round begins
 
 
@@ -21,48 +25,33 @@ class Timing(TypedDict):
     machine: str
 
 
-class Meter:
-    """Keeps an even sample of the prompts that pass. It follows their order alone, so all models keep the same ones."""
-
-    def __init__(self) -> None:
-        self.count = self.visual_tokens = 0
-        self.chosen: list[Callable[[], Encoded]] = []
-        self.random = random.Random(0)
-
-    @property
-    def kept(self) -> list[Encoded]:
-        return [encode() for encode in self.chosen]
-
-    def note(self, prompt: Encoded) -> None:
-        self.note_later(lambda: prompt, prompt.visual_tokens)
-
-    def note_later(self, encode: Callable[[], Encoded], visual_tokens: int) -> None:
-        """For a prompt that is encoded only if it is kept."""
-        self.count += 1
-        self.visual_tokens += visual_tokens
-        if len(self.chosen) < TIMED_PROMPTS:
-            self.chosen.append(encode)
-        elif (place := self.random.randrange(self.count)) < TIMED_PROMPTS:
-            self.chosen[place] = encode
-
-
-def machine(device: torch.device) -> str:
-    if device.type == "cuda":
+def machine(device: str) -> str:
+    if torch.device(device).type == "cuda":
         return torch.cuda.get_device_name(device)
-    return (
-        f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
-    )
+    instructions = torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()} CPU with {instructions}, threads: {torch.get_num_threads()}"
 
 
-def time_prefill(model: VLM, first_token: Callable[[Encoded], object], prompts: Sequence[Encoded]) -> Timing:
-    """The mean over the prompts, each alone and at its best. `first_token` must wait for the device."""
+def some_of(questions: Sequence[Question]) -> list[Question]:
+    """By their order alone, so that all models are timed on the same ones."""
+    return [questions[number] for number in spread(len(questions), min(len(questions), TIMED_PROMPTS))]
+
+
+def time_prefill(answerer: Answerer, questions: Sequence[Question], kept: Kept) -> Timing | None:
+    """The mean over some of the questions, each alone and at its best. All of them must be readable."""
+    timed, where = some_of(questions), machine(answerer.lazy.device)
 
     def seconds(prompt: Encoded) -> float:
         began = time.perf_counter()
-        first_token(prompt)
+        answerer.generate([prompt], 1)  # it waits for the device
         return time.perf_counter() - began
 
-    rounds: list[list[float]] = []
-    while len(rounds) < REPEATS and sum(map(sum, rounds)) < ENOUGH_SECONDS:
-        rounds.append([seconds(prompt) for prompt in prompts])
-    return {"ms": 1000 * mean(map(min, zip(*rounds, strict=True))), "machine": machine(model.device)}
+    def measure() -> Timing:
+        prompts = [SharedMedia(answerer.encoder).encode(question) for question in timed]
+        rounds: list[list[float]] = []
+        with uncached(answerer.model.tower):
+            while len(rounds) < REPEATS and sum(map(sum, rounds)) < ENOUGH_SECONDS:
+                rounds.append([seconds(prompt) for prompt in prompts])
+        return Timing(ms=1000 * mean(map(min, zip(*rounds, strict=True))), machine=where)
+
+    return kept.made(key_of("prefill", answerer, timed, where), measure) if timed else None

@@ -1,9 +1,9 @@
 """A model's accuracy on a prepared set."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from statistics import mean
 from typing import Any, cast
 
@@ -12,11 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.data.sample import Sample
+from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.data.store import Row, Split, Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
+from vlm_merger.evaluation.prefill import time_prefill
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.evaluation.result import (
     FORMAT_VERSION,
@@ -31,6 +32,7 @@ from vlm_merger.evaluation.result import (
 from vlm_merger.evaluation.statistics import hashes_of_row, interval, mean_draws, pictures_of, with_others_media
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import spread
+from vlm_merger.support.reuse import Kept, key_of
 from vlm_merger.support.terminal import log
 
 TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
@@ -40,7 +42,7 @@ CHOICE_LIMIT = 1024  # a model may reason at length before it names an option
 
 @dataclass(frozen=True)
 class Protocol:
-    batch_size: int = 16
+    batch_size: int = field(default=16, compare=False)
     max_new_tokens: int | None = None  # unset, it follows each reference
     limit: int | None = None
     blind: bool = False
@@ -56,11 +58,19 @@ def asked_positions(store: Store, limit: int | None) -> list[int]:
     return spread(len(store), min(len(store), limit or len(store)))
 
 
-def describe_model(answerer: Answerer) -> ModelFacts:
-    source, (size, video_size) = answerer.source, answerer.encoder.size_of.values()
-    merger, shapes = merger_name(source.config), source.shapes
+def asked_rows(store: Store, limit: int | None) -> dict[int, Row]:
+    """By their position in the set."""
+    return {position: store[position] for position in asked_positions(store, limit)}
+
+
+def describe_model(answerer: Answerer, kept: Kept) -> ModelFacts:
+    source, shapes = answerer.source, answerer.source.shapes
+    size, video_size = answerer.encoder.size_of.values()
+    merger = merger_name(source.config)
     if answerer.preprocessing.elastic_sizes:
-        merger += f" at {size}×{size}" + f", video at {video_size}×{video_size}" * (video_size != size)
+        merger += f" at {size}×{size}"
+        if video_size != size:
+            merger += f", video at {video_size}×{video_size}"
     return ModelFacts(
         format_version=FORMAT_VERSION,
         model=source.name,
@@ -71,47 +81,63 @@ def describe_model(answerer: Answerer) -> ModelFacts:
         size=size,
         stock_size=shapes.stock_size,
         patches_per_token=shapes.with_merger(shapes.merger, size).patches_per_token(answerer.encoder.resolution),
-        parameters=sum(parameter.numel() for parameter in answerer.model.parameters()),
+        parameters=kept.made(key_of("parameters", answerer.lazy), lambda: answerer.model.num_parameters()),
         merger_parameters=shapes.merger_parameters,
         training=source.history,
-        dtype=str(answerer.model.dtype).removeprefix("torch."),
+        dtype=str(answerer.lazy.dtype).removeprefix("torch."),
         resolution=answerer.preprocessing.pixels.resolution.stored(),
     )
 
 
-def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Path | None = None) -> Evaluation:
-    """Every supervised answer is a question, asked after the true earlier turns. `accuracy` is the exact match.
+def questions_of(answerer: Answerer, rows: Iterable[Row], protocol: Protocol) -> list[Question]:
+    """Every supervised answer is a question, asked after the true earlier turns."""
+    return [
+        Question(row.sample.first(turn), row.roots, length_limit(answerer, row.sample, turn, protocol))
+        for row in rows
+        for turn in row.sample.answers
+    ]
 
-    The answers so far are kept in the folder `progress`, from which the same call resumes.
-    """
+
+def evaluation_key(answerer: Answerer, store: Store, protocol: Protocol) -> str:
+    """Of all that decides the result of `evaluate`."""
+    rows = asked_rows(store, protocol.limit)
+    readable = []
+    for question in questions_of(answerer, rows.values(), protocol):
+        with suppress(BadRow):
+            readable.append(key_of(question))
+    described = [(row.source, row.sample.turns) for row in rows.values()]
+    training = answerer.source.history, trained_rows(answerer.source, store, list(rows))
+    return key_of(answerer, protocol, store.split, store.identity, described, readable, training)
+
+
+def evaluate(answerer: Answerer, store: Store, protocol: Protocol, kept: Kept | None = None) -> Evaluation:
+    """`accuracy` is the exact match. The model is loaded only for what is not `kept`."""
     if not len(store):
         raise UserError(f"{store.folder} has no {store.split} rows.")
     store.require_answers()
     store.require_media()
-    positions = asked_positions(store, protocol.limit)
-    rows = {position: store[position] for position in positions}
-    answers = answer_all(answerer, rows, protocol, "Answering", progress)
-    trained = dict(zip(positions, trained_rows(answerer.source, store, positions), strict=True))
-    for answer in answers:
+    kept = kept or Kept()
+    rows = asked_rows(store, protocol.limit)
+    answers = answer_all(answerer, rows, protocol, kept)
+    questions = questions_of(answerer, rows.values(), protocol)
+    trained = dict(zip(rows, trained_rows(answerer.source, store, list(rows)), strict=True))
+    for answer, question in zip(answers, questions, strict=True):
         answer["trained_on"] = trained[answer["position"]]
-        row = rows[answer["position"]]
-        answer["misread"] = answerer.misread(row.sample.first(answer["turn"]), row.roots)
+        answer["misread"] = answerer.misread(question.sample, question.roots)
         answer["model_written"] |= "answered_by" in store.manifest and "turns_marked" not in store.manifest
-    samples = [row.sample for row in rows.values()]
-    longest = max(length_limit(answerer, sample, turn, protocol) for sample in samples for turn in sample.answers)
-    prefill = answerer.prefill(answerer.meter.kept)
+    readable = [question for question, answer in zip(questions, answers, strict=True) if "error" not in answer]
     sources = defaultdict(list)
     for answer in answers:
         sources[answer["source"]].append(answer)
     result: Evaluation = {
-        **describe_model(answerer),
+        **describe_model(answerer, kept),
         "data": str(store.folder.resolve()),
         "split": store.split,
         "data_fingerprint": store.fingerprint,
         "media_fingerprint": store.identity.get("media"),
-        "settings": asdict(protocol) | {"max_new_tokens": longest},
+        "settings": asdict(protocol) | {"max_new_tokens": max(question.limit for question in questions)},
         **summarise(answers),
-        "prefill": prefill,
+        "prefill": time_prefill(answerer, readable, kept),
         "warnings": [],
         "sources": {name: summarise(found) for name, found in sources.items()},
         "rows": answers,
@@ -128,7 +154,8 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, progress: Pat
 
 def trained_rows(source: ModelSource, store: Store, positions: Sequence[int]) -> list[bool]:
     """Of a model that has no hashes of its rows, only the whole set's fingerprint is known."""
-    if len(seen := source.seen):
+    seen = source.seen
+    if len(seen):
         return store.among(seen, positions).tolist()
     return [store.fingerprint in [stage["settings"].get("data") for stage in source.history]] * len(positions)
 
@@ -191,30 +218,26 @@ def render(result: Evaluation) -> Table:
     table.columns[0].overflow = "fold"
     for title in ("questions", *TITLES):
         table.add_column(title, justify="right", no_wrap=True)
-    for name, summary in [*result["sources"].items(), *[("all", result)] * (len(result["sources"]) > 1)]:
+    summaries = list(result["sources"].items())
+    if len(summaries) > 1:
+        summaries.append(("all", result))
+    for name, summary in summaries:
         table.add_row(Text(name), f"{summary['questions']:,}", *figures(summary))
-        if intervals := summary.get("intervals"):
-            table.add_row("  95% interval", "", *(f"{a:.2f}–{b:.2f}" for a, b in intervals.values()), style="dim")
+        intervals = [f"{low:.2f}–{high:.2f}" for low, high in summary["intervals"].values()]
+        table.add_row("  95% interval", "", *intervals, style="dim")
         if "blind" in summary:
             table.add_row("  shuffled media", "", *figures(summary["blind"]), style="dim")
     return table
 
 
-def answer_all(
-    answerer: Answerer, rows: dict[int, Row], protocol: Protocol, title: str, progress: Path | None = None
-) -> list[Answered]:
-    """`rows` are by their position in the set. A row whose media do not decode counts as wrong, and says why."""
-    # The blind questions go with the others, so that each picture is still seen once.
+def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, kept: Kept) -> list[Answered]:
+    """A row whose media do not decode counts as wrong, and says why."""
+    # The blind questions go with the others, so that each picture still passes the ViT once.
     swapped = with_others_media(list(rows.values())) if protocol.blind else []
     blind_rows = {position: row for position, row in zip(rows, swapped, strict=False) if row}
-    questions = [
-        Question(row.sample.first(turn), row.roots, length_limit(answerer, row.sample, turn, protocol))
-        for row in [*rows.values(), *blind_rows.values()]
-        for turn in row.sample.answers
-    ]
-    outcomes = ask_all(answerer, questions, protocol.batch_size, title, progress)
+    questions = questions_of(answerer, [*rows.values(), *blind_rows.values()], protocol)
+    outcomes = ask_all(answerer, questions, protocol.batch_size, kept=kept)
     asked = [asked_in(row, position, turn) for position, row in rows.items() for turn in row.sample.answers]
-    answerer.meter_all(questions[: len(asked)], outcomes[: len(asked)])
     records = []
     for question, (text, cut, visual_tokens, fault) in zip(asked, outcomes, strict=False):
         records.append(answered(question, None if fault else text, visual_tokens, cut))

@@ -1,23 +1,26 @@
-"""What `compare` is given, as result files. A model that has none is evaluated."""
+"""`vlm-merger compare`: finds the results that it is given, evaluates models that have none, and writes the report."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.checkpoints.runs import holds_language_model
+from vlm_merger.data.store import Store
+from vlm_merger.engine.run_folder import read_run
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.scoring import Protocol, evaluation_split
+from vlm_merger.evaluation.statistics import warn_if_too_few
 from vlm_merger.model.errors import UserError
 from vlm_merger.reports.arms import Arm, group
 from vlm_merger.reports.compare import add_curves, summarise
 from vlm_merger.reports.page import write_report
 from vlm_merger.reports.results import Result, read_result
 from vlm_merger.reports.summary import Comparison
-from vlm_merger.support.files import digest, read_versioned, write_json
+from vlm_merger.support.files import read_versioned
 from vlm_merger.support.ownership import COMPARISON, claimed
 from vlm_merger.support.terminal import log
-
-if TYPE_CHECKING:
-    from vlm_merger.data.store import Store
+from vlm_merger.workflows.steps import Runner, Scoring
 
 STUDY, STUDY_VERSION, RESULT = "study.json", 1, "eval.json"
 
@@ -31,32 +34,6 @@ def result_name(size: int | str | None) -> str:
     return f"eval-{size}x{size}.json" if size else RESULT
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """How to evaluate a model that comes without a result."""
-
-    data: str | None = None
-    max_new_tokens: int | None = None
-    trust_remote_code: bool = False
-    counted: set[str] = field(default_factory=set)  # the sets whose pictures were counted, by their fingerprints
-
-
-Pending = Callable[[], Path]  # evaluates a model, and returns the result's file
-
-
-def result_files(source: str, data: str | None, out: Path) -> Iterator[tuple[str | None, Path]]:
-    """`source` is PATH or NAME=PATH. Each file comes with its arm's name, where it has one."""
-    return iter(all_result_files([source], Scoring(data), out))
-
-
-def all_result_files(sources: Sequence[str], scoring: Scoring, out: Path) -> list[tuple[str | None, Path]]:
-    """Every source is checked before any is evaluated."""
-    found = [entry for source in sources for entry in find_results(source, scoring, out)]
-    if scoring.max_new_tokens and all(isinstance(file, Path) for _, file in found):
-        raise UserError("--max-new-tokens is for runs and models. These are results, whose answers are written.")
-    return [(name, file if isinstance(file, Path) else file()) for name, file in found]
-
-
 def is_sweep(source: str) -> bool:
     return (Path(source).expanduser() / "sweep.json").is_file()
 
@@ -68,7 +45,11 @@ def sweep_in(source: str) -> Path | None:
     return folder / "sweep" if own else folder if is_sweep(source) else None
 
 
-def find_results(source: str, scoring: Scoring, out: Path) -> Iterator[tuple[str | None, Path | Pending]]:
+def find_results(source: str, data: str | None, anew: bool) -> Iterator[tuple[str | None, Path]]:
+    """`source` is PATH or NAME=PATH. Gives result files, and models that need one, each with its arm's name if any.
+
+    With `anew`, a model is evaluated even if it has a result.
+    """
     name, place = source.split("=", 1) if "=" in source and not Path(source).exists() else (None, source)
     path = Path(place).expanduser()
     if path.is_file():
@@ -82,67 +63,53 @@ def find_results(source: str, scoring: Scoring, out: Path) -> Iterator[tuple[str
                     yield (f"{name} {arm}" if name else arm) + file.stem.removeprefix("eval"), file
                 if not files:
                     log.print(f"{arm} has not finished seed {seed}, which is left out.")
-    elif (path / RESULT).is_file() and not (scoring.data or scoring.max_new_tokens):
+    elif (path / RESULT).is_file() and not anew:
         yield name, path / RESULT
     elif any((path / file).is_file() for file in ("run.json", "config.json", "checkpoint.json")):
-        yield name, pending(path, scoring, out)
+        yield name, path
     elif (path / "export").is_dir():
-        yield name, pending(path / "export", scoring, out)
+        yield name, path / "export"
     elif files := sorted(path.rglob("*_results.json")):
         yield from ((name, file) for file in files)
     elif not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", place) and path.suffix != ".json":
-        if not scoring.data:
+        if not data:
             raise UserError(f"{place} is not a study, a run or a result here. For a model of the hub, give --data DIR.")
-        yield name, pending(path, scoring, out)
+        yield name, path
     else:
         raise UserError(f"{place} is not a study, a run, a model's folder or a result file.")
 
 
-def evaluated(model: Path, data: str | None, out: Path) -> Path:
-    return pending(model, Scoring(data), out)()
-
-
-def own_held_out(model: Path) -> "Store":
+def own_held_out(model: Path) -> Store:
     """Of the set that a run trained on."""
-    from vlm_merger.data.store import Store
-    from vlm_merger.engine.run_folder import read_run
-
     advice = "Give --data DIR, or a result file of `vlm-merger eval`."
-    if (model / "run.json").is_file() and Path((config := read_run(model)["config"])["data"]).is_dir():
-        identity, store = read_run(model)["identity"], Store(config["data"], "held_out", config.get("media_root"))
-        if any(identity.get(key, now) != now for key, now in Store(config["data"]).identity.items()):
-            raise UserError(f"{config['data']} is no longer the set that {model} trained on. {advice}")
+    run = read_run(model) if (model / "run.json").is_file() else None
+    if run and Path(run["config"]["data"]).is_dir():
+        data = run["config"]["data"]
+        if any(run["identity"].get(key, now) != now for key, now in Store(data).identity.items()):
+            raise UserError(f"{data} is no longer the set that {model} trained on. {advice}")
+        store = Store(data, "held_out", run["config"].get("media_root"))
         if len(store):
             return store
     raise UserError(f"{model} has no {RESULT} and no held-out rows. {advice}")
 
 
-def pending(model: Path, scoring: Scoring, out: Path) -> Pending:
-    from vlm_merger.checkpoints.loading import ModelSource
-    from vlm_merger.checkpoints.runs import holds_language_model
-    from vlm_merger.evaluation.answering import Answerer
-    from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_split
-    from vlm_merger.evaluation.statistics import warn_if_too_few
-
-    if holds_language_model(model):
-        raise UserError(f"A language model needs its result: vlm-merger lm eval {model} --out {model / RESULT}")
-    store = evaluation_split(scoring.data) if scoring.data else own_held_out(model)
-    source = ModelSource(str(model), scoring.trust_remote_code)
-    key = digest(
-        source.pixels, source.whole_fingerprint, source.settings_fingerprint, store.identity, scoring.max_new_tokens
-    )
-    file = out / "evaluations" / f"{re.sub(r'[^a-zA-Z0-9]+', '-', str(model))[-80:]}-{key[:16]}.json"
-    if not file.exists() and store.fingerprint not in scoring.counted:
-        scoring.counted.add(store.fingerprint)
-        warn_if_too_few(store)
-
-    def run() -> Path:
-        if not file.exists():
-            log.print(f"Evaluating {model} on the {store.split} rows of {store.folder}.")
-            write_json(file, evaluate(Answerer(source), store, Protocol(max_new_tokens=scoring.max_new_tokens)))
-        return file
-
-    return run
+def evaluate_all(
+    models: list[Path], data: str | None, max_new_tokens: int | None, trust_remote_code: bool, out: Path
+) -> dict[Path, Path]:
+    """Each model's result file. Every model is checked before any is evaluated."""
+    steps, stores = {}, {}
+    for model in models:
+        if holds_language_model(model):
+            raise UserError(f"A language model needs its result: vlm-merger lm eval {model} --out {model / RESULT}")
+        store = evaluation_split(data) if data else own_held_out(model)
+        answerer = Answerer(ModelSource(str(model), trust_remote_code))
+        steps[model] = Scoring(answerer, (store, Protocol(max_new_tokens=max_new_tokens)), out / "evaluations")
+        stores[store.fingerprint] = store
+    if not all(step.done for step in steps.values()):
+        for store in stores.values():
+            warn_if_too_few(store)
+    Runner().run(steps.values())
+    return {model: step.file for model, step in steps.items()}
 
 
 def read_arms(
@@ -153,13 +120,16 @@ def read_arms(
     max_new_tokens: int | None = None,
     trust_remote_code: bool = False,
 ) -> list[Arm]:
-    found = all_result_files(sources, Scoring(data, max_new_tokens, trust_remote_code), out)
-    files = {file.resolve(): (name, file) for name, file in found}
-    if not files:
+    found = [entry for source in sources for entry in find_results(source, data, bool(data or max_new_tokens))]
+    if not found:
         raise UserError("There are no finished results to compare.")
+    models = [path for _, path in found if not path.is_file()]
+    if max_new_tokens and not models:
+        raise UserError("--max-new-tokens is for runs and models. These are results, whose answers are written.")
+    evaluated = evaluate_all(models, data, max_new_tokens, trust_remote_code, out)
     results: dict[tuple[str | None, str], Result] = {}
-    for name, file in files.values():
-        result = read_result(file, metric)
+    for name, path in {path.resolve(): (name, path) for name, path in found}.values():
+        result = read_result(evaluated.get(path, path), metric)
         key = name, result.origin
         results[key] = results[key].updated(result) if key in results else result
     return group([(name, result) for (name, _), result in results.items()])

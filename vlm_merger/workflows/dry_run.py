@@ -20,7 +20,7 @@ from vlm_merger.evaluation.paper import PAPER_TASKS, task_names
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.training.room import disk_needed
-from vlm_merger.workflows.retrofit import Retrofit, Steps
+from vlm_merger.workflows.retrofit import Retrofit, Retrofitting
 from vlm_merger.workflows.study_config import Arm, Study
 from vlm_merger.workflows.study_run import settled_arms
 
@@ -93,7 +93,7 @@ def describe(found: StudyForecast) -> str:
 
 
 def plan_retrofit(settings: Retrofit, out: Path, gpu: str, gpus: int) -> Forecast:
-    unknowns, steps = Unknowns(), Steps(settings, out)
+    unknowns, steps = Unknowns(), Retrofitting(settings, out)
     steps.stock = source_named(settings.model, settings.trust_remote_code, unknowns)
     steps.check()
     rows: Store

@@ -4,6 +4,8 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,38 +15,43 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from vlm_merger.checkpoints.assemble import Assembly
-from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.runs import checkpoint_folders
+from vlm_merger.checkpoints.runs import as_begun
 from vlm_merger.data.derived import Indices, rearranged, split_in_two
 from vlm_merger.data.prepare import Options, mixture_of, prepare
 from vlm_merger.data.report import render
+from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.engine.ranks import fast_dtype
-from vlm_merger.engine.run_folder import differences
-from vlm_merger.evaluation.labelling import Labeller
+from vlm_merger.engine.run_folder import differences, settled
+from vlm_merger.estimates.equal_tokens import Smaller, in_words
+from vlm_merger.estimates.workload import Workload
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.labelling import ANSWER_LIMIT, Labeller
 from vlm_merger.evaluation.metrics import Metric
-from vlm_merger.evaluation.scoring import Protocol, asked_positions
+from vlm_merger.evaluation.scoring import Protocol, asked_positions, asked_rows
 from vlm_merger.evaluation.statistics import warn_if_too_few
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.reports.arms import Arm
 from vlm_merger.reports.page import write_report
+from vlm_merger.reports.results import read_result
 from vlm_merger.reports.summary import Comparison
-from vlm_merger.support.files import read_versioned, write_json
+from vlm_merger.support.files import read_json, read_versioned, write_json
 from vlm_merger.support.ownership import RETROFIT, claimed
+from vlm_merger.support.reuse import key_of
 from vlm_merger.support.settings import Location, Settings, merge, override, validate
 from vlm_merger.support.terminal import log
 from vlm_merger.training.config import Recipe, StageConfig
-from vlm_merger.workflows.scorer import Loader, Scorer
-from vlm_merger.workflows.stages import Stopped, run_stage
-from vlm_merger.workflows.verdict import RIVALS, judge
+from vlm_merger.workflows.steps import Action, Labelling, Runner, Scoring, Step
+from vlm_merger.workflows.sweep import curve_from, ladder_of
+from vlm_merger.workflows.training import Training
+from vlm_merger.workflows.verdict import ENOUGH, RIVALS, judge, rivals
 
-FILE, FORMAT_VERSION = "retrofit.json", 1
+FILE, FORMAT_VERSION = "retrofit.json", 2
 HELD_OUT = 0.1
 ENOUGH_SAMPLES, MOST_EPOCHS = 20_000, 4
 CACHE_GB = 20
-DECISIVE = {*Recipe.model_fields, "model", "teacher", "image", "video"}  # the keys that decide the weights
 
 
 class Retrofit(Settings):
@@ -71,19 +78,14 @@ def schedule(rows: int) -> dict[str, Any]:
 
 
 @dataclass
-class Steps:
-    """Each passes over what is already done."""
-
+class Retrofitting:
     settings: Retrofit
     out: Path
+    ranks: int = 1
 
     @cached_property
     def stock(self) -> ModelSource:
-        return ModelSource(self.settings.model, self.settings.trust_remote_code)
-
-    @property
-    def began(self) -> bool:
-        return bool(checkpoint_folders(self.out / "train")) or (self.out / "export").exists()
+        return ModelSource(as_begun(self.settings.model, self.out / "train"), self.settings.trust_remote_code)
 
     @property
     def rows(self) -> Path:
@@ -102,7 +104,6 @@ class Steps:
             "data": str(data),
             "out": str(self.out / "train"),
             "image": {"max_pixels": settings.max_pixels},
-            "dtype": fast_dtype(),
             "trust_remote_code": settings.trust_remote_code,
             **schedule(rows),
         }
@@ -111,7 +112,7 @@ class Steps:
             config.model.inherit = self.stock.config.spec.kind == "mlp"
         if config.can_cache and "feature_cache" not in changes and not torch.cuda.is_available():  # the ViT is slow
             config.feature_cache = FeatureCache(folder=str(self.out / "features"), max_gb=CACHE_GB)
-        return config
+        return settled(config)
 
     @cached_property
     def typed(self) -> StageConfig:
@@ -133,34 +134,66 @@ class Steps:
     def check(self) -> None:
         """Whatever can be refused before the data is read."""
         self.assembly.check()
-        if self.settings.size <= (own := self.stock.config.block_size):
+        own = self.stock.config.block_size
+        if self.settings.size <= own:
             raise UserError(f"{self.settings.model} has blocks of {own}×{own}, so --size must be above {own}.")
         replace(self.stock.preprocessing, size=self.settings.size)
 
-    def claim(self) -> None:
-        """Refuses other settings once there is anything to lose."""
-        settings, file = self.settings, self.out / FILE
-        identity = settings.model_dump(include={"size", "prompt", "held_out", "max_pixels"}) | {
+    def training(self, config: StageConfig) -> Training:
+        return Training("Training", self.out, self.assembly, {"train": config}, self.ranks)
+
+    @property
+    def row_inputs(self) -> dict[str, Any]:
+        """What decides the rows, beside the content of the data."""
+        settings = self.settings.model_dump(include={"prompt", "held_out", "media_root"})
+        return settings | {"data": os.path.abspath(self.settings.data), "seed": self.typed.seed}
+
+    def read_data(self) -> None:
+        """A stopped training goes on with the rows that it began with, even if pictures have come since."""
+        file, training = self.out / FILE, self.training(self.typed)
+        record = {"format_version": FORMAT_VERSION, "identity": self.row_inputs}
+        if training.began and not training.export.exists() and read_json(file) == record:
+            log.print(f"{self.out} goes on with the rows that it began with. Run it once more to take in any new ones.")
+            return
+        write_json(file, record)
+        self.split()
+
+    def format_1_changes(self, identity: dict[str, Any]) -> list[str]:
+        """That format did not state all its inputs, so the rest are read from what it made."""
+        settings, decisive = self.settings, {*Recipe.model_fields, "model", "teacher", "image", "video"}
+        now = settings.model_dump(include={"size", "prompt", "held_out", "max_pixels"}) | {
             "model": self.stock.whole_fingerprint,
             "the data's name": Path(os.path.abspath(settings.data)).name,
-            "the list of keys": [typed for typed in settings.overrides if re.split("[.=]", typed)[0] in DECISIVE],
+            "the list of keys": [typed for typed in settings.overrides if re.split("[.=]", typed)[0] in decisive],
         }
-        before = read_versioned(file, FORMAT_VERSION, "identity")["identity"] if file.exists() else identity
-        if self.began and (changed := differences(before, identity)):
-            raise UserError(
-                f"{self.out} cannot be resumed: {'; '.join(changed)}. Restore that, or choose another --out."
-            )
-        write_json(file, {"format_version": FORMAT_VERSION, "identity": identity})
+        changes = differences(identity, now)
+        labelled = [Store(self.rows, split) for split in ("train", "held_out")]
+        cut_at = {
+            turn.cut_at for store in labelled for row in asked_rows(store, None).values() for turn in row.sample.turns
+        }
+        if cut_at - {None, settings.max_new_tokens or ANSWER_LIMIT}:
+            changes.append("the answers were cut at another limit")
+        before = contents_of(self.out / "data")
+        given = contents_of(self.prepared_set(), settings.media_root)
+        is_stopped = not (self.out / "export").exists()
+        if not before <= given or (before != given and not is_stopped):
+            changes.append("the pictures are others")
+        return changes
+
+    def prepared_set(self) -> Path:
+        settings = self.settings
+        if (Path(settings.data) / "manifest.json").is_file():
+            if settings.prompt:
+                raise UserError(f"{settings.data} is a prepared set, whose rows have their questions. Drop --prompt.")
+            return Path(settings.data)
+        media_root = Path(settings.media_root) if settings.media_root else None
+        options = Options(media_root, unanswered=True, prompt=settings.prompt)
+        log.print(render(prepare(*mixture_of([settings.data]), self.out / "prepared", options)))
+        return self.out / "prepared"
 
     def split(self) -> None:
-        settings, prepared = self.settings, Path(self.settings.data)
-        media_root = settings.media_root
-        if not (prepared / "manifest.json").is_file():
-            options = Options(Path(media_root) if media_root else None, unanswered=True, prompt=settings.prompt)
-            log.print(render(prepare(*mixture_of([settings.data]), prepared := self.out / "prepared", options)))
-            media_root = None
-        elif settings.prompt:
-            raise UserError(f"{prepared} is a prepared set, whose rows have their questions. Drop --prompt.")
+        settings, prepared = self.settings, self.prepared_set()
+        media_root = settings.media_root if prepared == Path(settings.data) else None
         train, held_out = Store(prepared, "train", media_root), Store(prepared, "held_out", media_root)
         if not len(train) or not any(train[n].sample.media for n in asked_positions(train, 2000)):
             raise UserError(f"{settings.data} has no training rows with pictures or videos.")
@@ -171,47 +204,66 @@ class Steps:
         own: Indices = {"train": train.index, "held_out": held_out.index}
         rearranged(train, own if len(held_out) else split_in_two(train, amount, self.typed.seed), self.out / "data")
 
-    def answer(self, load: Loader) -> None:
-        splits = [Store(self.out / "data", "train"), Store(self.out / "data", "held_out")]
-        if splits[0].unanswered:
-            limit = self.settings.max_new_tokens or Labeller.max_new_tokens
-            Labeller(load(self.stock, self.caps), max_new_tokens=limit).label(splits, self.rows)
-            load.release()
+    def steps(self) -> Iterator[Step]:
+        settings, file, earlier = self.settings, self.out / FILE, self.training(self.typed)
+        record = read_versioned(file, FORMAT_VERSION, "identity") if file.exists() else {}
+        keeps_its_rows = record.get("format_version") == 1 and earlier.began
+        if keeps_its_rows and (changes := self.format_1_changes(record["identity"])):
+            earlier.set_aside("; ".join(changes))
+            keeps_its_rows = False
+        if not keeps_its_rows:
+            yield Action("Reading the data", self.read_data)
+        advice = "The retrofit will be trained and exported, but not judged. Give more pictures, or hold out more."
+        warn_if_too_few(Store(self.out / "data", "held_out"), settings.limit, rivals=RIVALS, advice=advice)
 
-    def train(self, ranks: int) -> None:
-        if (self.out / "export").exists():
-            return
-        try:
-            run_stage(self.config(self.rows, len(Store(self.rows))), ranks)
-        except Stopped:
-            raise UserError("The retrofit was stopped. The same command resumes it.") from None
-        export(ModelSource(str(self.out / "train"), trust_remote_code=True), self.out / "export")
+        stock = self.answerer(self.stock, **self.caps)
+        if self.rows.name == "answered" and not keeps_its_rows:
+            labeller = Labeller(stock, max_new_tokens=settings.max_new_tokens or ANSWER_LIMIT)
+            yield Labelling(labeller, self.out / "data", self.rows)
+        yield self.training(self.config(self.rows, len(Store(self.rows))))
+
+        student = self.answerer(ModelSource(str(earlier.export), trust_remote_code=True))  # the settings name its code
+        store = Store(self.rows, "held_out")
+        test = store, Protocol(max_new_tokens=settings.max_new_tokens, limit=settings.limit)
+        workload = Workload.of(row.sample.media for row in asked_rows(store, settings.limit).values())
+        tokens = Smaller(student.source, workload, {}).tokens()
+        ways = rivals(Smaller(self.stock, workload, self.caps), student.source, tokens)
+        folder = self.out / "evaluations"
+        scorings = {"stock": Scoring(stock, test, folder), "retrofit": Scoring(student, test, folder)}
+        scorings |= {name: Scoring(stock.at(**way), test, folder, in_words(way)) for name, way in ways.items()}
+        ladder = ladder_of(stock, test, self.out)
+        yield scorings["retrofit"]
+        yield from (step for step in scorings.values() if step.model is not student)
+        yield from (step for _, step in ladder)
+
+        arms = [Arm(name, [read_result(step.file, settings.metric)]) for name, step in scorings.items()]
+        self.summary = judge(arms, ways, student.source, settings.metric)
+        self.summary["smaller_pictures"] = [curve_from(ladder, self.out, settings.metric, ENOUGH)]
+        write_report(self.summary, arms, self.out, settings.pictures)
+
+    def answerer(self, source: ModelSource, **caps: Any) -> Answerer:
+        ranks = self.ranks if torch.cuda.is_available() else 1
+        return Answerer(source, getattr(torch, self.typed.dtype), ranks=ranks, cache=self.typed.feature_cache, **caps)
+
+
+def contents_of(data: Path, media_root: str | None = None) -> set[str]:
+    """A key for each row of a set whose media are still as they were when it was prepared."""
+    keys = set()
+    for split in ("train", "held_out"):
+        for row in asked_rows(Store(data, split, media_root), None).values():
+            with suppress(BadRow, OSError):
+                if all(row.roots.is_unchanged(media) for media in row.sample.media):
+                    keys.add(key_of(row.sample.turns, [row.roots.content_hash(media) for media in row.sample.media]))
+    return keys
 
 
 def retrofit(settings: Retrofit, out: Path, ranks: int | None = None) -> Comparison:
     """Writes `out/export` and a report. The same call again resumes."""
-    steps = Steps(settings, out)
-    steps.check()
-    load = Loader(
-        getattr(torch, steps.typed.dtype), steps.typed.feature_cache, ranks if torch.cuda.is_available() else 1
-    )
+    retrofitting = Retrofitting(settings, out, ranks or torch.cuda.device_count() or 1)
+    retrofitting.check()
     with claimed(out, RETROFIT):
-        steps.claim()
-        if steps.began:
-            log.print(f"{out} goes on with the rows that it began with.")
-        else:
-            steps.split()
-        advice = "The retrofit will be trained and exported, but not judged. Give more pictures, or hold out more."
-        warn_if_too_few(Store(out / "data", "held_out"), settings.limit, rivals=RIVALS, advice=advice)
-        if not steps.began:
-            steps.answer(load)
-        steps.train(ranks or torch.cuda.device_count() or 1)
-        protocol = Protocol(max_new_tokens=settings.max_new_tokens, limit=settings.limit)
-        scorer = Scorer(Store(steps.rows, "held_out"), out / "evaluations", protocol, load)
-        student = ModelSource(str(out / "export"), trust_remote_code=True)  # its code is what the settings name
-        summary, arms = judge(steps.stock, student, steps.caps, scorer, settings.metric)
-        load.release()
-        write_report(summary, arms, out, settings.pictures)
-        if steps.typed.feature_cache and Path(steps.typed.feature_cache.folder) == out / "features":
-            shutil.rmtree(out / "features", ignore_errors=True)
-    return summary
+        Runner().run(retrofitting.steps())
+        cache = retrofitting.typed.feature_cache
+        if cache and Path(cache.folder) == out / "features":
+            shutil.rmtree(cache.folder, ignore_errors=True)
+    return retrofitting.summary

@@ -1,6 +1,6 @@
 """`vlm-merger sweep`: how small can a model's pictures be?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +10,12 @@ from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.derived import rearranged
 from vlm_merger.data.store import Store
-from vlm_merger.estimates.equal_tokens import Changes, Smaller
+from vlm_merger.estimates.equal_tokens import Changes, Smaller, in_words
 from vlm_merger.estimates.workload import Workload
-from vlm_merger.evaluation.labelling import Labeller
-from vlm_merger.evaluation.scoring import Protocol, asked_positions
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.divergence import Reference
+from vlm_merger.evaluation.labelling import ANSWER_LIMIT, Labeller
+from vlm_merger.evaluation.scoring import Protocol, asked_positions, asked_rows
 from vlm_merger.evaluation.statistics import warn_if_too_few
 from vlm_merger.model.errors import UserError
 from vlm_merger.reports import curves
@@ -22,9 +24,11 @@ from vlm_merger.reports.arms import by_arms, caveats_of
 from vlm_merger.reports.compare import unreadable_note
 from vlm_merger.reports.curves import SweepResult
 from vlm_merger.reports.results import leave_out_unreadable, read_result
-from vlm_merger.support.files import write_json
+from vlm_merger.reports.summary import Curve
+from vlm_merger.support.files import read_json, write_json
 from vlm_merger.support.ownership import SWEEP, claimed
-from vlm_merger.workflows.scorer import Loader, Scorer
+from vlm_merger.support.reuse import set_aside
+from vlm_merger.workflows.steps import Labelling, Runner, Scoring, Step
 
 
 @dataclass(frozen=True)
@@ -38,16 +42,38 @@ class Sweep:
     cache: FeatureCache | None = None
 
 
-def sweep(models: Sequence[ModelSource], store: Store, out: Path, settings: Sweep | None = None) -> SweepResult:
+def ladder_of(
+    answerer: Answerer,
+    test: tuple[Store, Protocol],
+    folder: Path,
+    budgets: Sequence[float] = (),
+    reference: Reference | None = None,
+) -> list[tuple[Changes, Scoring]]:
+    """The model at its full size, and at each step down."""
+    store, protocol = test
+    workload = Workload.of(row.sample.media for row in asked_rows(store, protocol.limit).values())
+    smaller = Smaller(answerer.source, workload, vars(answerer.encoder.resolution))
+    return [
+        (changes, Scoring(answerer.at(**changes), test, folder / "evaluations", in_words(changes), reference))
+        for changes in smaller.ladder(budgets)
+    ]
+
+
+def curve_from(ladder: list[tuple[Changes, Scoring]], folder: Path, metric: str, keep: float) -> Curve:
+    points = [(changes, str(step.file.relative_to(folder))) for changes, step in ladder]
+    return curves.curve_of(ladder[0][1].model.source.name, points, folder, metric, keep)
+
+
+def sweep(
+    models: Sequence[ModelSource], store: Store, out: Path, settings: Sweep, runner: Runner | None = None
+) -> SweepResult:
     """Writes sweep.json and sweep.png. Where answers are lacking, the first model writes them, at its full size."""
-    settings = settings or Sweep()
-    caps, load = settings.caps, Loader(settings.dtype, settings.cache)
-    if not Workload.of(store[n].sample.media for n in asked_positions(store, settings.protocol.limit)).has_media:
+    runner, protocol = runner or Runner(), settings.protocol
+    if not any(row.sample.media for row in asked_rows(store, protocol.limit).values()):
         raise UserError(f"The {store.split} rows of {store.folder} have no pictures or videos to make smaller.")
     store.require_media()
-    for model in models:
-        model.preprocessing.at(**caps)  # refuses the last model before the first has run
-    warn_if_too_few(store, settings.protocol.limit, settings.keep, advice="The sweep will recommend no setting.")
+    answerers = [Answerer(model, settings.dtype, ranks=None, cache=settings.cache, **settings.caps) for model in models]
+    warn_if_too_few(store, protocol.limit, settings.keep, advice="The sweep will recommend no setting.")
     result = SweepResult(
         format_version=curves.FORMAT_VERSION,
         metric=settings.metric,
@@ -57,32 +83,33 @@ def sweep(models: Sequence[ModelSource], store: Store, out: Path, settings: Swee
         warnings=[],
         curves=[],
     )
+
+    def steps(store: Store) -> Iterator[Step]:
+        reference = None
+        if store.unanswered:
+            rearranged(store, {store.split: store.index[asked_positions(store, protocol.limit)]}, out / "asked")
+            labeller = Labeller(answerers[0], protocol.batch_size, protocol.max_new_tokens or ANSWER_LIMIT)
+            yield Labelling(labeller, out / "asked", out / "answered")
+            store = Store(out / "answered", store.split)
+            reference = Reference(answerers[0], list(asked_rows(store, protocol.limit).values()))
+        for answerer in answerers:
+            ladder = ladder_of(answerer, (store, protocol), out, settings.tokens, reference)
+            yield from (step for _, step in ladder)
+            result["curves"].append(curve_from(ladder, out, settings.metric, settings.keep))
+
     with claimed(out, SWEEP):
-        if not (out / curves.FILE).exists():
-            write_json(out / curves.FILE, result)
-        if result["agreement"]:
-            store = answered(store, models[0], load, settings, out)
-        reference = (models[0], caps) if result["agreement"] else None
-        scorer = Scorer(store, out / "evaluations", settings.protocol, load, reference)
-        for model in models:
-            ladder = Smaller(model, scorer.workload, caps).ladder(settings.tokens)
-            steps = [(changes, str(scorer.result(model, caps | changes).relative_to(out))) for changes in ladder]
-            result["curves"].append(curves.curve_of(model.name, steps, out, settings.metric, settings.keep))
-        load.release()
+        file = out / curves.FILE
+        if not file.exists():
+            write_json(file, result)  # it makes the folder a sweep's
+        runner.run(steps(store))
         add_caveats(result, out)
-        sweep_views.draw(result, out / "sweep.png")
-        write_json(out / curves.FILE, result)
+        before = read_json(file)
+        if before != result or not (out / "sweep.png").exists():
+            if before["curves"] and before != result:
+                set_aside(file)
+            write_json(file, result)
+            sweep_views.draw(result, out / "sweep.png")
     return result
-
-
-def answered(store: Store, model: ModelSource, load: Loader, settings: Sweep, out: Path) -> Store:
-    """Only the rows that will be asked."""
-    protocol = settings.protocol
-    rearranged(store, {store.split: store.index[asked_positions(store, protocol.limit)]}, out / "asked")
-    limit = protocol.max_new_tokens or Labeller.max_new_tokens
-    splits = [Store(out / "asked", "train"), Store(out / "asked", "held_out")]
-    Labeller(load(model, settings.caps), protocol.batch_size, limit).label(splits, out / "answered")
-    return Store(out / "answered", store.split)
 
 
 def add_caveats(result: SweepResult, out: Path) -> None:

@@ -8,12 +8,10 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.estimates.equal_tokens import Changes, Smaller, in_words
 from vlm_merger.reports.arms import Arm, by_arms, caveats_of
 from vlm_merger.reports.compare import summarise, unreadable_note
-from vlm_merger.reports.curves import curve_of
-from vlm_merger.reports.results import leave_out_unreadable, read_result
+from vlm_merger.reports.results import leave_out_unreadable
 from vlm_merger.reports.statistics import difference
 from vlm_merger.reports.summary import TOO_FEW, Comparison
 from vlm_merger.reports.tables import shown, span
-from vlm_merger.workflows.scorer import Scorer
 
 ENOUGH = 0.9  # of the stock score; below it, the verdict also names the loss
 RIVALS = 2  # the most ways of making pictures smaller. A verdict allows for the choice of the best
@@ -28,28 +26,18 @@ def rivals(smaller: Smaller, student: ModelSource, tokens: float) -> dict[str, C
     return {name: changes for name, changes in found.items() if changes}
 
 
-def judge(
-    stock: ModelSource, student: ModelSource, caps: Changes, scorer: Scorer, metric: str
-) -> tuple[Comparison, list[Arm]]:
-    def arm(name: str, source: ModelSource, changes: Changes) -> Arm:
-        return Arm(name, [read_result(scorer.result(source, changes), metric)])
-
-    ours, smaller = arm("retrofit", student, {}), Smaller(stock, scorer.workload, caps)
-    ways = rivals(smaller, student, Smaller(student, scorer.workload, {}).tokens())
-    arms = [arm("stock", stock, caps), ours, *(arm(name, stock, caps | way) for name, way in ways.items())]
-    left_out = leave_out_unreadable([each.results[0] for each in arms])
+def judge(arms: list[Arm], ways: dict[str, Changes], student: ModelSource, metric: str) -> Comparison:
+    """`arms` are the stock model, the retrofit, and then those of `ways`."""
+    left_out = leave_out_unreadable([arm.results[0] for arm in arms])
     summary = summarise(arms, metric, "stock")
     # That the arms differ in pixels and in training is the point here, and no warning.
-    summary["warnings"] = by_arms({each.name: caveats_of(each.facts) for each in arms}) + unreadable_note(left_out)
+    summary["warnings"] = by_arms({arm.name: caveats_of(arm.facts) for arm in arms}) + unreadable_note(left_out)
     if not student.history[-1]["settings"]["teacher"]:
         summary["warnings"].append(
             "The retrofit learned your answers, and the other arms did not. Part of its score is that tuning."
         )
-    folder = scorer.folder.parent
-    steps = [(way, str(scorer.result(stock, caps | way).relative_to(folder))) for way in smaller.ladder()]
-    summary["smaller_pictures"] = [curve_of(stock.name, steps, folder, metric, ENOUGH)]
     summary["verdict"] = verdict(arms, summary["tasks"], ways, student.name)
-    return summary, arms
+    return summary
 
 
 def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export: str) -> list[str]:
@@ -60,7 +48,7 @@ def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export:
 
     def account(subject: str, arm: Arm) -> str:
         share = (arm.prefill_ms or 0) / (full.prefill_ms or math.inf)
-        time = f", in {share:.0%} of its time to the first token" * bool(share)
+        time = f", in {share:.0%} of its time to the first token" if share else ""
         return (
             f"{subject} {score(arm) / score(full):.0%} of the stock model's score from {arm.visual_tokens:,.0f} of "
             f"its {full.visual_tokens:,.0f} tokens{time}."
@@ -89,7 +77,8 @@ def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export:
         f"Against them the retrofit has {shown(lead['points'], '+.1f')} points (95% interval, allowing for the choice "
         f"of rival: {span(lead['over_questions'])}){shown_to_be}.",
     ]
-    if (kept := max(score(ours), score(rival)) / score(full)) < ENOUGH:
+    kept = max(score(ours), score(rival)) / score(full)
+    if kept < ENOUGH:
         reasons.append(f"This budget costs {1 - kept:.0%} of the score. If that is too much, keep more tokens.")
     if lead["verdict"] == "better":
         return ["The retrofit beats smaller pictures.", *reasons, f"The model is in {export}."]
