@@ -68,8 +68,8 @@ def test_each_file_is_answered_once_and_a_bad_one_is_named(loaded, talkative, me
     assert rows[3]["answer"] == loaded.ask("What?", videos=folder / "clip.mp4", max_new_tokens=3)
     assert rows[4]["answer"] is None and "bad.JPG" in rows[4]["error"]
 
-    asked, answer_unit = [], Answerer.answer_unit
-    monkeypatch.setattr(Answerer, "answer_unit", lambda *given: asked.extend(given[1]) or answer_unit(*given))
+    asked, answer_group = [], Answerer.answer_group
+    monkeypatch.setattr(Answerer, "answer_group", lambda *given: asked.extend(given[1]) or answer_group(*given))
     out.write_bytes(whole[:70])
     shutil.copy(folder / "a.png", folder / "more/bad.JPG")
     assert "5 of 5 files" in cli(*command, "What?") and len(asked) == 1
@@ -85,7 +85,7 @@ def test_in_csv_no_answer_or_name_is_a_formula(loaded, media, tmp_path, monkeypa
     (folder := tmp_path / "photos").mkdir()
     for number in range(5):
         shutil.copy(media / "a.png", folder / f"={number}.png")
-    monkeypatch.setattr(Answerer, "answer_unit", lambda *given: list(map(Outcome, texts)))
+    monkeypatch.setattr(Answerer, "answer_group", lambda *given: list(map(Outcome, texts)))
     for _ in range(2):
         assert [row["answer"] for row in loaded.ask_each("What?", folder, tmp_path / "a.csv")] == texts
     with (tmp_path / "a.csv").open(newline="", encoding="utf-8") as file:

@@ -14,7 +14,7 @@ from tests.released.write import last_logits
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.engine.run_folder import tracking_id
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.support.files import read_json
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -73,7 +73,7 @@ def test_an_exports_own_code_still_runs(expected):
     answerer = Answerer(ModelSource("run-export"), device="cpu")
     prompt = answerer.encode(question_about("What is this?", ["0.png"], ["clip.mp4"]))
     model = transformers.AutoModelForImageTextToText.from_pretrained("run-export", trust_remote_code=True)
-    logits = model(**model_inputs([prompt], answerer.preprocessing)).logits[0, -1, :16]
+    logits = model(**answerer.preprocessing.model_inputs([prompt])).logits[0, -1, :16]
     assert_close(logits.tolist(), expected["logits"]["run-export"])
 
 
@@ -126,7 +126,8 @@ def test_results_compare_as_they_did(expected, metric):
 
 def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
     stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
-    monkeypatch.setattr("vlm_merger.workflows.study_run.SeedRun.finish", None)
+    monkeypatch.setattr("vlm_merger.workflows.steps.evaluate", None)
+    monkeypatch.setattr("vlm_merger.workflows.training.run_stage", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)
 

@@ -23,7 +23,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
 from vlm_merger.cli.main import app
 from vlm_merger.data.synthetic.sets import write_video
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, question_about
 
 VISION = {
     "depth": 2, "hidden_size": 8, "intermediate_size": 16, "num_heads": 1, "num_position_embeddings": 16,
@@ -76,7 +76,7 @@ def write_data():
 def last_logits(model, **sizes):
     answerer = Answerer(ModelSource(model), device="cpu", **sizes)
     prompt = answerer.encode(question_about("What is this?", ["0.png"], ["clip.mp4"]))
-    return answerer.model(**model_inputs([prompt], answerer.preprocessing)).logits[0, -1, :16].tolist()
+    return answerer.model(**answerer.preprocessing.model_inputs([prompt])).logits[0, -1, :16].tolist()
 
 
 def write_all():

@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.helpers import cli, metrics, noise, prepared, write_rows
+from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.families import family_of
 from vlm_merger.reports.arms import Arm
@@ -13,8 +14,6 @@ from vlm_merger.reports.results import Answer, Result, Task
 from vlm_merger.support.files import read_json
 from vlm_merger.support.terminal import log
 from vlm_merger.training.trainer import StageTrainer
-from vlm_merger.workflows import retrofit as retrofitting
-from vlm_merger.workflows import scorer
 from vlm_merger.workflows.verdict import how_to, verdict
 
 SHORT = "--max-new-tokens", 3, "--held-out", 2, "steps=3", "dtype=float32", "workers=0"
@@ -51,7 +50,7 @@ def test_a_folder_of_pictures_becomes_a_stock_export_and_a_verdict(finished):
 
 
 def test_too_few_pictures_are_called_so_before_a_model_is_loaded(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorer, "Answerer", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(ModelSource, "load_base", lambda *_: 1 / 0)
     with log.capture() as said, pytest.raises(ZeroDivisionError):
         cli(*finished[1], "--out", tmp_path / "out")
     assert "about 2 different pictures or texts, and a verdict needs at least 7" in said.get()
@@ -68,12 +67,8 @@ def test_a_stopped_one_resumes_with_its_own_rows_to_the_same_weights(finished, t
     found, expected = (load_file(out / "export/model.safetensors") for out in (tmp_path / "out", finished[0]))
     assert all(found[name].equal(expected[name]) for name in expected)
 
-    monkeypatch.setattr(retrofitting, "run_stage", None)
-    monkeypatch.setattr(scorer, "evaluate", None)
-    cli(*command, "--metric", "anls", "zero=2")
-    for change, named in [(["lr=0.5"], "lr"), (["--size", 4], "size was 3"), (["--prompt", "Who?"], "prompt")]:
-        with pytest.raises(ValueError, match=f"cannot be resumed: .*{named}"):
-            cli(*command, *change)
+    cli(*command)
+    assert len(Store(tmp_path / "out/answered")) == 10 and (tmp_path / "out/model.earlier-1/export").exists()
 
 
 def test_rows_about_one_picture_stay_together_and_written_answers_are_kept(tmp_path):

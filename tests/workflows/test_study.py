@@ -5,9 +5,9 @@ from contextlib import nullcontext
 import pytest
 import yaml
 from safetensors.torch import load_file
-from vlm_merger.workflows.stages import choose_rate
 
 from tests.helpers import cli, metrics
+from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.paper import PAPER_SCORES
 from vlm_merger.reports.arms import unfairness
@@ -15,9 +15,10 @@ from vlm_merger.support.files import read_json
 from vlm_merger.support.locks import InUse
 from vlm_merger.training.config import Recipe, load_config
 from vlm_merger.training.trainer import StageTrainer
-from vlm_merger.workflows import study_run as seed_run
+from vlm_merger.workflows import training
 from vlm_merger.workflows.compare import read_arms
 from vlm_merger.workflows.study_config import load_study
+from vlm_merger.workflows.training import choose_rate
 
 SMALL = {
     "synthetic": {"rows": {"words": 12}, "held_out": 3},
@@ -73,11 +74,14 @@ def test_a_broken_study_resumes_to_the_same_weights_and_passes_over_what_is_done
     )
     assert all(found[name].equal(expected[name]) for name in expected)
 
-    monkeypatch.setattr(seed_run, "run_stage", None)  # from here on, training would fail
+    monkeypatch.setattr(training, "run_stage", None)  # from here on, training would fail
     shutil.rmtree(tmp_path / "whole")
     (tmp_path / "out").rename(tmp_path / "whole")
     study("base.eval.limit=2", out="whole")
     assert read_json(tmp_path / "whole/results.json")["questions"] == {"words": 2}
+    assert read_json(tmp_path / "whole/arms/ttr/seed-0/eval.earlier-1.json")["questions"] > 2
+    monkeypatch.setattr(ModelSource, "load_base", None)
+    study("base.eval.limit=2", "base.eval.batch_size=1", "base.stages.stage2.save_every=9", out="whole")
     for change, named in [("base.stages.stage2.lr=2e-3", "lr"), ("base.model.options.keys=raw", "options")]:
         with pytest.raises(ValueError, match=f"ttr was run with other settings: .*{named}"):
             study(change, out="whole")

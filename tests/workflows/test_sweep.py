@@ -18,7 +18,6 @@ from vlm_merger.reports.curves import curve_of, smallest
 from vlm_merger.reports.sweep import advice
 from vlm_merger.support.files import read_json
 from vlm_merger.support.terminal import log
-from vlm_merger.workflows import scorer
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ def test_without_answers_it_scores_agreement_with_the_first_model(swept, teacher
 
 
 def test_six_pictures_are_called_too_few_before_a_model_is_loaded(swept, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorer, "Answerer", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(ModelSource, "load_base", lambda *_: 1 / 0)
     with log.capture() as said, pytest.raises(ZeroDivisionError):
         cli(*swept[1], "--out", tmp_path / "out")
     assert re.search("Too few to tell: .* about 6 different pictures .* at least 77", said.get())
@@ -103,7 +102,7 @@ def test_the_divergence_is_that_of_the_whole_models_logits(swept, teacher):
 def test_it_resumes_after_a_move_and_keeps_the_users_files(swept, tmp_path, monkeypatch):
     out, command, _ = swept
     shutil.copytree(out, moved := tmp_path / "moved")
-    monkeypatch.setattr(scorer, "evaluate", None)
+    monkeypatch.setattr(ModelSource, "load_base", lambda *_: 1 / 0)
     cli(*command, "--out", moved)
     assert read_json(moved / "sweep.json") == read_json(out / "sweep.json")
     noise().save(moved / "sweep.png")

@@ -16,7 +16,7 @@ from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.chat import with_system
 from vlm_merger.evaluation.questions import Outcome, Question
 from vlm_merger.model.errors import UserError
-from vlm_merger.support.files import atomic_file, digest, read_versioned, stamp, write_json
+from vlm_merger.support.files import atomic_file, digest, read_versioned, write_json
 from vlm_merger.support.ownership import claimed_file
 from vlm_merger.support.reuse import Kept, kept_beside, key_of, set_aside, status_of
 from vlm_merger.support.spreadsheets import csv_bytes
@@ -111,11 +111,12 @@ def lines_in(record: dict[str, Any], folder: Path) -> dict[str, Line]:
     if record["format_version"] == FORMAT_VERSION:
         return {line["row"]["file"]: Line(**line) for line in record["rows"]}
     # Format 1 knew a file by its name, size and time, and also kept the rows that had left the answers.
-    return {
-        row["file"]: Line.of(row, folder)
-        for key, row in record["rows"].items()
-        if key == digest(row["file"], stamp(folder / row["file"]))
-    }
+    lines = {}
+    for key, row in record["rows"].items():
+        file = folder / row["file"]
+        if file.is_file() and key == digest(row["file"], status_of(file)[:2]):
+            lines[row["file"]] = Line.of(row, folder)
+    return lines
 
 
 def format_1_key(answerer: Answerer, asked: ForEach, folder: Path) -> str:
