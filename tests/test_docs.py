@@ -7,15 +7,19 @@ import shutil
 import sys
 import tomllib
 from importlib.util import find_spec
+from itertools import dropwhile
 
 import pytest
 from typer.main import get_command
 
+import vlm_merger
 from tests.helpers import ROOT, cli, noise, run, write_clip, write_rows
 from vlm_merger.checkpoints.tiny import write_random_model
 from vlm_merger.cli.main import app
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SOURCE_SUFFIXES = (".py", ".yaml", ".sh", ".jinja")
 SMOL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN = "Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-4B-Instruct-2507", "Qwen/Qwen3-1.7B"
 
@@ -26,7 +30,7 @@ SCRIPTS = {
 }
 # These install, download, or start other programs. All but the first line's have tests of their own.
 NOT_RUN = re.compile(
-    r"pip |hf |python -m benchmarks|VLLM=|VLM_MERGER_DEBUG=|vllm "
+    r"pip |hf |python -m benchmarks|vllm "
     r"|make |data_prep/|python data_prep/|eval/paper.sh|lmms-eval |lm_eval |transformers serve|.* --tasks "
     r"|vlm-merger (doctor|fetch|study study/tiny|compare .*(=logs/|paper.json))"
 )
@@ -75,9 +79,13 @@ def shell_commands(block):
     return [shlex.split(line) for line in run("bash", "-fc", "\n".join(script), LC_ALL="C.UTF-8").stdout.splitlines()]
 
 
+def without_variables(words):
+    return list(dropwhile(re.compile(r"[A-Z_]+=").match, words))
+
+
 def commands(block):
     for words in shell_commands(block):
-        command = shlex.join(words)
+        command = shlex.join(without_variables(words))
         for script, meaning in SCRIPTS.items():
             command = command.replace(script, meaning)
         if not NOT_RUN.match(command):
@@ -142,9 +150,7 @@ def test_a_page_can_be_followed(name, home, tmp_path, monkeypatch, request):
 
 def faults_of(words):
     """What a command names, and the project does not have."""
-    while words and re.match(r"[A-Z_]+=", words[0]):
-        words = words[1:]
-    program, *rest = words or [""]
+    program, *rest = without_variables(words) or [""]
     if program == "vlm-merger":
         command = get_command(app)
         while rest and rest[0].isalpha() and hasattr(command, "commands"):
@@ -157,7 +163,7 @@ def faults_of(words):
         targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
         return [word for word in rest if "=" not in word and word not in targets]
     if program == "pip":
-        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        extras = PROJECT["project"]["optional-dependencies"]
         return [word for word in rest if word.startswith(".[") and set(word[2:-1].split(",")) - extras.keys()]
     if program == "python" and rest[:1] == ["-m"]:
         return [] if find_spec(rest[1]) else [rest[1]]
@@ -187,9 +193,39 @@ def test_a_slip_in_a_page_would_be_found(command):
     assert len(faults_of(command.split()) + missing_files(command.split())) == 1
 
 
-def test_the_map_of_the_code_has_every_package():
-    listed = set(re.findall(r"^\| `(\w+)/` \|", PAGES["development.md"].read_text(), re.M)) - {"vlm_merger"}
-    assert listed == {file.parent.name for file in ROOT.glob("vlm_merger/*/__init__.py")}
+def test_the_layers_are_those_that_the_linter_holds():
+    rows = re.findall(r"^\| (`\w+/`.*?) \|", PAGES["development.md"].read_text(), re.M)
+    listed = [" | ".join(re.findall(r"\w+", row)) for row in rows]
+    assert listed == PROJECT["tool"]["importlinter"]["contracts"][0]["layers"]
+
+
+def test_the_way_from_a_file_to_a_loss_names_real_modules():
+    modules = re.findall(r"[\w/]+\.py", blocks(PAGES["development.md"], "text")[0])
+    assert modules
+    assert missing_files(f"vlm_merger/{module}" for module in modules) == []
+
+
+def test_the_example_rows_are_usable(tmp_path):
+    for seed, name in enumerate(["kettle.jpg", "a.jpg", "b.jpg"]):
+        noise(seed=seed).save(tmp_path / name)
+    (tmp_path / "rows.jsonl").write_text(blocks(PAGES["data.md"], "json")[0])
+    assert vlm_merger.prepare(tmp_path / "rows.jsonl", tmp_path / "data", workers=1).kept == 2
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_opens_with_its_purpose_and_a_command(name):
+    title, purpose, example = PAGES[name].read_text().split("\n\n")[:3]
+    assert title.startswith("# ")
+    assert purpose.endswith((".", ":"))
+    assert example.startswith(("```sh", "```python"))
+
+
+def test_the_pages_that_the_code_cites_are_there():
+    folders = ("vlm_merger", "configs", "data_prep", "train", "benchmarks")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in SOURCE_SUFFIXES]
+    cited = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert cited
+    assert missing_files(cited) == []
 
 
 def prose_of(page):
