@@ -7,6 +7,7 @@ import sys
 import tomllib
 from itertools import chain
 
+import pytest
 from typer.main import get_command
 
 import vlm_merger
@@ -15,13 +16,10 @@ from vlm_merger.cli.main import app
 
 
 def test_help_imports_nothing_heavy():
-    done = run(sys.executable, "-X", "importtime", "-m", "vlm_merger", "--help")
+    done = run(sys.executable, "-X", "importtime", "-m", "vlm_merger", "--help", fresh=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (
-        "assemble" in done.stdout
-        and "typer" in imported
-        and not imported & {"torch", "transformers", "numpy", "pyarrow"}
-    )
+    assert "assemble" in done.stdout and "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy", "pyarrow"}
 
 
 def commands(command, names=()):
@@ -50,22 +48,37 @@ def test_every_imported_package_is_declared():
 
 
 def test_a_mistake_gives_one_message(tmp_path):
-    done = run(
-        sys.executable, "-m", "vlm_merger", "data", "prepare", "[red]a.json", "--out", "out", check=False, cwd=tmp_path
-    )
+    command = "data", "prepare", "[red]a.json", "--out", "out"
+    done = run(sys.executable, "-m", "vlm_merger", *command, check=False, cwd=tmp_path, fresh=True)
     assert (done.returncode, done.stderr) == (1, "Error: [red]a.json does not exist.\n")
 
 
-def test_the_wheel_runs_the_tiny_demo_offline(tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source distribution
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
-    installed = {"cwd": tmp_path, "PYTHONPATH": tmp_path / "site"}
-    where = run(
-        sys.executable, "-c", "from vlm_merger.support.settings import CONFIGS; print(CONFIGS)", **installed
-    ).stdout
-    assert where.strip() == str(tmp_path / "site/vlm_merger/configs")
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Where the wheel is installed. It is built from the source distribution."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT, fresh=True)
+    options = "--no-deps", "--no-index", "--no-compile", "--target", folder / "site"
+    run(sys.executable, "-m", "pip", "install", *options, *folder.glob("*.whl"), fresh=True)
+    return folder / "site"
 
-    done = run(tmp_path / "site/bin/vlm-merger", "demo", "--tiny", "--out", "demo", **installed)
+
+def files_in(folder):
+    files = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {path.relative_to(folder) for path in files}
+
+
+def test_the_wheel_holds_all_code_templates_and_configs(site):
+    configs = {"configs" / path for path in files_in(ROOT / "configs")}
+    assert files_in(site / "vlm_merger") == files_in(ROOT / "vlm_merger") | configs
+
+
+def test_the_wheel_runs_the_tiny_demo_offline(site, tmp_path):
+    installed = {"cwd": tmp_path, "fresh": True, "PYTHONPATH": site}
+    where = run(sys.executable, "-c", "import vlm_merger; print(*vlm_merger.__path__)", **installed).stdout
+    assert where.strip() == str(site / "vlm_merger")
+
+    done = run(site / "bin/vlm-merger", "demo", "--tiny", "--out", "demo", **installed)
     result = json.loads((tmp_path / "demo/eval.json").read_text())
     assert result["sources"].keys() == {"words", "charts", "pairs", "videos"} and "−55.6%" in done.stdout
     assert result["accuracy"] > result["blind_accuracy"] + 0.1
