@@ -1,20 +1,20 @@
 """Every command that touches a device, on the stand-in for a GPU node with no network."""
 
 import json
+import shutil
 import socket
 from contextlib import suppress
 
 import pytest
 import torch
+import yaml
 
 from tests.gpu_stand_in import pretend_gpu
-from tests.helpers import cli, metrics, noise, write_rows
+from tests.helpers import ROOT, cli, metrics, noise, write_rows
 from vlm_merger.checkpoints.tiny import write_random_model
-from vlm_merger.data.synthetic.sets import synthesise_mixture
 from vlm_merger.language.needles import essays
 from vlm_merger.support.files import read_json
-from vlm_merger.training.train import train
-from vlm_merger.workflows import doctor, stages
+from vlm_merger.workflows import doctor
 
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument is set")
 FEW_TOKENS = "--max-new-tokens", 2
@@ -145,8 +145,7 @@ def test_a_retrofit_trains_in_a_process_of_its_own(teacher, pictures, tmp_path, 
     assert metrics(tmp_path / "out/train")[0]["mfu"] > 0  # which only a known GPU has
 
 
-def test_a_study(tmp_path, monkeypatch, gpu):
-    monkeypatch.setattr(stages, "launch", lambda config, ranks: train(config))  # the retrofit tries the real one
+def test_a_study(tmp_path, gpu):
     stage = {"batch_size": 2, "steps": 1, "workers": 0}
     study = {
         "synthetic": {"rows": {"words": 4}, "held_out": 4},
@@ -159,14 +158,15 @@ def test_a_study(tmp_path, monkeypatch, gpu):
 
 
 def test_the_tiny_demo(tmp_path, monkeypatch, gpu):
-    def shorter(config):
-        train(config.model_copy(update={"steps": 1, "batch_size": 2, "workers": 0}))
-
-    def fewer(folder, rows, held_out, *rest):
-        synthesise_mixture(folder, dict.fromkeys(rows, 4), dict.fromkeys(held_out, 2), *rest)
-
-    monkeypatch.setattr("vlm_merger.workflows.demo.train", shorter)
-    monkeypatch.setattr("vlm_merger.workflows.demo.synthesise_mixture", fewer)
+    """With a shorter config than the one that is shipped."""
+    configs = shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    demo = yaml.safe_load((configs / "demo/tiny.yaml").read_text())
+    demo["held_out"] = dict.fromkeys(demo["held_out"], 2)
+    for stage in (demo["stage1"], demo["stage2"]):
+        stage["rows"] = dict.fromkeys(stage["rows"], 4)
+        stage["changes"] |= {"steps": 1, "batch_size": 2, "workers": 0}
+    (configs / "demo/tiny.yaml").write_text(yaml.safe_dump(demo))
+    monkeypatch.setattr("vlm_merger.support.settings.CONFIGS", configs)
     assert "accuracy" in cli("demo", "--tiny", "--out", tmp_path / "demo")
 
 
