@@ -2,9 +2,12 @@ import fcntl
 import gc
 import os
 import sys
+from functools import cache
 
 import pytest
 import torch
+import typer.main
+import typer.testing
 
 from tests.helpers import ENVIRONMENT, chat, cli, noise, prepared, write_clip, write_rows
 from tests.startup import fork_server
@@ -22,6 +25,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk the libraries' half a million objects
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
@@ -54,6 +58,22 @@ def no_random_numbers_for_meta_tensors():
         for name in ("kaiming_uniform_", "uniform_", "normal_"):
             patch.setattr(torch.nn.init, name, unless_meta(getattr(torch.nn.init, name)))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_setting_up_again():
+    """typer would build every command for each call, and transformers would start threads for each tiny model."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.testing, "_get_command", cache(typer.main.get_command))
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_walking_old_objects():
+    """Libraries go on being imported, and a study collects garbage after each of its steps."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

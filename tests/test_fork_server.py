@@ -40,6 +40,16 @@ def test_no_library_is_imported_before_a_variable_that_it_reads_is_set(tmp_path)
     assert imported(TRITON_INTERPRET=1) == imported(PYTHONPATH=tmp_path) == imported(fresh=True) == []
 
 
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_fork_follows_the_variables_that_may_differ_from_its_servers(offline, tmp_path):
+    code = """
+import huggingface_hub, transformers.dynamic_module_utils as remote_code
+print(huggingface_hub.is_offline_mode(), remote_code.HF_MODULES_CACHE)
+"""
+    done = run(sys.executable, "-c", code, HF_HUB_OFFLINE=int(offline), HF_MODULES_CACHE=tmp_path)
+    assert done.stdout == f"{offline} {tmp_path}\n"
+
+
 def test_forks_draw_different_random_numbers():
     draw = sys.executable, "-c", "import torch; print(torch.rand(3))"
     assert run(*draw).stdout != run(*draw).stdout

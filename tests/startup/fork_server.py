@@ -36,7 +36,8 @@ TRANSFORMERS = [
 ]
 READ_BY_TORCH = ("PYTHON", "LANG", "LC_", "LD_", "OMP_", "MKL_", "TRITON_", "TORCH_LOGS")
 READ_BY_TRANSFORMERS = ("HOME", "XDG_", "HF_", "TRANSFORMERS_", "DS_")
-READ_LATER = ("PYTHON", "HF_MODULES_CACHE")  # the launch scripts read the first, and `adopt` sets the second
+# These may differ: the first two are read at each use, and `adopt` passes the others on.
+READ_LATER = ("PYTHON", "HF_DEACTIVATE_ASYNC_LOAD", "HF_HUB_OFFLINE", "HF_MODULES_CACHE")
 # The modules that each server imports, and how the names of their variables start. The first that fits is used.
 SERVERS = [(TORCH + TRANSFORMERS, READ_BY_TORCH + READ_BY_TRANSFORMERS), (TORCH, READ_BY_TORCH)]
 PASSED_ON = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1
@@ -173,8 +174,10 @@ def adopt(job, files):
     os.chdir(job["cwd"])
     os.environ.clear()
     os.environ.update(job["environment"])
-    if "HF_MODULES_CACHE" in os.environ and "transformers" in sys.modules:
-        sys.modules["transformers.dynamic_module_utils"].HF_MODULES_CACHE = os.environ["HF_MODULES_CACHE"]
+    if "transformers" in sys.modules:
+        importlib.reload(sys.modules["huggingface_hub.constants"])
+        remote_code = sys.modules["transformers.dynamic_module_utils"]
+        remote_code.HF_MODULES_CACHE = os.environ.get("HF_MODULES_CACHE", remote_code.HF_MODULES_CACHE)
     # Ranks must not agree by accident.
     for name in ("torch", "numpy.random"):
         if name in sys.modules:
