@@ -11,18 +11,16 @@ import torch
 from pydantic import Field, field_validator
 
 from vlm_merger.checkpoints import custom
-from vlm_merger.checkpoints.adapters import has_adapter
 from vlm_merger.checkpoints.export import save_model
 from vlm_merger.checkpoints.hub import model_folder, stored_type
 from vlm_merger.checkpoints.inheritance import CannotInherit, inheritance_of, inheriting_spec
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.families.family import require_layers
+from vlm_merger.checkpoints.lora import has_adapter
 from vlm_merger.families.preprocessing import Preprocessing
-from vlm_merger.families.qwen import towers
-from vlm_merger.families.qwen.joining import join
-from vlm_merger.model.compressors import build_compressor
+from vlm_merger.families.qwen.joint import QWEN_VL, SIGLIP, Joint, require_language, require_tower
+from vlm_merger.model.compressors import build_compressor, require_valid_size
 from vlm_merger.model.errors import UserError
-from vlm_merger.model.merger import DROP, MergerSpec, ProjectorInit
+from vlm_merger.model.merger import MergerSpec, ProjectorInit
 from vlm_merger.model.vlm import VLM, MergerConfig
 from vlm_merger.support.files import require_empty
 from vlm_merger.support.settings import Settings, Words
@@ -71,21 +69,26 @@ class Assembly(Settings):
             raise CannotInherit("A merger can be inherited only with the LM that it was trained for. Drop llm.")
         if spec.sizes and self.size not in spec.sizes:
             raise UserError(f"size is the elastic model's default, so it must be among sizes. It is {self.size}.")
-        if spec.kind == DROP and (self.llm or self.options or self.projector_width):
-            raise UserError("The merger drop keeps the source's own, so it takes no llm, option or projector_width.")
+        if spec.selector:
+            spec.selector.check_settings(spec.options, spec.projector_width, new_lm=bool(self.llm))
         for size in spec.sizes or [self.size]:
+            require_valid_size(size)
+            if spec.selector:
+                continue
             with torch.device("meta"):
-                compressor = build_compressor(
-                    "mean" if spec.kind == DROP else spec.kind, ANY_WIDTH, size, **spec.options
-                )
+                compressor = build_compressor(spec.kind, ANY_WIDTH, size, **spec.options)
             if spec.sizes and not getattr(compressor, "elastic", False):
                 raise UserError(f"The merger {self.merger} cannot take sizes: its weights serve one block size.")
+
+    def joint(self, vision: Path, language: Path) -> Joint:
+        """From the folders of `vision` and `llm`."""
+        return Joint(vision, language, self.spec(), self.size, self.deepstack, self.llm_layers)
 
 
 def assemble(assembly: Assembly, out: Path) -> None:
     require_empty(out)
     assembly.check()
-    model, preprocessing = joined(assembly) if assembly.llm else with_own_lm(assembly)
+    model, preprocessing = with_other_lm(assembly, assembly.llm) if assembly.llm else with_own_lm(assembly)
     caps = caps_of(assembly, preprocessing)
     inheritance = inheritance_of(model, source_of(assembly).config) if assembly.inherit else None
     save_model(model, preprocessing.at(**caps), out, history=None, inheritance=inheritance)
@@ -98,7 +101,7 @@ def caps_of(assembly: Assembly, preprocessing: Preprocessing) -> dict[str, Any]:
 
 def source_of(assembly: Assembly) -> ModelSource:
     source = ModelSource(assembly.vision, assembly.trust_remote_code)
-    if not source.checkpoint and stored_type(assembly.vision) in towers.SIGLIP:
+    if not source.checkpoint and stored_type(assembly.vision) in SIGLIP:
         raise UserError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
     return source
 
@@ -114,42 +117,34 @@ def inheriting_if_possible(assembly: Assembly, source: ModelSource | None = None
     return inheriting
 
 
-def joined(assembly: Assembly) -> tuple[VLM, Preprocessing]:
-    sources = assembly.vision, assembly.llm or assembly.vision
-    for require, source in zip((towers.require_tower, towers.require_language), sources, strict=True):
-        require(kind := stored_type(source), source)
-        if kind in towers.QWEN_VL:
+def with_other_lm(assembly: Assembly, llm: str) -> tuple[VLM, Preprocessing]:
+    # All this needs no weights, so it comes before they are fetched.
+    for source, require in [(assembly.vision, require_tower), (llm, require_language)]:
+        kind = stored_type(source)
+        require(kind, source)
+        if kind in QWEN_VL:
             _ = ModelSource(source, assembly.trust_remote_code).config  # refuses a compressor that nobody has trusted
-    vision, language = map(model_folder, sources)
-    for source, folder in zip(sources, (vision, language), strict=True):
-        if has_adapter(folder):
+        if has_adapter(model_folder(source, weights=False)):
             raise UserError(f"{source} holds a LoRA adapter. Merge it first, with `vlm-merger export` or with peft.")
-    return join(
-        vision, language, assembly.spec(), assembly.size, assembly.deepstack, assembly.llm_layers, assembly.seed
-    )
-
-
-def require_droppable(assembly: Assembly, source: ModelSource) -> None:
-    if not source.family.drops_tokens:
-        raise UserError(f"The merger drop is for SmolVLM. {source.family.title} places its tokens on a full grid.")
-    if not assembly.inherit:
-        raise UserError("The merger drop keeps some of the source's own tokens, so it needs --inherit.")
-    if min(assembly.sizes or [assembly.size]) < (own := source.config.block_size):
-        raise UserError(f"The merger drop cannot add tokens, so its size must be at least the source's {own}.")
+    return assembly.joint(model_folder(assembly.vision), model_folder(llm)).build(assembly.seed)
 
 
 def config_of(assembly: Assembly, source: ModelSource) -> MergerConfig:
-    family, config = source.family, deepcopy(source.config)
-    config.merger = assembly.spec().stored()
+    """Of the model that keeps the source's LM."""
+    family, spec = source.family, assembly.spec()
+    config = deepcopy(source.config)
+    config.merger = spec.stored()
     config.set_block_size(assembly.size)
-    if config.spec.kind == DROP:
-        require_droppable(assembly, source)
+    if spec.selector:
+        size = min(spec.sizes or [assembly.size])
+        spec.selector.check_source(
+            family.title, family.needs_grid, bool(assembly.inherit), size, source.config.block_size
+        )
     if assembly.inherit:
         config.merger = inheriting_spec(config, source.config).stored()
     if not assembly.deepstack and family.deepstack_layers(config):
         config.vision_config.deepstack_visual_indexes = []
     if assembly.llm_layers:
-        require_layers(assembly.llm_layers, len(family.deepstack_layers(config)), config.text_config.num_hidden_layers)
         family.keep_layers(config, assembly.llm_layers)
     return config
 
@@ -160,7 +155,7 @@ def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     preprocessing = replace(source.preprocessing, size=assembly.size, elastic_sizes=config.spec.elastic_sizes)
 
     model = source.load()
-    config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
+    config.tie_word_embeddings = model.has_tied_head
     del model.lm.layers[config.text_config.num_hidden_layers :]
     weights = {name: tensor for name, tensor in model.state_dict().items() if family.part_of(name) != "mergers"}
     stock = model.mergers if assembly.inherit else ()

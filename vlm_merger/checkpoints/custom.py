@@ -4,8 +4,9 @@ import ast
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from vlm_merger.model.compressors import COMPRESSORS
 from vlm_merger.model.errors import UserError
@@ -29,23 +30,27 @@ def register(reference: str) -> str:
         tree = ast.parse(code, str(path))
     except SyntaxError as error:
         raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
-    for node in ast.walk(tree):
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
-            names = ["." * node.level + (node.module or "")]
-        for imported in names:
-            if imported.partition(".")[0] in ("", "vlm_merger") or (path.parent / f"{imported}.py").exists():
-                raise UserError(f"{path} imports {imported}. It is copied into the export, so it must stand alone.")
+    for imported in imports_of(tree):
+        if imported.partition(".")[0] in ("", "vlm_merger") or (path.parent / f"{imported}.py").exists():
+            raise UserError(f"{path} imports {imported}. It is copied into the export, so it must stand alone.")
 
     module_name = f"custom_{hashlib.sha256(code).hexdigest()[:12]}"
     if module_name not in sys.modules:
-        module = sys.modules[module_name] = type(sys)(module_name)
+        module = sys.modules[module_name] = ModuleType(module_name)
         exec(compile(tree, str(path), "exec"), vars(module))
     if not hasattr(sys.modules[module_name], name):
         raise UserError(f"{path} defines no {name}.")
     kind = f"{module_name}:{name}"
     COMPRESSORS[kind], sources[kind] = getattr(sys.modules[module_name], name), code
     return kind
+
+
+def imports_of(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield "." * node.level + (node.module or "")
 
 
 def module_file(module: str) -> Path:
@@ -71,12 +76,14 @@ def register_carried(kind: str, folder: Path, trusted: bool) -> None:
     COMPRESSORS[kind], sources[kind] = COMPRESSORS[loaded], sources[loaded]
 
 
-def entry_file(kind: str, classes: Sequence[str] = ("MergerVLForConditionalGeneration", "MergerVLModel")) -> str:
-    """The export's entry point: the model's classes, with this compressor in their table."""
-    name = kind.partition(":")[2]
-    return (
+def write_entry(kind: str, classes: Sequence[str], folder: Path) -> str:
+    """Copies the compressor into an export. Returns the module that gives `classes` with it in their table."""
+    (folder / FILE_NAME).write_bytes(sources[kind])
+    code = (
         "from .compressors import COMPRESSORS\n"
-        f"from .{FILE_NAME.removesuffix('.py')} import {name} as Compressor\n"
+        f"from .{Path(FILE_NAME).stem} import {kind.partition(':')[2]} as Compressor\n"
         f"from .modeling import {', '.join(classes)}\n\n"
         f"COMPRESSORS[{kind!r}] = Compressor\n"
     )
+    (folder / "modeling_custom.py").write_text(code, encoding="utf-8")
+    return "modeling_custom"

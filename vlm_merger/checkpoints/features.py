@@ -56,19 +56,16 @@ class CachedViT:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.full = False
 
-    @property
-    def size(self) -> int:
-        return self.tower.spatial_merge_size
-
     def __call__(
         self, pixels: Tensor, grid_thw: Tensor, size: int | None = None, **kwargs: Any
     ) -> BaseModelOutputWithDeepstackFeatures:
-        size = size or self.size
+        size = size or self.tower.spatial_merge_size
         grids: list[Grid] = [(t, h, w) for t, h, w in grid_thw.tolist()]
         items = pixels.to(self.tower.dtype).split([t * h * w for t, h, w in grids])
         paths = [self.path_of(item, grid, size) for item, grid in zip(items, grids, strict=True)]
         found = [self.read(path, pixels.device, size) for path in paths]
-        if missing := [place for place, features in enumerate(found) if features is None]:
+        missing = [place for place, features in enumerate(found) if features is None]
+        if missing:
             hints = self.hints([grids[place] for place in missing])
             output = self.compute(torch.cat([items[place] for place in missing]), grid_thw[missing], size=size, **hints)
             fresh = torch.stack(features_of(output))
@@ -80,14 +77,14 @@ class CachedViT:
             last_hidden_state=last, pooler_output=last, deepstack_features=deepstack
         )
 
-    def path_of(self, pixels: Tensor, grid: Grid, size: int | None = None) -> Path:
-        key = hashlib.sha256(raw(to_raster(pixels, grid, size or self.size))).hexdigest()
+    def path_of(self, pixels: Tensor, grid: Grid, size: int) -> Path:
+        key = hashlib.sha256(raw(to_raster(pixels, grid, size))).hexdigest()
         return self.folder / key[:2] / "{}-{}x{}x{}.safetensors".format(key[2:32], *grid)
 
-    def read(self, path: Path, device: torch.device, size: int | None = None) -> Tensor | None:
+    def read(self, path: Path, device: torch.device, size: int) -> Tensor | None:
         """[mergers,N,d], or None for an entry that is missing or damaged."""
         try:
-            return to_blocks(load_file(path)["features"].to(device), size or self.size)
+            return to_blocks(load_file(path)["features"].to(device), size)
         except (OSError, SafetensorError):
             return None
 

@@ -8,13 +8,20 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import read_history, read_seen, write_history
-from vlm_merger.support.files import digest
+from vlm_merger.support.files import digest, read_versioned, write_json
 
+FILE, FORMAT_VERSION = "training.json", 1
 PRIVATE_SETTINGS = ("data", "media")
+
+
+def read_history(folder: Path) -> list[Stage]:
+    return read_versioned(folder / FILE, FORMAT_VERSION)["stages"] if (folder / FILE).exists() else []
+
+
+def write_history(folder: Path, stages: list[Stage] | None) -> None:
+    if stages:
+        write_json(folder / FILE, {"format_version": FORMAT_VERSION, "stages": stages})
 
 
 def public_history(history: list[Stage]) -> list[Stage]:
@@ -47,12 +54,7 @@ def history_and_run(export: Path) -> tuple[list[Stage], Path | None]:
     if place:
         run = (export / place).resolve()
         with suppress(OSError):
-            if whole := read_history(private_folder(run, history)):
+            whole = read_history(private_folder(run, history))
+            if whole:
                 return whole, run
     return history, None
-
-
-def rows_seen_by(export: Path) -> np.ndarray:
-    """The hashes of its training rows, or none. An export of an earlier release has them itself."""
-    _, run = history_and_run(export)
-    return read_seen(run or export)

@@ -4,21 +4,22 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import huggingface_hub
 from safetensors import SafetensorError, safe_open
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from vlm_merger.checkpoints import adapters, custom
+from vlm_merger.checkpoints import custom, lora
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import digest, read_json
 from vlm_merger.support.terminal import say_once
 
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", "tokenizer.model"]
-DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME, adapters.JOINED_CONFIG]
+DECIDING = ["tokenizer.json", "chat_template.jinja", "chat_template.json", custom.FILE_NAME, lora.JOINED_CONFIG]
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")  # with a revision or without
 COMMIT = re.compile(r"[0-9a-f]{40}")
 WAIT_SECONDS = 10  # for the hub's word on a model that is here already
@@ -42,7 +43,8 @@ def commit_of(repository: str, revision: str) -> str:
     """The hub is asked once in a process, and not for long if the model is here. A commit needs no asking."""
     if COMMIT.fullmatch(revision):
         return revision
-    if cached := in_cache(repository, revision, ["config.json"]):
+    cached = in_cache(repository, revision, ["config.json"])
+    if cached:
         try:
             if huggingface_hub.model_info(repository, revision=revision, timeout=WAIT_SECONDS).sha == cached.name:
                 return cached.name
@@ -76,9 +78,9 @@ def blaming_hub(source: str) -> Iterator[None]:
 def download(source: str, patterns: list[str]) -> Path:
     repository, _, commit = pinned(source).partition("@")
     with blaming_hub(source):
-        folder = in_cache(repository, commit, patterns) or Path(
-            huggingface_hub.snapshot_download(repository, revision=commit, allow_patterns=patterns)
-        )
+        folder = in_cache(repository, commit, patterns)
+        if not folder:
+            folder = Path(huggingface_hub.snapshot_download(repository, revision=commit, allow_patterns=patterns))
     if Path(source).parent.is_dir():
         say_once(f"{source} is not in your folder {Path(source).parent}, so it is the hub's.")
     return folder
@@ -88,10 +90,10 @@ def fetch(source: str | Path, patterns: list[str]) -> Path:
     folder = Path(source).expanduser()
     if not folder.exists():
         folder = download(str(source), patterns)
-    if (folder / adapters.CONFIG).is_file():
-        base = adapters.base_named_by(folder)
+    if (folder / lora.CONFIG).is_file():
+        base = lora.base_named_by(folder)
         try:
-            folder = adapters.joined_folder(folder, fetch(base, patterns) if base else folder)
+            folder = lora.joined_folder(folder, fetch(base, patterns) if base else folder)
         except (UserError, RecursionError) as error:
             raise UserError(f"{source} is a LoRA adapter, and needs the base model that it names. {error}") from None
     if not (folder / "config.json").is_file():
@@ -102,20 +104,32 @@ def fetch(source: str | Path, patterns: list[str]) -> Path:
 def stored_type(source: str | Path) -> str:
     """Of a model on the hub, no weights are fetched."""
     config = read_json(fetch(source, SMALL_FILES) / "config.json")
-    if isinstance(config, dict) and (config.get("quantization_config") or config.get("quantization")):
+    if not isinstance(config, dict):
+        return "unknown"
+    if config.get("quantization_config") or config.get("quantization"):
         raise UserError(f"{source} is quantised. Give the model that it was made from, in bfloat16 or float32.")
-    return str(config.get("model_type", "unknown")) if isinstance(config, dict) else "unknown"
+    return str(config.get("model_type", "unknown"))
 
 
 def model_folder(source: str | Path, weights: bool = True) -> Path:
-    folder = fetch(source, SMALL_FILES + ["*.safetensors"] * weights)
-    if weights and not any(folder.glob("*.safetensors")):
+    if not weights:
+        return fetch(source, SMALL_FILES)
+    folder = fetch(source, [*SMALL_FILES, "*.safetensors"])
+    if not any(folder.glob("*.safetensors")):
         raise UserError(f"{source} has no safetensors weights. Pickled weights (.bin, .pt) are never loaded.")
-    if weights and (index := folder / "model.safetensors.index.json").exists():
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
         for name in set(read_json(index)["weight_map"].values()):
             if not name.endswith(".safetensors") or not (folder / name).is_file():
                 raise UserError(f"{index} names {name}, which is missing or is not a safetensors file.")
     return folder
+
+
+def carry(files: Iterable[Path], folder: Path) -> None:
+    """Copies these files of model/ into an export, with all that transformers will look for beside them."""
+    for file in files:
+        for needed in [file, *map(Path, get_relative_import_files(file))]:
+            shutil.copyfile(needed, folder / needed.name)
 
 
 def add_card(folder: Path, card: str) -> None:
@@ -127,22 +141,23 @@ def add_card(folder: Path, card: str) -> None:
 
 def weights_fingerprint(folder: Path, pattern: str = "*.safetensors") -> str:
     """Tells models apart in a moment, from every tensor's name, shape and first values."""
-    marks = {}
+    samples = {}
     for file in folder.glob(pattern):
         try:
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (not a dict)
                     tensor = tensors.get_slice(name)
                     first = tensor[:1] if len(tensor.get_shape()) > 1 else tensors.get_tensor(name)
-                    marks[name] = tensor.get_shape(), first.flatten()[:64].float().tolist()
+                    samples[name] = tensor.get_shape(), first.flatten()[:64].float().tolist()
         except SafetensorError as error:
             raise UserError(f"{file} is damaged or cut short: {error}") from None
-    return hashlib.sha256(repr(sorted(marks.items())).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr(sorted(samples.items())).encode()).hexdigest()[:24]
 
 
 def settings_fingerprint(folder: Path) -> str:
     """Of what decides a model's answers beside its weights and its resolution."""
     config = read_json(folder / "config.json")
     config = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    files = [hashlib.sha256(file.read_bytes()).hexdigest() for name in DECIDING if (file := folder / name).is_file()]
-    return digest(json.dumps(config, sort_keys=True), files)
+    files = [folder / name for name in DECIDING]
+    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+    return digest(json.dumps(config, sort_keys=True), hashes)

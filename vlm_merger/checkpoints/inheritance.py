@@ -38,9 +38,9 @@ def hidden_width(config: MergerConfig) -> int | None:
 def inheriting_spec(config: MergerConfig, source: MergerConfig) -> MergerSpec:
     """The merger of `config`, with room for that of `source`."""
     spec, theirs = config.spec, source.spec
-    if theirs.kind != "mlp":
+    if not theirs.concatenates:
         raise CannotInherit(f"Only an mlp merger can be inherited, and the source has {theirs.kind}.")
-    if spec.kind != "mlp":
+    if not spec.concatenates:
         return replace(spec, stock={"size": source.block_size, "projector_width": theirs.projector_width})
     width, least = hidden_width(config), hidden_width(source)
     if width and not least:

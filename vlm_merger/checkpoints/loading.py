@@ -10,15 +10,13 @@ import numpy as np
 import torch
 
 from vlm_merger.checkpoints import custom
-from vlm_merger.checkpoints.adapters import has_adapter, merge_adapter
-from vlm_merger.checkpoints.base import BASE_ADVICE, difference
-from vlm_merger.checkpoints.history import history_and_run, rows_seen_by
+from vlm_merger.checkpoints.history import history_and_run
 from vlm_merger.checkpoints.hub import model_folder, settings_fingerprint, stored_type, weights_fingerprint
 from vlm_merger.checkpoints.inheritance import Inheritance, read_inheritance
-from vlm_merger.checkpoints.lora import adapted_weights, add_lora, plain_name
-from vlm_merger.checkpoints.record import Stage
+from vlm_merger.checkpoints.lora import adapted_weights, add_lora, fold_in, has_adapter, merge_adapter, plain_name
+from vlm_merger.checkpoints.record import BASE_ADVICE, Stage
 from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, holds_language_model, read_seen
-from vlm_merger.families import FAMILIES, family_of, stock_type, supported
+from vlm_merger.families import FAMILIES, family_of
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Pixels, Preprocessing, read_generation
 from vlm_merger.families.shapes import Shapes
@@ -26,6 +24,7 @@ from vlm_merger.model.compressors import require_size
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.exact_loading import require_exact_weights
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.variants import variant_of
 from vlm_merger.model.vlm import VLM, MergerConfig
 
 
@@ -39,16 +38,14 @@ def merger_name(config: MergerConfig) -> str:
 
 def require_family(source: str | Path) -> Family:
     """From config.json alone, so before any download."""
-    if stock_type(kind := stored_type(source)) not in FAMILIES:
+    kind = stored_type(source)
+    if not variant_of(kind):
+        supported = ", ".join(f"{title} ({name})" for name, title in FAMILIES.items())
         raise UserError(
-            f"{source} holds a {kind} model. Those that work are {supported()}. "
+            f"{source} holds a {kind} model. Those that work are {supported}. "
             "`vlm-merger assemble` also joins a SigLIP tower with a Qwen3 or Llama-style LM."
         )
     return family_of(kind)
-
-
-def read_config(folder: Path) -> MergerConfig:
-    return require_family(folder).read_config(folder)
 
 
 @dataclass
@@ -73,39 +70,41 @@ class ModelSource:
         return self.base_folder or (self.checkpoint.base if self.checkpoint else self.name)
 
     @contextmanager
-    def seeking_base(self) -> Iterator[None]:
-        trained, _ = self.checkpoint, self.base
+    def base_at_fault(self) -> Iterator[str]:
+        """Gives `base`. An error about a checkpoint's base says why that is needed."""
+        base = self.base
         try:
-            yield
+            yield base
         except UserError as error:
-            if not trained:
+            if not self.checkpoint:
                 raise
             message = f"{self.name} holds only what trained, and needs the model it began from. {error} {BASE_ADVICE}"
             raise UserError(message) from None
 
     @cached_property
     def family(self) -> Family:
-        with self.seeking_base():
-            return require_family(self.base)
+        with self.base_at_fault() as base:
+            return require_family(base)
 
     def folder(self, weights: bool) -> Path:
         _ = self.family  # refuses another model before its files are fetched
-        with self.seeking_base():
-            return model_folder(self.base, weights)
+        with self.base_at_fault() as base:
+            return model_folder(base, weights)
 
     @cached_property
     def config(self) -> MergerConfig:
         folder = self.folder(weights=False)
         config = self.family.read_config(folder)
-        if self.checkpoint and (trained := self.checkpoint.stage.merger) != merger_name(config):
+        if self.checkpoint and self.checkpoint.stage.merger != merger_name(config):
+            trained = self.checkpoint.stage.merger
             raise UserError(f"{self.name} was trained with {trained}, but {self.base} now has {merger_name(config)}.")
         if custom.is_custom(config.spec.kind):
             custom.register_carried(config.spec.kind, folder, self.trust_remote_code)
         if self.size is not None:
             require_size(self.size, block_sizes(config))
             config.set_block_size(self.size)
-            if (merger := config.merger or {}).get("sizes"):
-                merger["sizes"] = [self.size]
+            if config.merger and config.spec.sizes:
+                config.merger["sizes"] = [self.size]
         return config
 
     @cached_property
@@ -142,7 +141,8 @@ class ModelSource:
         folder = self.folder(weights=True)
         if not self.checkpoint:
             return weights_fingerprint(folder)
-        if how := difference(self.checkpoint.stage.base, folder):
+        how = self.checkpoint.stage.base.difference(folder)
+        if how:
             raise UserError(f"{self.base} is no longer the model that {self.name} began from: {how}. {BASE_ADVICE}")
         return self.checkpoint.stage.base.fingerprint
 
@@ -153,11 +153,13 @@ class ModelSource:
     @property
     def seen(self) -> np.ndarray:
         """The hashes of the rows that it was trained on here, if its run is at hand."""
-        return read_seen(self.checkpoint.folder) if self.checkpoint else rows_seen_by(self.folder(weights=False))
+        if self.checkpoint:
+            return read_seen(self.checkpoint.folder)
+        return read_seen(self.run or self.folder(weights=False))  # an export of an earlier release has them itself
 
     @property
     def whole_fingerprint(self) -> str:
-        return self.fingerprint + (f"+{self.checkpoint.fingerprint}" if self.checkpoint else "")
+        return f"{self.fingerprint}+{self.checkpoint.fingerprint}" if self.checkpoint else self.fingerprint
 
     @property
     def dtype(self) -> torch.dtype:
@@ -174,7 +176,9 @@ class ModelSource:
         return model, apply_checkpoint(model, self.checkpoint) if self.checkpoint else set()
 
     def load_base(self, dtype: torch.dtype | None = None) -> VLM:
-        config, folder, _ = self.config, self.folder(weights=True), self.fingerprint  # each checks the base model
+        config = self.config
+        _ = self.fingerprint  # refuses a base model that has changed
+        folder = self.folder(weights=True)
         model = self.family.load(folder, config, dtype or self.dtype)
         if has_adapter(folder):
             merge_adapter(model, folder, self.base)
@@ -188,21 +192,21 @@ class ModelSource:
 
 @torch.no_grad()
 def apply_checkpoint(model: VLM, checkpoint: Checkpoint) -> set[str]:
+    """Changes `model` in place, and returns the names of the parameters that it changed."""
     lora = checkpoint.stage.lora
     adapters = add_lora(model, lora.rank, lora.alpha) if lora else None
-    parameters, seen = dict(model.named_parameters()), set()
-    faults: dict[str, list[str]] = {"unexpected_keys": [], "mismatched_keys": []}
+    parameters = dict(model.named_parameters())
+    stored, unused, ill_shaped = set(), [], []
     for name, tensor in checkpoint.tensors("weights"):
-        seen.add(name)
+        stored.add(name)
         if name not in parameters:
-            faults["unexpected_keys"].append(name)
+            unused.append(name)
         elif parameters[name].shape != tensor.shape:
-            faults["mismatched_keys"].append(name)
+            ill_shaped.append(name)
         else:
             parameters[name].copy_(tensor)
-    require_exact_weights(checkpoint.folder, {**faults, "missing_keys": set(checkpoint.record.tensors) - seen})
-    changed = adapted_weights(model) | {plain_name(name) for name in seen if ".lora_" not in name}
+    require_exact_weights(checkpoint.folder, set(checkpoint.record.tensors) - stored, unused, ill_shaped)
+    changed = adapted_weights(model) | {plain_name(name) for name in stored if ".lora_" not in name}
     if adapters:
-        adapters.merge_and_unload(safe_merge=True)
-        model.__dict__.pop("peft_config", None)
+        fold_in(model, adapters)
     return changed

@@ -1,11 +1,18 @@
 """What checkpoint.json says. Keys that were added to format 1 have a default."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, NotRequired
 
 from pydantic import BaseModel
 from typing_extensions import TypedDict  # pydantic takes typing's own only from Python 3.12
 
+from vlm_merger.checkpoints.hub import settings_fingerprint, weights_fingerprint
+from vlm_merger.model.errors import UserError
+from vlm_merger.support.files import candidates, is_own
+
 FORMAT_VERSION = 1
+BASE_ADVICE = "If it is elsewhere now, say where: --base DIR for `vlm-merger export`, or base=DIR for training."
 
 
 class Stage(TypedDict):
@@ -30,6 +37,33 @@ class Base(BaseModel):
     relative: str | None = None
     fingerprint: str  # of its weights
     settings: str | None = None  # the fingerprint of the rest. The first release kept none
+
+    def difference(self, folder: Path) -> str | None:
+        """How the model in `folder` differs from this one."""
+        if weights_fingerprint(folder) != self.fingerprint:
+            return "its weights differ"
+        if self.settings not in (None, settings_fingerprint(folder)):
+            return "its merger's options, its config or its tokenizer differ"
+        return None
+
+    def is_in(self, folder: Path) -> bool:
+        with suppress(UserError, OSError):
+            return not self.difference(folder)
+        return False
+
+    def find(self, checkpoint: Path) -> str:
+        """Its hub id or its folder, also after either it or the checkpoint has been moved or copied.
+
+        One that the run held comes before whatever now stands at the old path.
+        """
+        if self.hub:
+            return self.hub
+        saved = self.model_dump()
+        places = candidates(saved, checkpoint, levels=1)
+        fitting = [place for place in places if len(places) > 1 and self.is_in(place)]
+        if len(set(map(settings_fingerprint, fitting))) > 1 and not is_own(saved, levels=1):
+            raise UserError(f"{checkpoint} began from {fitting[0]} or from {fitting[1]}, which differ. {BASE_ADVICE}")
+        return str((fitting or places)[0])
 
 
 class Adapters(BaseModel):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +16,13 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vlm_merger.checkpoints.base import find_base
 from vlm_merger.checkpoints.hub import COMMIT, weights_fingerprint
-from vlm_merger.checkpoints.record import FORMAT_VERSION, LanguageRecord, Record, Stage, StageRecord, record_of
+from vlm_merger.checkpoints.record import FORMAT_VERSION, LanguageRecord, Record, StageRecord, record_of
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import InvalidJson, atomic_file, link_or_copy, read_json, read_versioned, sync, write_json
 from vlm_merger.support.terminal import log
 
 INFO = "checkpoint.json"
-HISTORY, HISTORY_VERSION = "training.json", 1  # in an export
-LANGUAGE_MODEL = "language_model"  # the key of its config, in a checkpoint of `lm train`
 SEEN = "trained_on.npy"  # the hashes of a model's training rows, in a run and its checkpoints
 OWN_FILE = re.compile(rf"{INFO}|{SEEN}|(weights|optimizer)-\d+-\d+\.safetensors")
 
@@ -77,7 +73,8 @@ class Checkpoint:
 
     @classmethod
     def resumable(cls, folder: Path) -> "Checkpoint":
-        (checkpoint := cls.open(folder)).require_files("optimizer")
+        checkpoint = cls.open(folder)
+        checkpoint.require_files("optimizer")
         return checkpoint
 
     def require_files(self, kind: str) -> None:
@@ -101,7 +98,7 @@ class Checkpoint:
     @cached_property
     def base(self) -> str:
         """The hub id or folder of the model that training began from."""
-        return find_base(self.stage.base, self.folder)
+        return self.stage.base.find(self.folder)
 
     @property
     def run(self) -> Path:
@@ -155,10 +152,10 @@ def set_damaged_aside(run: Path) -> None:
             log.print(f"Warning: {why} It is now {set_aside(damaged, 'damaged')}, and the run goes on from {folder}.")
         return
     if faults:
-        advice = "Restore the file" + "".join(
-            f", or start a new run from the weights, with model={found.folder} and another out"
-            for found in islice(with_whole_weights(run), 1)
-        )
+        advice = "Restore the file"
+        usable = next(with_whole_weights(run), None)
+        if usable:
+            advice += f", or start a new run from the weights, with model={usable.folder} and another out"
         raise Damaged(
             f"{next(iter(faults.values()))} No other checkpoint can be resumed. {advice}. "
             "To start again from step 1, move the checkpoints away."
@@ -173,16 +170,21 @@ def with_whole_weights(run: Path) -> Iterator[Checkpoint]:
 
 def as_begun(name: str, run: Path) -> str:
     """A hub id at the revision that the run began with, whatever its maker has changed since."""
-    for checkpoint in islice(with_whole_weights(run), 1):
-        for pinned in filter(None, [checkpoint.stage.base.hub, checkpoint.stage.teacher]):
-            if pinned.partition("@")[0] == name.partition("@")[0] and not COMMIT.search(name):
+    checkpoint = next(with_whole_weights(run), None)
+    if checkpoint and not COMMIT.search(name):
+        for pinned in (checkpoint.stage.base.hub, checkpoint.stage.teacher):
+            if pinned and pinned.partition("@")[0] == name.partition("@")[0]:
                 return pinned
     return name
 
 
 def set_aside(folder: Path, prefix: str) -> Path:
-    names = (folder.with_name(f"{prefix}-{folder.name}" + f".{number}" * bool(number)) for number in count())
-    return folder.rename(next(name for name in names if not name.exists()))
+    name, number = f"{prefix}-{folder.name}", 0
+    aside = folder.with_name(name)
+    while aside.exists():
+        number += 1
+        aside = folder.with_name(f"{name}.{number}")
+    return folder.rename(aside)
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -214,7 +216,8 @@ def discard(folder: Path) -> None:
     if all(OWN_FILE.fullmatch(file.name) for file in folder.iterdir()):
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))
         return
-    for file in (aside := set_aside(folder, "from")).iterdir():
+    aside = set_aside(folder, "from")
+    for file in aside.iterdir():
         if OWN_FILE.fullmatch(file.name):
             file.unlink()
     log.print(f"{folder} is deleted. The files that you had put there are in {aside}.")
@@ -238,25 +241,25 @@ def find_checkpoint(source: str | Path) -> Checkpoint | None:
         return Checkpoint.open(path)
     if not (path / "run.json").is_file():
         return None
-    if not (folders := checkpoint_folders(path)):
+    folders = checkpoint_folders(path)
+    if not folders:
         raise UserError(f"The run {path} has no complete checkpoint yet.")
     try:
         return Checkpoint.open(folders[0])
     except Damaged as fault:
-        earlier = [f"For the weights of an earlier step, name {found.folder}." for found in with_whole_weights(path)]
-        raise Damaged(" ".join([str(fault), *earlier[:1]])) from None
+        earlier = next(with_whole_weights(path), None)
+        if not earlier:
+            raise
+        raise Damaged(f"{fault} For the weights of an earlier step, name {earlier.folder}.") from None
 
 
 def holds_language_model(source: str | Path) -> bool:
     """Whether this run, checkpoint or local export comes from `lm train`."""
-    if checkpoint := find_checkpoint(source):
+    checkpoint = find_checkpoint(source)
+    if checkpoint:
         return isinstance(checkpoint.record, LanguageRecord)
     config = Path(source).expanduser() / "config.json"
     return config.is_file() and "sparse_attention" in read_json(config)
-
-
-def read_history(folder: Path) -> list[Stage]:
-    return read_versioned(folder / HISTORY, HISTORY_VERSION)["stages"] if (folder / HISTORY).exists() else []
 
 
 def read_seen(folder: Path) -> np.ndarray:
@@ -273,6 +276,13 @@ def write_seen(folder: Path, hashes: np.ndarray | None) -> None:
             np.save(file, hashes)
 
 
-def write_history(folder: Path, stages: list[Stage] | None) -> None:
-    if stages:
-        write_json(folder / HISTORY, {"format_version": HISTORY_VERSION, "stages": stages})
+def read_history(folder):
+    from vlm_merger.checkpoints import history
+
+    return history.read_history(folder)
+
+
+def write_history(folder, stages):
+    from vlm_merger.checkpoints import history
+
+    history.write_history(folder, stages)

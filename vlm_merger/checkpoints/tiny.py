@@ -10,19 +10,10 @@ import torch
 from vlm_merger.data.synthetic import scenes
 from vlm_merger.families import FAMILIES, family_of
 from vlm_merger.families.qwen import tiny
-from vlm_merger.families.qwen.tiny import VISION, small_tokenizer
+from vlm_merger.families.qwen.tiny import VISION, small_tokenizer  # noqa: F401
 from vlm_merger.families.tiny import TEXT
 from vlm_merger.support.files import atomic_folder
 
-__all__ = [
-    "RANDOM_MODEL",
-    "RANDOM_MODELS",
-    "TEXT",
-    "VISION",
-    "small_tokenizer",
-    "write_random_model",
-    "write_random_qwen3_vl",
-]
 # As a demo's or study's tower, each is written on the spot.
 RANDOM_MODELS = {f"random-{name.replace('_', '-')}": name for name in FAMILIES}
 RANDOM_MODEL = "random-qwen3-vl"

@@ -20,7 +20,7 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample
 from vlm_merger.families.template import ChatFormat, Template
 from vlm_merger.model.pictures import Show, viewable
-from vlm_merger.model.sizing import Resolution
+from vlm_merger.model.sizing import Resolution, count_tokens
 
 Decoded = tuple[Tensor, Grid, list[float]]  # a media item's patches and grid, and the times that its prompt states
 # Qwen's tokens around boxes. They are a part of answers, and control nothing.
@@ -40,12 +40,11 @@ class Encoder(ABC):
         patch: int,
         size: int,
         video_size: int | None = None,
-        template: str | None = None,
     ) -> None:
         self.tokenizer, self.resolution, self.patch, self.size = tokenizer, resolution, patch, size
         self.show: Show = viewable  # how the picture files of questions become RGB
         self.size_of: dict[Kind, int] = {"image": size, "video": video_size or size}
-        self.template = Template(tokenizer, template or self.chat.template, self.chat)
+        self.template = Template(tokenizer, self.chat)
         self.ids = {token.content: n for n, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.end = self.ids[self.chat.turn_end]
         self.prefix = tokenizer("")["input_ids"]  # a Llama tokenizer's start token
@@ -87,11 +86,20 @@ class Encoder(ABC):
         if max_length is None or whole.tokens <= max_length:
             return whole
         answers = sample.answers
-        fitted = cache(lambda last: self._fitted(sample.first(last + 1), max_length, last == answers[0]))
-        fitting = len(answers) if fitted(answers[-1]) else bisect_left(answers, True, key=lambda last: not fitted(last))
-        if not fitting or not (layout := fitted(answers[fitting - 1])):
+
+        @cache
+        def fitted(last: int) -> Layout | None:
+            """With the rounds up to that answer."""
+            return self._fitted(sample.first(last + 1), max_length, one_round=last == answers[0])
+
+        layout = fitted(answers[-1])
+        if layout:
+            return layout
+        rounds = bisect_left(answers, True, key=lambda last: not fitted(last))
+        layout = fitted(answers[rounds - 1]) if rounds else None
+        if not layout:
             raise BadRow(TOO_LONG, f"its first round alone has over {max_length:,} tokens")
-        return replace(layout, shortened=layout.shortened + ("rounds",) * (fitting < len(answers)))
+        return replace(layout, shortened=(*layout.shortened, "rounds"))
 
     def written(self, ids: list[int]) -> str:
         """A model's answer as text, without control tokens."""
@@ -107,19 +115,23 @@ class Encoder(ABC):
 
     def _fitted(self, sample: Sample, max_length: int, one_round: bool) -> Layout | None:
         """With all of its rounds, and smaller media where it needs them."""
-        layout = first_try = self._layout(sample, resolution := self.resolution)
+        resolution = self.resolution
+        layout = first_try = self._layout(sample, resolution)
         # Text may push the media down to half of the limit, and no further.
         if not one_round and layout.tokens - layout.visual + min(layout.visual, max_length // 2) > max_length:
             return None
-        while layout.tokens > max_length and layout.views and (lower := self.smaller(resolution, layout.views)):
-            layout, resolution = self._layout(sample, lower), lower
+        while layout.tokens > max_length:
+            lower = self.smaller(resolution, layout.views) if layout.views else None
+            if not lower:
+                return None
+            resolution = lower
+            layout = self._layout(sample, resolution)
         views = list(zip(layout.views, first_try.views, strict=True))
         losses = {
             "resolution": any(new.height * new.width < old.height * old.width for new, old in views),
             "frames": any(new.frames < old.frames for new, old in views),
         }
-        lost = tuple(name for name, lost in losses.items() if lost)
-        return replace(layout, shortened=lost) if layout.tokens <= max_length else None
+        return replace(layout, shortened=tuple(name for name, lost in losses.items() if lost))
 
     def _layout(self, sample: Sample, resolution: Resolution) -> Layout:
         views = [self.view(media, resolution) for media in sample.media]
@@ -185,7 +197,8 @@ class Encoder(ABC):
                 yield piece
 
     def _visual(self, media: Media, view: View, grid: Grid, times: list[float]) -> Iterator[str | Span]:
-        rows, columns = (side // self.size_of[media.kind] for side in grid[1:])
-        token, kind = self.ids[self.chat.placeholders[media.kind]], IMAGE if media.kind == "image" else VIDEO
-        blocks = Span([token] * (rows * columns), type=kind, columns=columns)
-        return self._markup(self.media_text(media, view, times), blocks)
+        size = self.size_of[media.kind]
+        _, rows, columns = grid
+        ids = [self.ids[self.chat.placeholders[media.kind]]] * count_tokens((1, rows, columns), size)
+        frame = Span(ids, type=IMAGE if media.kind == "image" else VIDEO, columns=columns // size)
+        return self._markup(self.media_text(media, view, times), frame)

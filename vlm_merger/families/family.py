@@ -3,24 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PreTrainedModel, ProcessorMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
 from vlm_merger.data.encoding import Grid
-from vlm_merger.families import FAMILIES
 from vlm_merger.families.hub_code import LOAD_OPTIONS, without_code
-from vlm_merger.families.preprocessing import Pixels, Preprocessing
-from vlm_merger.families.segments import Segments
+from vlm_merger.families.preprocessing import Pixels, Preprocessing, open_tokenizer
 from vlm_merger.families.shapes import Shapes
+from vlm_merger.families.template import ChatFormat
+from vlm_merger.families.tiny import counting_tokenizer
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.exact_loading import require_exact_weights
 from vlm_merger.model.merger import merge
-from vlm_merger.model.vlm import VLM, MergerConfig, features_of
+from vlm_merger.model.modeling import model_class
+from vlm_merger.model.variants import Variant
+from vlm_merger.model.vlm import VLM, MergerConfig, features_of, stock_base
 from vlm_merger.support.files import read_json
 
 Part = Literal["mergers", "llm", "vision"]
@@ -28,31 +31,39 @@ Weights = dict[str, Tensor]
 OUR_KEYS = ("format_version", "merger", "vision_rope", "qk_norm", "model_type", "auto_map", "architectures")
 
 
-def require_layers(layers: int, deepstack: int, depth: int) -> None:
-    if not deepstack <= layers <= depth:
-        least = f"{deepstack}, one for each DeepStack merger," if deepstack else "1"
-        raise UserError(f"llm_layers must be from {least} to {depth}.")
-
-
 @dataclass(frozen=True)
+class Segments:
+    """The boundaries inside a pack."""
+
+    lengths: Sequence[int]
+    starts: Tensor  # [segments + 1], int32, on the device
+    backend: str
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], backend: str, device: torch.device) -> "Segments":
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(lengths, starts.to(device, non_blocking=True), backend)
+
+
 class Family(ABC):
-    stock_class: type[PreTrainedModel]
-    model_class: type[VLM]
+    """A subclass is a family, and an instance is one of its variants."""
 
+    chat: ClassVar[ChatFormat]
     processor_class: ClassVar[type[ProcessorMixin]]  # the one that an export with code carries
+    tower_prefix: ClassVar[str]  # of its weights' names
+    merger_prefixes: ClassVar[tuple[str, ...]]
     lora_targets: ClassVar[str]  # a pattern for the LM's linear layers
-    # Whether the LM can run samples end to end, each as if alone. If not, a forward pass gets one sample.
-    packs: ClassVar[bool] = True
-    drops_tokens: ClassVar[bool] = False  # whether it has the merger `drop`, for which tokens need no grid
+    tiled: ClassVar[bool] = False  # whether the ViT takes pictures of one size only
+    needs_grid: ClassVar[bool] = True  # whether the positions assume a token for every block
+    packs = True  # whether the LM can run samples end to end, each as if alone. If not, each gets a row
 
-    @property
-    def name(self) -> str:
-        """transformers' `model_type`."""
-        return self.stock_class.config_class.model_type
-
-    @property
-    def title(self) -> str:
-        return FAMILIES[self.name]
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+        self.name = variant.name
+        self.title = variant.title
+        self.traits = variant.traits
+        self.model_class = model_class(variant)
+        self.stock_class: type[PreTrainedModel] = stock_base(self.model_class)
 
     # Loading and saving.
 
@@ -74,12 +85,25 @@ class Family(ABC):
     @abstractmethod
     def pixels(self, folder: Path, config: MergerConfig) -> Pixels: ...
 
+    def tokenizer(self, folder: Path) -> PreTrainedTokenizerFast:
+        return open_tokenizer(folder, self.chat)
+
     @abstractmethod
-    def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> Preprocessing: ...
+    def preprocessing_with(
+        self, tokenizer: PreTrainedTokenizerFast, folder: Path, config: MergerConfig, pixels: Pixels
+    ) -> Preprocessing: ...
+
+    def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> Preprocessing:
+        tokenizer = self.tokenizer(folder)
+        for key, token in self.chat.token_keys.items():
+            found = tokenizer.convert_tokens_to_ids(token)
+            if found != getattr(config, key):
+                raise UserError(f"{folder}: the tokenizer's {token} is {found}, which is not the config's {key}.")
+        return self.preprocessing_with(tokenizer, folder, config, pixels)
 
     def rough_preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> Preprocessing:
         """Good for counting tokens, where the folder has no tokenizer."""
-        return self.preprocessing(folder, config, pixels)
+        return self.preprocessing_with(counting_tokenizer(self.chat), folder, config, pixels)
 
     @abstractmethod
     def is_stock(self, config: MergerConfig) -> bool:
@@ -106,8 +130,10 @@ class Family(ABC):
 
     # Its parts.
 
-    @abstractmethod
-    def part_of(self, name: str) -> Part: ...
+    def part_of(self, name: str) -> Part:
+        if name.startswith(self.merger_prefixes):
+            return "mergers"
+        return "vision" if name.startswith(self.tower_prefix) else "llm"
 
     @abstractmethod
     def new_mergers(self, config: MergerConfig) -> dict[str, nn.Module]:
@@ -120,6 +146,11 @@ class Family(ABC):
         return getattr(config.vision_config, "deepstack_visual_indexes", ())
 
     def keep_layers(self, config: MergerConfig, layers: int) -> None:
+        """Cuts the LM down to its first layers."""
+        deepstack, depth = len(self.deepstack_layers(config)), config.text_config.num_hidden_layers
+        if not deepstack <= layers <= depth:
+            least = f"{deepstack}, one for each DeepStack merger," if deepstack else "1"
+            raise UserError(f"llm_layers must be from {least} to {depth}.")
         config.text_config.num_hidden_layers = layers
 
     def learns(self, name: str) -> bool:
@@ -159,7 +190,7 @@ class Family(ABC):
         with torch.device("meta"):
             model = self.model_class(config)
         result = model.load_state_dict(weights, strict=False, assign=True)
-        require_exact_weights("The source", {**result._asdict(), "mismatched_keys": []})
+        require_exact_weights("The source", result.missing_keys, result.unexpected_keys)
         if config.tie_word_embeddings:
             model.lm_head.weight = model.get_input_embeddings().weight
         return model
@@ -192,8 +223,7 @@ class Family(ABC):
         self, mergers: Sequence[nn.Module], features: list[Tensor], grids: Sequence[Grid], size: int
     ) -> list[Tensor]:
         """The ViT's features for each merger, [N,d] → its tokens [B,h]."""
-        blocks = [self.in_blocks(x, grids, size) for x in features]
-        return merge(mergers, [x for x, _ in blocks], torch.tensor(blocks[0][1], device=features[0].device), size)
+        return merge(mergers, features, torch.tensor(grids, device=features[0].device), size)
 
     def patch_order(self, size: int) -> int:
         """The side of the blocks in whose order the ViT takes and gives patches, when the mergers' is `size`."""

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
-from vlm_merger.data.encoding import Encoded
+from vlm_merger.data.encoding import Encoded, normalise
 from vlm_merger.data.sample import Kind
 from vlm_merger.families.encoder import Encoder
+from vlm_merger.families.template import ChatFormat
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
@@ -35,6 +36,10 @@ class Pixels:
         """`images` is an image processor's config."""
         return cls(resolution, tuple(images.get("image_mean", cls.mean)), tuple(images.get("image_std", cls.std)))
 
+    def normalised(self, patches: Tensor) -> Tensor:
+        """[N,P] uint8 → float32."""
+        return normalise(patches, self.mean, self.std)
+
 
 def read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
@@ -52,20 +57,21 @@ def processor_parts(folder: Path) -> list[dict[str, Any]]:
     return [joint.get(part) or read_optional(folder / name) for part, name in FILES.items()]
 
 
-def open_tokenizer(folder: Path, control_tokens: Sequence[str], turn_end: str) -> PreTrainedTokenizerFast:
+def open_tokenizer(folder: Path, chat: ChatFormat) -> PreTrainedTokenizerFast:
     """With the control tokens added, where it lacks them, and with the processor's chat template, if there is one."""
     if not (folder / "tokenizer.json").exists():
         raise UserError(f"{folder} has no tokenizer.json.")
     # The file as it stands. AutoTokenizer would rebuild it from its class's rules, which SmolLM2's does not follow.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left")  # for batched generation
     tokenizer.init_kwargs.pop("auto_map", None)  # it would be saved again, without the code that it names
-    tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in control_tokens], special_tokens=True)
-    pieces = [control_tokens[0], "user\nOne, two", turn_end]
+    added = [AddedToken(token, special=True, normalized=False) for token in chat.control_tokens]
+    tokenizer.add_tokens(added, special_tokens=True)
+    pieces = [chat.control_tokens[0], "user\nOne, two", chat.turn_end]
     apart = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
     if apart != tokenizer.encode("".join(pieces), add_special_tokens=False):
         raise UserError(f"The tokenizer of {folder} puts a space before text. Only byte-level ones are supported.")
-    tokenizer.eos_token = turn_end
-    tokenizer.pad_token = tokenizer.pad_token or turn_end
+    tokenizer.eos_token = chat.turn_end
+    tokenizer.pad_token = tokenizer.pad_token or chat.turn_end
     older = read_optional(folder / "chat_template.json").get("chat_template")
     tokenizer.chat_template = older or (tokenizer.chat_template and tokenizer.get_chat_template())
     return tokenizer

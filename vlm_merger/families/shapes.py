@@ -10,7 +10,7 @@ import torch
 from vlm_merger.data.encoding import Grid, View, view_of
 from vlm_merger.data.sample import Media
 from vlm_merger.model.merger import MergerSpec, build_mergers
-from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
+from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution, count_tokens
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,7 @@ class Shapes:
         return 2 * self.layers.attention * (2 * keys + self.layers.index_width)
 
     def visual_tokens(self, grids: Sequence[Grid]) -> int:
-        size = self.vision.spatial_merge_size
-        return sum(t * (h // size) * (w // size) for t, h, w in grids)
+        return sum(count_tokens(grid, self.vision.spatial_merge_size) for grid in grids)
 
     def flops(self, grids: Sequence[Grid], tokens: int, logits: int) -> Flops:
         """One sample of `tokens` tokens, visual ones included, with logits at `logits` positions."""

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 class Concatenate(nn.Module):
     projector_init = "fan_in"
+    concatenates = True  # so the merger needs no norm after it, and one such merger can take another's weights
 
     def __init__(self, dim: int, size: int) -> None:
         super().__init__()

@@ -1,18 +1,18 @@
 """Loading that refuses weights which do not fit the model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from .errors import UserError
 
 
-def require_exact_weights(source: object, info: dict[str, Any]) -> None:
-    """transformers only warns when it leaves a weight random or unused. `info` is its loading info."""
-    for key, fault in [
-        ("missing_keys", "lacks"),
-        ("unexpected_keys", "has unused"),
-        ("mismatched_keys", "has ill-shaped"),
-    ]:
-        if names := sorted(map(str, info[key])):
+def require_exact_weights(
+    source: object, missing: Iterable[Any] = (), unused: Iterable[Any] = (), ill_shaped: Iterable[Any] = ()
+) -> None:
+    """transformers only warns when it leaves a weight random or unused."""
+    for fault, found in [("lacks", missing), ("has unused", unused), ("has ill-shaped", ill_shaped)]:
+        names = sorted(map(str, found))
+        if names:
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
             raise UserError(f"{source} {fault} weights: {', '.join(names[:4])}{more}. They do not fit its config.")
 
@@ -23,5 +23,5 @@ class ExactLoading:
         kwargs.setdefault("use_kernels", False)  # or a GPU would fetch kernels from the hub
         kwargs["ignore_mismatched_sizes"] = True  # reported below, by name
         model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)  # type: ignore[misc]
-        require_exact_weights(source, info)
+        require_exact_weights(source, info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"])
         return (model, info) if output_loading_info else model

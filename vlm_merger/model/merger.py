@@ -4,40 +4,17 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field
 from inspect import signature
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from .compressors import build_compressor
-
-
-def area_weights(old: int, new: int, device: torch.device) -> Tensor:
-    """[new,old]: the share of each new cell that each old one covers."""
-    edges, cells = torch.arange(new + 1, device=device).unsqueeze(1) * (old / new), torch.arange(old, device=device)
-    return (edges[1:].minimum(cells + 1) - edges[:-1].maximum(cells)).clamp_min(0) * (new / old)
-
-
-def block_weights(old: int, new: int, device: torch.device) -> Tensor:
-    """[new²,old²]: the same for a block's patches, row by row."""
-    along = area_weights(old, new, device)
-    return torch.kron(along, along)
-
-
-def resampled(x: Tensor, old: int, new: int) -> Tensor:
-    """Blocks of old×old patches [B·old²,d] → blocks of new×new, [B·new²,d]."""
-    if old == new:
-        return x
-    return (block_weights(old, new, x.device).to(x.dtype) @ x.unflatten(0, (-1, old**2))).flatten(0, 1)
-
-
-def folded(weight: Tensor, old: int, new: int) -> Tensor:
-    """A linear's weight [out,new²·d] for `resampled` blocks → [out,old²·d], which takes the blocks as they come."""
-    return (block_weights(old, new, weight.device).T @ weight.float().unflatten(1, (new**2, -1))).flatten(1)
-
+from .blocks import folded, resampled
+from .compressors import COMPRESSORS, SELECTORS, build_compressor
+from .drop import Drop
 
 ProjectorInit = Literal["torch", "fan_in"]
-DROP = "drop"  # a kind with no compressor, which only some families have
+DROP = "drop"
 
 
 @dataclass(frozen=True)
@@ -52,8 +29,17 @@ class MergerSpec:
     stock: dict[str, Any] | None = None  # the `size` and `projector_width` of an inherited MLP that runs beside it
 
     @property
+    def concatenates(self) -> bool:
+        """Whether the projector sees a block's patches side by side, as in the stock mergers."""
+        return getattr(COMPRESSORS.get(self.kind), "concatenates", False)
+
+    @property
+    def selector(self) -> type[Drop] | None:
+        return SELECTORS.get(self.kind)
+
+    @property
     def stock_spec(self) -> "MergerSpec":
-        return MergerSpec("mlp", (self.stock or {}).get("projector_width"))
+        return MergerSpec(projector_width=(self.stock or {}).get("projector_width"))
 
     def stored(self) -> dict[str, Any]:
         """For a config. Without an inherited MLP it is as the first release wrote it."""
@@ -79,7 +65,7 @@ class Merger(nn.Module):
     ) -> None:
         super().__init__()
         self.size, self.stock = size, stock
-        self.pooled = spec.kind != "mlp"
+        self.pooled = not spec.concatenates
         self.norm_width = dim * size * size if deepstack and not spec.sizes else dim
         if self.pooled:
             self.input_norm = nn.LayerNorm(self.norm_width, eps=1e-6)
@@ -113,8 +99,9 @@ class Merger(nn.Module):
 
     def shared_inputs(self, grid_thw: Tensor, patches: int, size: int | None = None) -> dict[str, Tensor]:
         compressor, sized = self.compressor_at(size)
-        share = getattr(compressor, "shared_inputs", None)
-        return share(grid_thw, patches, **sized) if share else {}
+        if not hasattr(compressor, "shared_inputs"):
+            return {}
+        return compressor.shared_inputs(grid_thw, patches, **sized)  # type: ignore[operator]
 
     def forward(self, x: Tensor, grid_thw: Tensor | None = None, size: int | None = None, **shared: Tensor) -> Tensor:
         """x [N,d], grid_thw [images,3] → [B,out].
@@ -152,19 +139,8 @@ class Merger(nn.Module):
         self.linear_fc2.weight[:, :units], self.linear_fc2.bias[:] = stock.linear_fc2.weight, stock.linear_fc2.bias
 
 
-class VisionWidths(Protocol):
-    """As a Qwen vision config names them. It may also have `deepstack_visual_indexes`."""
-
-    @property
-    def hidden_size(self) -> int: ...
-    @property
-    def spatial_merge_size(self) -> int: ...
-    @property
-    def out_hidden_size(self) -> int: ...
-
-
-def build_mergers(spec: MergerSpec, vision: VisionWidths) -> list[Merger]:
-    """The main merger, then one for each DeepStack layer."""
+def build_mergers(spec: MergerSpec, vision: Any) -> list[Merger]:
+    """The main merger, then one for each DeepStack layer. `vision` has the widths, as in a Qwen vision config."""
     dim, size, out_dim = vision.hidden_size, vision.spatial_merge_size, vision.out_hidden_size
 
     def build(deepstack: bool) -> Merger:

@@ -1,9 +1,7 @@
 """What turns any of Qwen's stock classes into ours. Each stands before the stock class among a class's bases."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.nn.functional as F
@@ -12,12 +10,10 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
+from .blocks import from_elastic, in_patches
 from .compressors import require_size
-from .elastic import from_elastic, in_patches
-from .errors import UserError
-from .exact_loading import ExactLoading
 from .merger import Merger, MergerSpec, build_mergers, merge
-from .vlm import VLM, MergerConfig, Tower, features_of, keep_initial_values, refuse_other_engines, stock_base
+from .vlm import VLM, Body, MergerConfig, Tower, features_of, keep_initial_values, stock_base
 
 
 class PatchProjection(nn.Conv3d):
@@ -64,47 +60,26 @@ class QwenTower(Tower):
         return super(Tower, self).forward(hidden_states, grid_thw, return_dict=True, **kwargs)
 
     def forward(
-        self,
-        hidden_states: Tensor,
-        grid_thw: Tensor,
-        mergers: Sequence[nn.Module] | None = None,
-        elastic: tuple[Tensor, int] | None = None,
-        **kwargs: Any,
+        self, hidden_states: Tensor, grid_thw: Tensor, elastic: tuple[Tensor, int] | None = None, **kwargs: Any
     ) -> ModelOutput:
         """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out].
 
-        `mergers` take the place of its own. `elastic` is the grids and block size to use in the place of the usual.
+        `elastic` is the grids and block size to use in the place of the usual.
         """
         kwargs.pop("return_dict", None)
         grid_thw, size = elastic or (grid_thw, None)
         output = self.unmerged(hidden_states, grid_thw, size=size, **kwargs)
         grid_thw = grid_thw.to(output.pooler_output.device)
-        output.pooler_output, *deepstack = merge(mergers or self.mergers, features_of(output), grid_thw, size)
+        output.pooler_output, *deepstack = merge(self.mergers, features_of(output), grid_thw, size)
         if deepstack:
             output.deepstack_features = deepstack
         return output
 
-    @contextmanager
-    def at(self, size: int) -> Iterator[None]:
-        """Changes the usual block size meanwhile, for every thread. `elastic` does so for one call."""
-
-        def resize(size: int) -> None:
-            self.spatial_merge_size = self.config.spatial_merge_size = size
-            for merger in self.mergers:
-                merger.size = size
-                if getattr(merger.compressor, "elastic", False):
-                    merger.compressor.size = size  # type: ignore[assignment]
-
-        usual = self.spatial_merge_size
-        resize(size)
-        try:
-            yield
-        finally:
-            resize(usual)
-
 
 class QwenConfig(MergerConfig):
     guarded = "out_hidden_size"
+    vision_rope = True
+    qk_norm = True
 
     def unguarded(self) -> int:
         return self.text_config["hidden_size"]
@@ -117,27 +92,38 @@ class QwenConfig(MergerConfig):
         self.vision_config.spatial_merge_size = size
 
 
-class ThreadsOwn(threading.local):
+class AnyTowersConfig(QwenConfig):
+    """It stores the two switches that let other towers in."""
+
+    vision_rope: bool = True  # False for a SigLIP tower
+    qk_norm: bool = True  # False for a Llama-style LM
+
+
+def remove_qk_norm(layer: Any) -> None:
+    layer.self_attn.q_norm = nn.Identity()
+    layer.self_attn.k_norm = nn.Identity()
+
+
+class PerThread(threading.local):
     def __init__(self) -> None:
         self.rope_deltas: WeakKeyDictionary[object, Tensor | None] = WeakKeyDictionary()
 
 
-THREADS_OWN = ThreadsOwn()
+PER_THREAD = PerThread()
 
 
-class QwenBody(ExactLoading, PreTrainedModel):
+class QwenBody(Body):
     config: QwenConfig
-    tower_class: ClassVar[type[QwenTower]]
-    _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$", r"^mtp\."]
+    _keys_to_ignore_on_load_unexpected = [*Body._keys_to_ignore_on_load_unexpected, r"^mtp\."]
 
     def __init__(self, config: QwenConfig) -> None:
-        refuse_other_engines(config)
-        PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
-        self.elastic_sizes = config.spec.elastic_sizes
-        rope = getattr(config, "vision_rope", True)
-        self.visual: QwenTower = self.tower_class._from_config(config.vision_config, spec=config.spec, rope=rope)
+        super().__init__(config)
+        self.visual = self.tower_class._from_config(config.vision_config, spec=config.spec, rope=config.vision_rope)
         self.language_model = AutoModel.from_config(config.text_config)
         self.post_init()
+        if not config.qk_norm:
+            for layer in self.language_model.layers:
+                remove_qk_norm(layer)
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
@@ -147,19 +133,15 @@ class QwenBody(ExactLoading, PreTrainedModel):
     @property
     def rope_deltas(self) -> Tensor | None:
         """The stock code keeps these on the model from a prompt to its later tokens, so each thread has its own."""
-        return THREADS_OWN.rope_deltas.get(self)
+        return PER_THREAD.rope_deltas.get(self)
 
     @rope_deltas.setter
     def rope_deltas(self, deltas: Tensor | None) -> None:
-        THREADS_OWN.rope_deltas[self] = deltas
+        PER_THREAD.rope_deltas[self] = deltas
 
     def get_image_features(self, pixel_values: Tensor, image_grid_thw: Any = None, **kwargs: Any) -> ModelOutput:
         """Videos come through here too."""
-        if bool(self.elastic_sizes) != (pixel_values.ndim == 3):
-            raise UserError(
-                "These pixels were not made by this model's processor, as only one of the two is elastic. "
-                "Load it from the model's folder, with trust_remote_code=True."
-            )
+        self.require_own_processor(inputs_are_elastic=pixel_values.ndim == 3)
         if not self.elastic_sizes:
             return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
         patches, grid_thw, size = from_elastic(pixel_values, image_grid_thw)

@@ -14,8 +14,8 @@ from torchvision.transforms.v2 import functional as tvF
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
+from .blocks import in_patches, to_elastic
 from .compressors import require_size
-from .elastic import in_patches, to_elastic
 from .sizing import FRAMES_PER_PATCH, Resolution
 from .sources import fetch_images, fetch_video, with_pages, with_stills
 
@@ -34,8 +34,8 @@ def size_asked(processor: Any, options: dict[str, Any] | None) -> SizeDict:
     )
 
 
-class Shared:
-    """What pictures and videos have in common."""
+class ProcessorPart:
+    """What the image processor and the video processor have in common."""
 
     fetch_images = staticmethod(fetch_images)
     shrink = 1.0
@@ -59,7 +59,7 @@ class Shared:
         return {**features, grids: in_patches(features[grids], self.merge_size)} if self.merge_sizes else features
 
 
-class Qwen2VLImageProcessor(Shared, transformers.Qwen2VLImageProcessor):
+class Qwen2VLImageProcessor(ProcessorPart, transformers.Qwen2VLImageProcessor):
     def resolution(self, size: Any) -> Resolution:
         return Resolution(size.shortest_edge, size.longest_edge, shrink=self.shrink)
 
@@ -74,7 +74,7 @@ class Qwen2VLImageProcessor(Shared, transformers.Qwen2VLImageProcessor):
         return height * width // self.patch_size**2
 
 
-class Qwen3VLVideoProcessor(Shared, transformers.Qwen3VLVideoProcessor):
+class Qwen3VLVideoProcessor(ProcessorPart, transformers.Qwen3VLVideoProcessor):
     min_frame_pixels = 0  # the stock class keeps this setting, and does not apply it
 
     def fetch_videos(self, videos: Any, sample_indices_fn: Any = None) -> Any:
@@ -128,11 +128,13 @@ class MergerVLProcessor(transformers.Qwen3VLProcessor):
     def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> Any:
         """Each pair of frames gets vision tokens. transformers 5.17 would keep a template's outer pair too."""
         images, text = with_pages(images, text, self.vision_start_token + self.image_token + self.vision_end_token)
-        if all(given.get("video_metadata") is None for given in (kwargs, kwargs.get("videos_kwargs") or {})):
+        video_options = kwargs.get("videos_kwargs") or {}
+        if kwargs.get("video_metadata") is None and video_options.get("video_metadata") is None:
             videos = with_stills(videos)
         if videos is not None and text is not None:
             wrapped = self.vision_start_token + self.video_token + self.vision_end_token
-            text = [prompt.replace(wrapped, self.video_token) for prompt in ([text] if isinstance(text, str) else text)]
+            prompts = [text] if isinstance(text, str) else text
+            text = [prompt.replace(wrapped, self.video_token) for prompt in prompts]
         return super().__call__(images=images, text=text, videos=videos, **kwargs)
 
     def replace_image_token(self, image_inputs: Any, *args: Any, **kwargs: Any) -> str:

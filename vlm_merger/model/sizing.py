@@ -13,6 +13,12 @@ import numpy as np
 FRAMES_PER_PATCH = 2
 
 
+def count_tokens(grid: tuple[int, int, int], size: int) -> int:
+    """The visual tokens of a grid of patches: one for each whole block of size×size, in each frame or tile."""
+    frames, rows, columns = grid
+    return frames * (rows // size) * (columns // size)
+
+
 def fit(height: int, width: int, block: int, min_pixels: float, max_pixels: float) -> tuple[int, int]:
     """The nearest height and width in whole blocks of `block` pixels, with an area between the two bounds."""
     rows, columns = round(height / block), round(width / block)
@@ -56,13 +62,18 @@ class Resolution:
         """For records and digests. An unset floor is left out, so they equal those that were written without one."""
         return {key: value for key, value in asdict(self).items() if value or key != "min_frame_pixels"}
 
+    @property
+    def least_pixels(self) -> int:
+        """Of a picture. The cap outranks the floor."""
+        return min(self.min_pixels, self.max_pixels)
+
     def coarse(self, block: int) -> int:
         """The side of a block before shrinking."""
         return round(block * self.shrink)
 
     def image_size(self, height: int, width: int, block: int) -> tuple[int, int]:
         coarse = self.coarse(block)
-        height, width = fit(height, width, coarse, min(self.min_pixels, self.max_pixels), self.max_pixels)
+        height, width = fit(height, width, coarse, self.least_pixels, self.max_pixels)
         return height // coarse * block, width // coarse * block
 
     def frame_count(self, frames: int, fps: float) -> int:
@@ -73,7 +84,8 @@ class Resolution:
         """The size of each of `frames` sampled frames."""
         frames = max(frames, FRAMES_PER_PATCH)
         padded = frames + -frames % FRAMES_PER_PATCH
-        if min(height, width) < (coarse := self.coarse(block)):
+        coarse = self.coarse(block)
+        if min(height, width) < coarse:
             scale = coarse / min(height, width)
             height, width = int(height * scale), int(width * scale)
         # The stock processor counts this cap in whole blocks.

@@ -1,9 +1,8 @@
 """What turns SmolVLM's stock classes into ours. Each stands before the stock class among a class's bases."""
 
-import math
 from collections.abc import Iterator
-from itertools import groupby
-from typing import Any, ClassVar
+from itertools import groupby, islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +12,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from .compressors import require_size
-from .errors import UserError
-from .exact_loading import ExactLoading
-from .smolvlm_connector import build_connector, tile_tokens
-from .vlm import VLM, MergerConfig, Tower, keep_initial_values, refuse_other_engines
+from .sizing import count_tokens
+from .smolvlm_connector import connector_of, tile_tokens
+from .vlm import VLM, Body, MergerConfig, Tower, keep_initial_values
 
 TILES_AT_ONCE = 16  # in inference, where a batch of prompts may bring hundreds
 
@@ -36,7 +34,8 @@ def to_tiles(patches: Tensor, side: int, patch: int) -> Tensor:
 def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], stock: Tensor) -> Tensor:
     """A hook. For a shrunk tile the stock code skips rows of the position table, which reads worse than resizing it."""
     tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
-    if (side := tiles.shape[-1] // embeddings.patch_size) >= full or tiles.shape[-1] != tiles.shape[-2]:
+    side = tiles.shape[-1] // embeddings.patch_size
+    if side >= full or tiles.shape[-1] != tiles.shape[-2]:
         return stock
     table = embeddings.position_embedding(torch.arange(full**2, device=stock.device)).T.reshape(1, -1, full, full)
     positions = F.interpolate(table.float(), size=side, mode="bilinear").to(stock.dtype)
@@ -95,21 +94,19 @@ class SmolTower(Tower):
         return BaseModelOutputWithPooling(last_hidden_state=torch.cat(features).unflatten(0, (-1, side**2)))
 
 
-class SmolBody(ExactLoading, PreTrainedModel):
+class SmolBody(Body):
     config: SmolConfig
-    tower_class: ClassVar[type[SmolTower]]
-    _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$"]
 
     def __init__(self, config: SmolConfig) -> None:
-        refuse_other_engines(config)
-        PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
-        vision, text = config.vision_config, config.text_config
-        self.elastic_sizes, self.image_token_id = config.spec.elastic_sizes, config.image_token_id
-        self.image_seq_len = (vision.image_size // vision.patch_size // config.block_size) ** 2
-        self.vision_model: SmolTower = self.tower_class._from_config(vision)
-        self.connector = build_connector(config.spec, vision.hidden_size, config.block_size, text.hidden_size)
+        super().__init__(config)
+        vision = config.vision_config
+        side = vision.image_size // vision.patch_size
+        self.image_token_id = config.image_token_id
+        self.image_seq_len = count_tokens((1, side, side), config.block_size)
+        self.vision_model = self.tower_class._from_config(vision)
+        self.connector = connector_of(config.spec, config)
         keep_initial_values([self.connector])
-        self.text_model = AutoModel.from_config(text)
+        self.text_model = AutoModel.from_config(config.text_config)
         self.post_init()
 
     def get_image_features(self, pixel_values: Tensor, pixel_attention_mask: Any = None, **kwargs: Any) -> ModelOutput:
@@ -117,30 +114,29 @@ class SmolBody(ExactLoading, PreTrainedModel):
 
         An elastic model's mask is [prompts,tiles], and holds each tile's block size. So its inputs carry their size.
         """
-        if bool(self.elastic_sizes) != (pixel_attention_mask is not None and pixel_attention_mask.ndim == 2):
-            raise UserError(
-                "These pixels were not made by this model's processor, as only one of the two is elastic. "
-                "Load it from the model's folder, with trust_remote_code=True."
-            )
+        self.require_own_processor(pixel_attention_mask is not None and pixel_attention_mask.ndim == 2)
         real = pixel_values.flatten(2).ne(0).any(-1)
-        sizes = pixel_attention_mask * real if self.elastic_sizes else self.config.block_size * real
+        if self.elastic_sizes:
+            sizes = pixel_attention_mask * real
+            pixel_attention_mask = None
+        else:
+            sizes = self.config.block_size * real
         kwargs["return_dict"] = True
-        output = super().get_image_features(
-            pixel_values, None if self.elastic_sizes else pixel_attention_mask, **kwargs
-        )
+        output = super().get_image_features(pixel_values, pixel_attention_mask, **kwargs)
         tokens = list(self.merged(output.last_hidden_state, sizes[real].tolist()))
         if isinstance(output.pooler_output, Tensor):  # older releases take rows of equal length
             output.pooler_output = torch.cat(tokens).unsqueeze(1) if self.elastic_sizes else torch.stack(tokens)
         else:
-            side = math.isqrt(output.last_hidden_state.shape[1])
-            counts = (real * (side // sizes.clamp_min(1)) ** 2).sum(1)
-            output.pooler_output = list(torch.cat(tokens).split(counts.tolist()))
+            tiles = iter(tokens)
+            counts = [sum(map(len, islice(tiles, count))) for count in real.sum(1).tolist()]
+            output.pooler_output = list(torch.cat(tokens).split(counts))
         return output
 
     def merged(self, features: Tensor, sizes: list[int]) -> Iterator[Tensor]:
         """features [tiles,s²,d] → each tile's tokens [B,h]."""
         runs = [(size, len(list(run))) for size, run in groupby(sizes)]
-        for (size, _), x in zip(runs, features.split([tiles for _, tiles in runs]), strict=True):
+        parts = features.split([tiles for _, tiles in runs])
+        for (size, _), x in zip(runs, parts, strict=True):
             require_size(size, self.elastic_sizes or [self.config.block_size])
             yield from tile_tokens(self.connector, x, size)
 

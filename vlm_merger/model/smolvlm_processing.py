@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,16 @@ from transformers import BatchFeature, Idefics3ImageProcessor, Idefics3Processor
 from transformers.image_utils import SizeDict
 from transformers.models.smolvlm import video_processing_smolvlm as stock_video
 
+from .blocks import channels_first
 from .compressors import require_size
 from .errors import UserError
+from .sizing import count_tokens
 from .sources import fetch_images, fetch_video, with_pages, with_stills
 
 IMAGE, VIDEO, AROUND, GLOBAL = "<image>", "<video>", "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096  # the stock processor's limit
 SKIPPED_SECONDS = 1  # at each end of a long video
+MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Tiling:
         """The side of a tile as the ViT sees it. Shrunk, it has the tokens of blocks that are `shrink` times larger."""
         blocks = max(1, int(self.tile // self.patch / (size * shrink) + 1e-6))
         return self.tile if shrink == 1 else blocks * size * self.patch
+
+    def tokens(self, size: int, shrink: float) -> int:
+        """Of one tile."""
+        side = self.shrunk(size, shrink) // self.patch
+        return count_tokens((1, side, side), size)
 
     def cut(self, picture: Tensor, edge: int, rows: int, columns: int, side: int) -> Tensor:
         """[3,H,W] uint8 → [tiles,3,side,side]: row by row, and then, if those are several, the whole picture."""
@@ -97,7 +105,8 @@ def video_text(times: Sequence[float], duration: float, tile: str) -> str:
     length = timedelta(seconds=int(duration))
     text = stock_video.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(times)), video_duration=length)
     for time in times:
-        text += stock_video.FRAME_TIMESTAMP_MESSAGE.format(timestamp="{:02d}:{:02d}".format(*divmod(int(time), 60)))
+        minutes, seconds = divmod(int(time), 60)
+        text += stock_video.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minutes:02d}:{seconds:02d}")
         text += picture_text(1, 1, tile)
     return text + stock_video.DEFAULT_MEDIA_OUTTRO
 
@@ -115,12 +124,12 @@ def chosen_frames(frames: int, rate: float, fps: float, least: int, most: int) -
     return tuple(np.unique(np.linspace(first, last, count, dtype=int)).tolist())
 
 
-def frames_to_read(frames: int, rate: float, fps: float, least: int, most: int) -> int:
-    return len(chosen_frames(frames, rate, fps, least, most))
+class Tiled(NamedTuple):
+    """A picture or a video, ready for a prompt."""
 
-
-MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames"}
-Item = tuple[str, Tensor, int]  # a media item's text, its tiles [t,3,S,S] uint8, and their block size
+    text: str
+    tiles: Tensor  # [t,3,S,S] uint8
+    size: int  # of their blocks
 
 
 def pixel_inputs(tiles: list[Tensor], sizes: list[list[int]], elastic: bool) -> dict[str, Tensor]:
@@ -150,35 +159,39 @@ class MergerSmolProcessor(Idefics3Processor):
         """`videos` are files or lists of pictures. MEDIA_OPTIONS also go in `images_kwargs` and `videos_kwargs`."""
         shared = {key: kwargs.pop(key) for key in MEDIA_OPTIONS & kwargs.keys()}
         for_images, for_videos = (shared | kwargs.pop(key, {}) for key in ("images_kwargs", "videos_kwargs"))
-        about_pictures = kwargs.keys() & self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
-        if unknown := {*for_images, *for_videos, *about_pictures} - MEDIA_OPTIONS:
+        stock_options = self.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
+        unknown = {*for_images, *for_videos, *(kwargs.keys() & stock_options)} - MEDIA_OPTIONS
+        if unknown:
             raise UserError(f"This processor takes {', '.join(sorted(MEDIA_OPTIONS))}, and not {unknown.pop()}.")
         images, text = with_pages(images, text, IMAGE)
         waiting = {
             IMAGE: [self.picture(image, for_images) for image in flat(fetch_images(images))],
             VIDEO: [self.video(video, for_videos) for video in flat(with_stills(videos))],
         }
-        prompts = [re.split(f"({IMAGE}|{VIDEO})", prompt) for prompt in flat(text)] or [
-            ["", IMAGE] * len(waiting[IMAGE])
-        ]
-        for mark, found in waiting.items():
-            if len(found) != (marks := sum(pieces.count(mark) for pieces in prompts)):
-                raise UserError(f"The text has {marks} of {mark}, and {len(found)} were given.")
+        prompts = [re.split(f"({IMAGE}|{VIDEO})", prompt) for prompt in flat(text)]
+        if not prompts:
+            prompts = [["", IMAGE] * len(waiting[IMAGE])]
+        for placeholder, given in waiting.items():
+            count = sum(pieces.count(placeholder) for pieces in prompts)
+            if count != len(given):
+                raise UserError(f"The text has {count} of {placeholder}, and {len(given)} were given.")
 
         tiles, sizes = [], []
         for pieces in prompts:
-            items = [waiting[mark].pop(0) for mark in pieces[1::2]]
-            pieces[1::2] = [words for words, _, _ in items]
-            tiles.append(self.normalised(torch.cat([cut for _, cut, _ in items])) if items else torch.empty(0))
-            sizes.append([size for _, cut, size in items for _ in cut])
+            items = [waiting[placeholder].pop(0) for placeholder in pieces[1::2]]
+            pieces[1::2] = [item.text for item in items]
+            tiles.append(self.normalised(items) if items else torch.empty(0))
+            sizes.append([item.size for item in items for _ in item.tiles])
         inputs = pixel_inputs(tiles, sizes, elastic=bool(self.image_processor.merge_sizes))
         kwargs |= kwargs.pop("text_kwargs", {})
         return_tensors = kwargs.pop("return_tensors", None)
         tokens = {} if text is None else self.tokenizer(list(map("".join, prompts)), **kwargs)
         return BatchFeature({**tokens, **inputs}, tensor_type=return_tensors)
 
-    def normalised(self, tiles: Tensor) -> Tensor:
+    def normalised(self, items: Sequence[Tiled]) -> Tensor:
+        """All their tiles, [t,3,S,S] float32."""
         own = self.image_processor
+        tiles = torch.cat([item.tiles for item in items])
         return own.rescale_and_normalize(
             tiles, True, own.rescale_factor, True, tuple(own.image_mean), tuple(own.image_std)
         )
@@ -188,18 +201,18 @@ class MergerSmolProcessor(Idefics3Processor):
         own = self.image_processor
         split = options.get("do_image_splitting", own.do_image_splitting)
         tiling = Tiling(own.max_image_size["longest_edge"], own.patch_size, split, own.resample)
-        require_size(size := options.get("merge_size", own.merge_size), own.merge_sizes or [own.merge_size])
-        side = tiling.shrunk(size, own.shrink)
-        return tiling, size, side, IMAGE * (side // own.patch_size // size) ** 2
+        size = options.get("merge_size", own.merge_size)
+        require_size(size, own.merge_sizes or [own.merge_size])
+        return tiling, size, tiling.shrunk(size, own.shrink), IMAGE * tiling.tokens(size, own.shrink)
 
-    def picture(self, image: Any, options: dict[str, Any]) -> Item:
+    def picture(self, image: Any, options: dict[str, Any]) -> Tiled:
         tiling, size, side, tokens = self.settings(options)
         pixels = self.image_processor.process_image(image, do_convert_rgb=True)
         edge = options.get("size", self.image_processor.size)["longest_edge"]
         rows, columns = tiling.rows_and_columns(pixels.shape[-2], pixels.shape[-1], edge)
-        return picture_text(rows, columns, tokens), tiling.cut(pixels, edge, rows, columns, side), size
+        return Tiled(picture_text(rows, columns, tokens), tiling.cut(pixels, edge, rows, columns, side), size)
 
-    def video(self, file: Any, options: dict[str, Any]) -> Item:
+    def video(self, file: Any, options: dict[str, Any]) -> Tiled:
         if not isinstance(file, str):
             raise UserError("This processor reads a video from its file. Give its path, its URL or a list of pictures.")
         video, sampling = fetch_video(file), self.image_processor.video_sampling
@@ -208,10 +221,9 @@ class MergerSmolProcessor(Idefics3Processor):
         indices = chosen_frames(total, video.fps, fps, sampling["min_frames"], most)
         return self.clip(video.frames(indices), video.markers(indices), total / video.fps, options)
 
-    def clip(self, frames: Iterable[np.ndarray], times: list[float], duration: float, options: dict[str, Any]) -> Item:
+    def clip(self, frames: Iterable[np.ndarray], times: list[float], duration: float, options: dict[str, Any]) -> Tiled:
         """The chosen frames of a video, [H,W,3] uint8 each."""
         tiling, size, side, tokens = self.settings(options)
         edge = self.image_processor.video_sampling["video_size"]["longest_edge"]
-        pixels = (torch.from_numpy(np.ascontiguousarray(frame)).permute(2, 0, 1) for frame in frames)
-        tiles = torch.cat([tiling.cut(frame, edge, 1, 1, side) for frame in pixels])
-        return video_text(times, duration, tokens), tiles, size
+        tiles = torch.cat([tiling.cut(channels_first(frame), edge, 1, 1, side) for frame in frames])
+        return Tiled(video_text(times, duration, tokens), tiles, size)

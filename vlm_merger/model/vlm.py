@@ -1,4 +1,4 @@
-"""What the config and the model of every family have. An export carries this."""
+"""What the config and the model of every family have."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -86,13 +86,29 @@ def features_of(output: ModelOutput) -> list[Tensor]:
     return [output.pooler_output, *getattr(output, "deepstack_features", ())]
 
 
-def refuse_other_engines(config: MergerConfig) -> None:
-    """Their transformers back ends rewrite a model's layers by pattern, and then answer wrongly with no warning."""
-    if (engine := config.text_config._attn_implementation) in ("vllm", "sglang"):
-        raise UserError(
-            f"The transformers back end of {engine} cannot run this model. Serve it with vlm-merger's vLLM plugin, "
-            "and without --model-impl. The README.md in the model's folder has the commands."
-        )
+class Body(ExactLoading, PreTrainedModel):
+    """Everything but the LM's head. It stands before the stock class among a class's bases, and AutoModel gives it."""
+
+    config: MergerConfig
+    tower_class: ClassVar[type[Tower]]
+    _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$"]
+
+    def __init__(self, config: MergerConfig) -> None:
+        engine = config.text_config._attn_implementation
+        if engine in ("vllm", "sglang"):  # they rewrite layers by pattern, and then answer wrongly with no warning
+            raise UserError(
+                f"The transformers back end of {engine} cannot run this model. Serve it with vlm-merger's vLLM plugin, "
+                "and without --model-impl. The README.md in the model's folder has the commands."
+            )
+        PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
+        self.elastic_sizes = config.spec.elastic_sizes
+
+    def require_own_processor(self, inputs_are_elastic: bool) -> None:
+        if bool(self.elastic_sizes) != inputs_are_elastic:
+            raise UserError(
+                "These pixels were not made by this model's processor, as only one of the two is elastic. "
+                "Load it from the model's folder, with trust_remote_code=True."
+            )
 
 
 def keep_initial_values(mergers: Sequence[nn.Module]) -> None:
@@ -106,7 +122,7 @@ class VLM(ExactLoading, PreTrainedModel):
     """A stock model for generation, with our mergers. It stands before the stock class among a class's bases."""
 
     config: MergerConfig
-    body_class: ClassVar[type[PreTrainedModel]]  # everything but the head; AutoModel gives this
+    body_class: ClassVar[type[Body]]
     lm_head: nn.Linear
 
     def __init__(self, config: MergerConfig) -> None:
@@ -114,6 +130,10 @@ class VLM(ExactLoading, PreTrainedModel):
         self.model = self.body_class(config)
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
         self.post_init()
+
+    @property
+    def has_tied_head(self) -> bool:
+        return self.lm_head.weight is self.get_input_embeddings().weight
 
     @property
     def tower(self) -> Tower:

@@ -1,34 +1,33 @@
-"""What vLLM calls, in each of its processes, through the entry point."""
+"""What vLLM calls, in each of its processes, through the entry point; and what the families share there."""
 
-from collections.abc import Iterator
-from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
+from transformers.utils import cached_file
 from vllm import ModelRegistry
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+from vllm.multimodal.video import VIDEO_LOADER_REGISTRY, VideoBackend
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from vlm_merger.families import IN_VLLM
-from vlm_merger.model.smolvlm import SmolConfig
-from vlm_merger.model.vlm import VLM, stock_base
-from vlm_merger.serving.frames import sample_as_trained
+from vlm_merger.checkpoints import custom
+from vlm_merger.model.errors import UserError
+from vlm_merger.model.merger import MergerSpec
+from vlm_merger.model.modeling import is_installed, model_class
+from vlm_merger.model.smolvlm_processing import chosen_frames
+from vlm_merger.model.variants import VARIANTS
 
-
-def model_classes() -> Iterator[type[VLM]]:
-    """transformers' side of each family that this installation has."""
-    for name in IN_VLLM:
-        try:
-            modeling = import_module(f"vlm_merger.families.{name}.modeling")
-        except ImportError as error:
-            if not str(error.name).startswith("transformers."):
-                raise
-        else:
-            classes = (found for found in vars(modeling).values() if isinstance(found, type))
-            yield next(kind for kind in classes if issubclass(kind, VLM) and kind.__module__ == modeling.__name__)
+SMOL_LOADER = "vlm_merger_smolvlm"
+SERVED = {variant.own_architecture: variant for variant in VARIANTS if variant.in_vllm}
 
 
-def stock_architecture(architecture: str) -> str:
-    return next(stock_base(kind).__name__ for kind in model_classes() if kind.__name__ == architecture)
+def register() -> None:
+    """Stock models are left as they are. An export's own code is not run, so it needs no trust."""
+    for architecture, variant in SERVED.items():
+        if is_installed(variant) and variant.architecture in ModelRegistry.get_supported_archs():
+            AutoConfig.register(variant.own_type, model_class(variant).config_class, exist_ok=True)
+            ModelRegistry.register_model(architecture, f"{__package__}.{variant.family}:{architecture}")
+            MODELS_CONFIG_MAP[architecture] = LikeStock
 
 
 class LikeStock(VerifyAndUpdateConfig):
@@ -36,18 +35,50 @@ class LikeStock(VerifyAndUpdateConfig):
     def verify_and_update_model_config(model_config: Any) -> None:
         """vLLM sets up caches and kernels by an architecture's name, and builds the first of those listed."""
         ours = model_config.architecture
-        model_config._architecture = stock = stock_architecture(ours)
+        model_config._architecture = stock = SERVED[ours].architecture
         model_config.hf_config.architectures = [ours, stock]
         model_config.model_arch_config = model_config.get_model_arch_config()
         MODELS_CONFIG_MAP.get(stock, VerifyAndUpdateConfig).verify_and_update_model_config(model_config)
         sample_as_trained(model_config)
 
 
-def register() -> None:
-    """Stock models are left as they are. An export's own code is not run, so it needs no trust."""
-    for kind in model_classes():
-        if stock_base(kind).__name__ in ModelRegistry.get_supported_archs():
-            module = "smolvlm" if issubclass(kind.config_class, SmolConfig) else "qwen"
-            AutoConfig.register(kind.config_class.model_type, kind.config_class, exist_ok=True)
-            ModelRegistry.register_model(kind.__name__, f"{__package__}.{module}:{kind.__name__}")
-            MODELS_CONFIG_MAP[kind.__name__] = LikeStock
+@VIDEO_LOADER_REGISTRY.register(SMOL_LOADER)
+class SmolFrames(VideoBackend):
+    @classmethod
+    def compute_frames_index_to_sample(cls, source: Any, target: Any, **kwargs: Any) -> list[int]:
+        if source.original_fps <= 0 or target.fps <= 0:
+            raise ValueError("This model reads a video by its frame rate. Give fps and max_frames, and not num_frames.")
+        least, most = kwargs["min_frames"], kwargs["max_frames"]
+        return list(chosen_frames(source.total_frames_num, source.original_fps, target.fps, least, most))
+
+
+def sample_as_trained(model_config: Any) -> None:
+    """vLLM would read other frames than training did. `--media-io-kwargs` and a request can still change these."""
+    parts = get_hf_file_to_dict("processor_config.json", model_config.model, model_config.revision)
+    smol = parts["image_processor"].get("video_sampling")
+    settings = smol or parts["video_processor"]
+    trained = {key: settings[key] for key in ("fps", "min_frames", "max_frames")}
+    # Without num_frames, vLLM would cut a video that is sent as a list of frames to its first 32.
+    trained |= {"video_backend": SMOL_LOADER if smol else "qwen3_vl", "num_frames": -1}
+    given = model_config.get_multimodal_config().media_io_kwargs
+    given["video"] = trained | given.get("video", {})
+
+
+def merger_spec(vllm_config: Any) -> MergerSpec:
+    """Loads the compressor that the export carries, if it is not one of ours."""
+    if vllm_config.compilation_config.cudagraph_mm_encoder:
+        raise UserError("cudagraph_mm_encoder would leave out this model's mergers. Turn it off.")
+    model = vllm_config.model_config
+    spec = MergerSpec(**model.hf_config.merger)  # the config's class may be an older export's own
+    if custom.is_custom(spec.kind):
+        folder = Path(cached_file(model.model, custom.FILE_NAME, revision=model.revision)).parent
+        custom.register_carried(spec.kind, folder, model.trust_remote_code)
+    return spec
+
+
+def served_class(architecture: str, mixin: type) -> type:
+    """Made on demand, since vLLM's class for a family depends on the device, and may not import on another."""
+    if architecture not in SERVED:
+        raise AttributeError(architecture)
+    stock = ModelRegistry.models[SERVED[architecture].architecture].load_model_cls()
+    return type(architecture, (mixin, stock), {"__module__": mixin.__module__, "variant": SERVED[architecture]})

@@ -15,10 +15,11 @@ from vllm.model_executor.models.qwen3_vl import (
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
-from vlm_merger.families import stock_type
 from vlm_merger.model.merger import build_mergers, merge
+from vlm_merger.model.qwen import remove_qk_norm
 from vlm_merger.model.qwen_processing import MergerVLProcessor
-from vlm_merger.serving.mergers import merger_spec, served_class
+from vlm_merger.model.variants import Variant
+from vlm_merger.serving.plugin import merger_spec, served_class
 
 
 @lru_cache(maxsize=16)
@@ -68,12 +69,13 @@ class WithMergers:
     """It stands before vLLM's class among a class's bases."""
 
     supports_tower_connector_lora = False
-    config: Any
+    variant: Variant
     visual: Any
     language_model: Any
 
     def __init__(self, *, vllm_config: Any, prefix: str = "model") -> None:
-        spec, config = merger_spec(vllm_config), vllm_config.model_config.hf_config
+        spec = merger_spec(vllm_config)
+        config = vllm_config.model_config.hf_config
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
         if not isinstance(self.visual, StageMissingLayer):  # as it is when only text is served
             self.visual.merger, *deepstack = build_mergers(spec, config.vision_config)
@@ -84,10 +86,10 @@ class WithMergers:
         if not getattr(config, "qk_norm", True):
             for layer in self.language_model.model.layers:
                 if not isinstance(layer, PPMissingLayer):
-                    layer.self_attn.q_norm, layer.self_attn.k_norm = nn.Identity(), nn.Identity()
+                    remove_qk_norm(layer)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        if stock_type(self.config.model_type) == "qwen3_vl_moe":  # vLLM takes its experts as published: transposed
+        if "transposed_experts" in self.variant.traits:  # vLLM takes them as published
             weights = ((name, weight.mT if ".mlp.experts." in name else weight) for name, weight in weights)
         return super().load_weights(weights)  # type: ignore[misc]
 

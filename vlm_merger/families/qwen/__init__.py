@@ -1,1 +1,1 @@
-"""What Qwen's model types share. Each has a folder of its own beside this one."""
+"""Qwen3-VL and its successors: one ViT, one processor and M-RoPE, before language models of several kinds."""

@@ -3,28 +3,35 @@
 import re
 from typing import Any
 
-TTR_TENSOR = r"(value_weight|ridge_rho|value_conv_weight)$"
-TO_OUR_NAMES = {
-    rf"(merger|merger_list\.\d+)\.{name}$": rf"\1.compressor.{name}" for name in TTR_TENSOR[1:-2].split("|")
-}
+from vlm_merger.model.merger import MergerSpec
+
+KIND_KEY = "vision_merger_variant"  # in their vision config
+KINDS = ("mlp", "ttr", "ttr_conv")
 RIDGE_KEYS = {"merger_ttr_ridge_floor": "ridge_floor", "merger_ttr_ridge_init": "ridge_init"}
+RIDGE_DEFAULTS = {"ridge_floor": 0.01, "ridge_init": 0.1}
+TTR_TENSORS = ("value_weight", "ridge_rho", "value_conv_weight")
+TO_OUR_NAMES = {rf"(merger|merger_list\.\d+)\.{name}$": rf"\1.compressor.{name}" for name in TTR_TENSORS}
+
+
+def can_hold(spec: MergerSpec) -> bool:
+    return spec.kind in KINDS and spec.options.keys() <= RIDGE_DEFAULTS.keys()
 
 
 def merger_of(vision_config: dict[str, Any]) -> dict[str, Any]:
     """Takes the authors' keys out of a vision config. Without them it is stock Qwen3-VL's."""
-    kind = vision_config.pop("vision_merger_variant", "mlp")
+    spec = MergerSpec(vision_config.pop(KIND_KEY, MergerSpec.kind))
     options = {ours: vision_config.pop(theirs) for theirs, ours in RIDGE_KEYS.items() if theirs in vision_config}
-    return {"kind": kind, "options": {} if kind == "mlp" else options}
+    return {"kind": spec.kind, "options": {} if spec.concatenates else options}
 
 
 def their_name(name: str) -> str:
-    return re.sub(rf"\.compressor\.{TTR_TENSOR}", r".\1", name)
+    return re.sub(rf"\.compressor\.({'|'.join(TTR_TENSORS)})$", r".\1", name)
 
 
-def their_config(stock: dict[str, Any], kind: str, options: dict[str, Any]) -> dict[str, Any]:
+def their_config(stock: dict[str, Any], spec: MergerSpec) -> dict[str, Any]:
     """From a stock config. Their fork is of transformers 4, which spells the rotary settings differently."""
-    ridge = {"ridge_floor": 0.01, "ridge_init": 0.1} | options
-    vision = stock["vision_config"] | {"vision_merger_variant": kind, "model_type": "qwen3_vl"}
+    ridge = RIDGE_DEFAULTS | spec.options
+    vision = stock["vision_config"] | {KIND_KEY: spec.kind, "model_type": "qwen3_vl"}
     vision |= {theirs: ridge[ours] for theirs, ours in RIDGE_KEYS.items()}
     vision.pop("rope_parameters", None)
     text = dict(stock["text_config"])

@@ -8,12 +8,6 @@ TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
 VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
 CONTROL_TOKENS = [TURN_START, TURN_END, VISION_START, VISION_END, IMAGE, VIDEO]
-TOKEN_KEYS = {
-    "image_token_id": IMAGE,
-    "video_token_id": VIDEO,
-    "vision_start_token_id": VISION_START,
-    "vision_end_token_id": VISION_END,
-}
 
 # The processor wraps each pair of frames in vision tokens itself, so a video gets none here.
 CONTENT = """\
@@ -70,5 +64,16 @@ def from_text_model(source: str | None) -> str:
     return for_tools(AS_TEXT + source) if source and "tools" in source and TURN_START in source else TEMPLATE
 
 
-MEDIA_MARKS = "(?:{})?(?:{}|{})(?:{})?".format(*map(re.escape, (VISION_START, IMAGE, VIDEO, VISION_END)))
-FORMAT = ChatFormat(TEMPLATE, TURN_END, {"image": IMAGE, "video": VIDEO}, MEDIA_MARKS)
+FORMAT = ChatFormat(
+    template=TEMPLATE,
+    turn_end=TURN_END,
+    control_tokens=CONTROL_TOKENS,
+    token_keys={
+        "image_token_id": IMAGE,
+        "video_token_id": VIDEO,
+        "vision_start_token_id": VISION_START,
+        "vision_end_token_id": VISION_END,
+    },
+    placeholders={"image": IMAGE, "video": VIDEO},
+    media_pattern="(?:{})?(?:{}|{})(?:{})?".format(*map(re.escape, (VISION_START, IMAGE, VIDEO, VISION_END))),
+)

@@ -1,6 +1,7 @@
 """Qwen's media: whole blocks at a picture's own shape, frames in pairs, and M-RoPE."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Media
 from vlm_merger.families.encoder import Decoded, Encoder
 from vlm_merger.families.qwen import chat
+from vlm_merger.model.blocks import channels_first
 from vlm_merger.model.qwen_processing import resize
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
@@ -28,41 +30,45 @@ class QwenEncoder(Encoder):
 
     def decode(self, media: Media, view: View, reader: Reader) -> Decoded:
         def shrink(frame: np.ndarray) -> Tensor:
-            return resize(torch.from_numpy(np.ascontiguousarray(frame)).permute(2, 0, 1), (view.height, view.width))
+            return resize(channels_first(frame), (view.height, view.width))
 
         frames, times = reader.decode(media, view.frames, shrink)
-        frames += frames[-1:] * (len(frames) % FRAMES_PER_PATCH)
+        if len(frames) % FRAMES_PER_PATCH:
+            frames += frames[-1:]
+            times = times + times[-1:]
+        pair_times = [(first + second) / 2 for first, second in zip(times[::2], times[1::2], strict=True)]
         size = self.size_of[media.kind]
         patches = rearrange(
             torch.stack(frames),
             "(t f) c (h i p) (w j q) -> (t h w i j) (c f p q)",
             f=FRAMES_PER_PATCH, i=size, j=size, p=self.patch, q=self.patch,
         )  # fmt: skip
-        return patches, replace(view, frames=len(frames)).grid(self.patch), pair_times(times)
+        return patches, replace(view, frames=len(frames)).grid(self.patch), pair_times
 
     def media_text(self, media: Media, view: View, times: list[float]) -> str:
         frame = chat.VISION_START + self.chat.placeholders[media.kind] + chat.VISION_END
         return frame if media.kind == "image" else "".join(f"<{time:.1f} seconds>{frame}" for time in times)
 
     def positions(self, spans: list[Span]) -> np.ndarray:
-        return rope_positions(spans)
+        """[3,L]: text counts on along all three axes; a frame keeps its time and counts its rows and columns."""
+        positions, start = [], 0
+        for span in spans:
+            index = np.arange(len(span.ids))
+            if span.type == TEXT:
+                offsets = np.stack([index] * 3)
+            else:
+                offsets = np.stack([np.zeros_like(index), *np.divmod(index, span.columns)])
+            positions.append(start + offsets)
+            start += offsets.max(initial=-1) + 1
+        return np.concatenate(positions, axis=1)
 
     def overview(self, patches: Tensor, grid: Grid) -> tuple[int, Tensor]:
         first = to_raster(patches, grid, self.size)[0]
         return 0, rearrange(first, "h w (c f p q) -> f (h p) (w q) c", c=3, f=FRAMES_PER_PATCH, p=self.patch)[0]
 
 
-def pair_times(times: list[float]) -> list[float]:
-    times = times + times[-1:] * (len(times) % FRAMES_PER_PATCH)
-    return [(first + second) / 2 for first, second in zip(times[::2], times[1::2], strict=True)]
-
-
-def rope_positions(spans: list[Span]) -> np.ndarray:
-    """[3,L]: text counts on along all three axes; a frame keeps its time and counts its rows and columns."""
-    positions, start = [], 0
-    for span in spans:
-        index = np.arange(len(span.ids))
-        offsets = np.stack([index] * 3 if span.type == TEXT else [0 * index, *np.divmod(index, span.columns)])
-        positions.append(start + offsets)
-        start += offsets.max(initial=-1) + 1
-    return np.concatenate(positions, axis=1)
+def mrope(head_width: int) -> dict[str, Any]:
+    """The rotary settings that divide a head's frequencies as Qwen3-VL does: [24, 20, 20] of 64."""
+    frequencies = head_width // 2
+    spatial = frequencies * 20 // 64
+    return {"mrope_section": [frequencies - 2 * spatial, spatial, spatial], "mrope_interleaved": True}

@@ -11,8 +11,10 @@ from packaging.version import Version
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from vlm_merger.families.segments import Segments
+from vlm_merger.families.family import Segments
 from vlm_merger.model.errors import UserError
+
+WEIGHTS = ("dt_bias", "A_log", "conv1d", "norm", "out_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
 
 def require_sound_backward() -> None:
@@ -33,13 +35,13 @@ class PackedDeltaNet(nn.Module):
     Each submodule still runs once a pack, as ZeRO-3 needs. Only the steps that mix tokens run once a sample.
     """
 
+    __getattr__: Any  # for the WEIGHTS
+
     def __init__(self, stock: Any) -> None:
         super().__init__()
         require_sound_backward()
-        self.dt_bias, self.A_log, self.conv1d = stock.dt_bias, stock.A_log, stock.conv1d
-        self.norm, self.out_proj = stock.norm, stock.out_proj
-        self.in_proj_qkv, self.in_proj_z = stock.in_proj_qkv, stock.in_proj_z
-        self.in_proj_b, self.in_proj_a = stock.in_proj_b, stock.in_proj_a
+        for name in WEIGHTS:
+            setattr(self, name, getattr(stock, name))
         self.widths = [stock.key_dim, stock.key_dim, stock.value_dim]
         self.key_heads, self.heads, self.activation = stock.num_k_heads, stock.num_v_heads, stock.activation
         self.stock_module = type(stock).__module__
@@ -49,7 +51,8 @@ class PackedDeltaNet(nn.Module):
         qkv, gate = self.in_proj_qkv(hidden_states), self.in_proj_z(hidden_states)
         beta = self.in_proj_b(hidden_states).sigmoid()
         decay = -self.A_log.float().exp() * F.softplus(self.in_proj_a(hidden_states).float() + self.dt_bias)
-        samples = zip(*(x.split(list(segments.lengths), dim=1) for x in (qkv, decay, beta)), strict=True)
+        lengths = list(segments.lengths)
+        samples = zip(qkv.split(lengths, 1), decay.split(lengths, 1), beta.split(lengths, 1), strict=True)
         kernel = self.conv1d.weight
         values = torch.cat([self.mixed(x, g, b, kernel) for x, g, b in samples], dim=1).flatten(0, 2)
         return self.out_proj(self.norm(values, gate.view_as(values)).view_as(gate))
@@ -58,9 +61,9 @@ class PackedDeltaNet(nn.Module):
         """One sample: qkv [1,L,C], decay and beta [1,L,H] → [1,L,H,e]."""
         qkv = F.conv1d(F.pad(qkv.mT, (kernel.shape[-1] - 1, 0)), kernel, groups=len(kernel)).mT
         q, k, v = ACT2FN[self.activation](qkv).split(self.widths, dim=-1)
-        q, k = (
-            x.unflatten(-1, (self.key_heads, -1)).repeat_interleave(self.heads // self.key_heads, 2) for x in (q, k)
-        )
+        repeats = self.heads // self.key_heads
+        q = q.unflatten(-1, (self.key_heads, -1)).repeat_interleave(repeats, 2)
+        k = k.unflatten(-1, (self.key_heads, -1)).repeat_interleave(repeats, 2)
         # transformers hands this to flash-linear-attention where that is installed.
         delta_rule = sys.modules[self.stock_module].torch_chunk_gated_delta_rule
         return delta_rule(q, k, v.unflatten(-1, (self.heads, -1)), g=decay, beta=beta, use_qk_l2norm_in_kernel=True)[0]

@@ -1,7 +1,6 @@
 """The files of Qwen's processor, and the tensors that it gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
-from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.sample import Kind
 from vlm_merger.families.preprocessing import (
     Pixels,
@@ -22,7 +21,7 @@ from vlm_merger.families.preprocessing import (
 )
 from vlm_merger.families.qwen import chat
 from vlm_merger.families.qwen.encoder import QwenEncoder
-from vlm_merger.model.elastic import to_elastic
+from vlm_merger.model.blocks import to_elastic
 from vlm_merger.model.qwen_processing import MergerVLProcessor
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
@@ -59,29 +58,24 @@ def shows_pictures(tokenizer: PreTrainedTokenizerFast) -> bool:
         return False
 
 
-def load_tokenizer(folder: Path, own_template: bool = True) -> PreTrainedTokenizerFast:
-    tokenizer = open_tokenizer(folder, chat.CONTROL_TOKENS, chat.TURN_END)
-    if not (own_template and shows_pictures(tokenizer)):
-        tokenizer.chat_template = chat.from_text_model(tokenizer.chat_template if own_template else None)
+def load_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
+    tokenizer = open_tokenizer(folder, chat.FORMAT)
+    if not shows_pictures(tokenizer):
+        tokenizer.chat_template = chat.from_text_model(tokenizer.chat_template)
     return tokenizer
 
 
-@dataclass(frozen=True)
 class QwenPreprocessing(Preprocessing):
-    template: str = chat.TEMPLATE
-
     def encoder(self) -> QwenEncoder:
-        return QwenEncoder(
-            self.tokenizer, self.pixels.resolution, self.patch, self.size, self.video_size, self.template
-        )
+        return QwenEncoder(self.tokenizer, self.pixels.resolution, self.patch, self.size, self.video_size)
 
     def media_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]:
         inputs = {"mm_token_type_ids": left_padded([sample.types for sample in samples])}
-        media = [item for sample in samples for item in zip(sample.kinds, sample.patches, sample.grids, strict=True)]
         for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
-            if items := [item for item in media if item[0] == kind]:
-                pixels = normalise(torch.cat([patches for _, patches, _ in items]), self.pixels.mean, self.pixels.std)
-                grids = torch.tensor([grid for _, _, grid in items])
+            chosen = [(sample, n) for sample in samples for n, found in enumerate(sample.kinds) if found == kind]
+            if chosen:
+                pixels = self.pixels.normalised(torch.cat([sample.patches[n] for sample, n in chosen]))
+                grids = torch.tensor([sample.grids[n] for sample, n in chosen])
                 if self.elastic_sizes:
                     pixels, grids = to_elastic(pixels, grids, self.size_of(kind))
                 inputs[pixels_key], inputs[grid_key] = pixels, grids
@@ -95,8 +89,9 @@ class QwenPreprocessing(Preprocessing):
             shared["shrink"] = resolution.shrink
         if self.elastic_sizes:
             shared["merge_sizes"] = list(self.elastic_sizes)
-        least = min(resolution.min_pixels, resolution.max_pixels)
-        images = Qwen2VLImageProcessor(size={"shortest_edge": least, "longest_edge": resolution.max_pixels}, **shared)
+        images = Qwen2VLImageProcessor(
+            size={"shortest_edge": resolution.least_pixels, "longest_edge": resolution.max_pixels}, **shared
+        )
         videos = Qwen3VLVideoProcessor(
             size={"shortest_edge": resolution.min_video_pixels, "longest_edge": resolution.max_video_pixels},
             cap_pixels_per_frame=True,
@@ -104,14 +99,14 @@ class QwenPreprocessing(Preprocessing):
             **{key: value for key, value in resolution.stored().items() if key in VIDEO_KEYS},
             **shared,
         )
-        processor = Qwen3VLProcessor(images, self.tokenizer, videos, chat_template=self.template)
+        template = self.tokenizer.chat_template or chat.TEMPLATE
+        processor = Qwen3VLProcessor(images, self.tokenizer, videos, chat_template=template)
         save_processor(processor, folder, MergerVLProcessor if remote_code else None)
 
     def describe(self) -> str:
         resolution, block = self.pixels.resolution, self.patch * self.size
-        least = min(resolution.min_pixels, resolution.max_pixels)
-        shrunk = f", and then their sides are divided by {resolution.shrink}" * (resolution.shrink != 1)
+        shrunk = "" if resolution.shrink == 1 else f", and then their sides are divided by {resolution.shrink}"
         return (
             f"One visual token stands for {block}×{block} pixels. "
-            f"Pictures are scaled to between {least:,} and {resolution.max_pixels:,} pixels{shrunk}."
+            f"Pictures are scaled to between {resolution.least_pixels:,} and {resolution.max_pixels:,} pixels{shrunk}."
         )

@@ -8,14 +8,12 @@ import torch
 import transformers
 from torch import Tensor
 
+from vlm_merger.families import family_of
 from vlm_merger.families.family import Weights
-from vlm_merger.families.hub_code import LOAD_OPTIONS
-from vlm_merger.families.qwen3_vl.family import FAMILY
 from vlm_merger.model.errors import UserError
-from vlm_merger.model.exact_loading import require_exact_weights
-from vlm_merger.model.sizing import FRAMES_PER_PATCH
 from vlm_merger.support.files import read_json
 
+FAMILY = family_of("qwen3_vl")
 QWEN_VL = ("qwen3_vl", "vlm_merger")
 SIGLIP = ("siglip", "siglip_vision_model")
 LANGUAGE_MODELS = {"qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
@@ -62,50 +60,6 @@ def require_language(kind: str, source: object) -> None:
         raise UserError(f"{source} holds a {kind} model. The LM must be Qwen3's, Qwen3-VL's or a Llama-style one.")
 
 
-def load_exactly(class_name: str, folder: Path, unused: tuple[str, ...] = ()) -> transformers.PreTrainedModel:
-    model, info = getattr(transformers, class_name).from_pretrained(
-        folder, dtype="auto", **LOAD_OPTIONS, attn_implementation="eager",
-        output_loading_info=True, ignore_mismatched_sizes=True,
-    )  # fmt: skip
-    unexpected = [name for name in info["unexpected_keys"] if not name.startswith(unused)]
-    require_exact_weights(folder, {**info, "unexpected_keys": unexpected})
-    return model
-
-
-def read_vision(folder: Path) -> Vision:
-    kind = model_type(folder)
-    if kind in QWEN_VL:
-        model = FAMILY.load(folder, FAMILY.read_config(folder), "auto")
-        weights = {name: tensor for name, tensor in model.model.visual.state_dict().items() if "merger" not in name}
-        return Vision(model.config.vision_config.to_dict(), weights, model.config.vision_rope)
-    require_tower(kind, folder)
-    return from_siglip(load_exactly("SiglipVisionModel", folder, unused=("text_model.", "logit_")))
-
-
-def from_siglip(model: transformers.PreTrainedModel) -> Vision:
-    """SigLIP's ViT is Qwen3-VL's without 2D RoPE. Its pooling head has no part here."""
-    source, config = {k.removeprefix("vision_model."): v for k, v in model.state_dict().items()}, model.config
-    if config.layer_norm_eps != 1e-6:
-        raise UserError(f"This SigLIP has layer_norm_eps {config.layer_norm_eps}; Qwen3-VL's ViT uses 1e-6.")
-    # A picture enters as two equal frames, so each gets half of the kernel.
-    kernel = source["embeddings.patch_embedding.weight"].unsqueeze(2).repeat(1, 1, FRAMES_PER_PATCH, 1, 1)
-    weights = {
-        "patch_embed.proj.weight": kernel / FRAMES_PER_PATCH,
-        "patch_embed.proj.bias": source["embeddings.patch_embedding.bias"],
-        "pos_embed.weight": source["embeddings.position_embedding.weight"],
-    }
-    depth = config.num_hidden_layers
-    for layer in range(depth):
-        for part in ("weight", "bias"):
-            theirs, ours = f"encoder.layers.{layer}", f"blocks.{layer}"
-            weights |= {f"{ours}.{new}.{part}": source[f"{theirs}.{old}.{part}"] for old, new in SIGLIP_NAMES.items()}
-            weights[f"{ours}.attn.qkv.{part}"] = torch.cat(
-                [source[f"{theirs}.self_attn.{x}_proj.{part}"] for x in "qkv"]
-            )
-    last_norm = {part: source[f"post_layernorm.{part}"] for part in ("weight", "bias")}
-    return Vision(siglip_shapes(config), weights, rope=False, last_norm=last_norm)
-
-
 def siglip_shapes(config: transformers.PreTrainedConfig) -> dict[str, Any]:
     depth = config.num_hidden_layers
     return {
@@ -135,19 +89,6 @@ def outline_language(folder: Path) -> Language:
         config = getattr(transformers, LANGUAGE_MODELS[kind]).config_class.from_pretrained(folder)
         text, qk_norm = text_config(config), kind == "qwen3"
     return Language(text, {}, None if config.tie_word_embeddings else torch.empty(0), qk_norm)
-
-
-def read_language(folder: Path) -> Language:
-    kind = model_type(folder)
-    if kind in QWEN_VL:
-        model = FAMILY.load(folder, FAMILY.read_config(folder), "auto")
-        body, config, qk_norm = model.model.language_model, model.config.text_config.to_dict(), model.config.qk_norm
-    else:
-        require_language(kind, folder)
-        model = load_exactly(LANGUAGE_MODELS[kind], folder)
-        body, config, qk_norm = model.model, text_config(model.config), kind == "qwen3"
-    tied = model.lm_head.weight is body.embed_tokens.weight
-    return Language(config, body.state_dict(), None if tied else model.lm_head.weight.detach(), qk_norm)
 
 
 def text_config(config: transformers.PreTrainedConfig) -> dict[str, Any]:

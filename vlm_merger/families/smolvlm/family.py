@@ -1,29 +1,32 @@
 """SmolVLM: a SigLIP tower on tiles, one connector and a Llama."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.data.encoding import Grid
-from vlm_merger.families.family import Family, Part
-from vlm_merger.families.preprocessing import Pixels, open_tokenizer
-from vlm_merger.families.shapes import TextShapes, VisionShapes
-from vlm_merger.families.smolvlm.encoder import CONTROL_TOKENS, TURN_END
-from vlm_merger.families.smolvlm.modeling import MergerSmolVLMForConditionalGeneration, stock
+from vlm_merger.data.sample import Media
+from vlm_merger.families.family import Family
+from vlm_merger.families.preprocessing import Pixels
+from vlm_merger.families.shapes import Shapes, TextShapes, VisionShapes
+from vlm_merger.families.smolvlm.encoder import FORMAT, TiledView, tiled_view
 from vlm_merger.families.smolvlm.preprocessing import USUAL_TILES, SmolPreprocessing, read_pixels, read_tiling
-from vlm_merger.families.smolvlm.views import SmolShapes
-from vlm_merger.families.tiny import TEXT, counting_tokenizer, train_tokenizer, write_weights
+from vlm_merger.families.tiny import TEXT, train_tokenizer, write_weights
+from vlm_merger.model.blocks import tiles_in_blocks
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
-from vlm_merger.model.smolvlm_connector import build_connector, is_linear, tile_tokens, tiles_in_blocks
-from vlm_merger.model.smolvlm_processing import GLOBAL, IMAGE, MergerSmolProcessor, Tiling
+from vlm_merger.model.smolvlm_connector import build_connector, connector_of, is_linear, tile_tokens
+from vlm_merger.model.smolvlm_processing import IMAGE, MergerSmolProcessor, Tiling
 from vlm_merger.model.vlm import VLM, MergerConfig
 
-PLACES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+PROMPT_WORDS = "User: Assistant: System:\n\nYou are provided the following series of frames from a video. Frame"
 TINY_VISION = {
     "num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2,
     "image_size": 64, "patch_size": 8,
@@ -31,15 +34,41 @@ TINY_VISION = {
 
 
 @dataclass(frozen=True)
-class SmolFamily(Family):
-    stock_video: bool  # whether its stock processor takes videos
+class SmolShapes(Shapes):
+    tiling: Tiling = Tiling()  # noqa: RUF009 (frozen)
 
+    frames_per_patch = 1
+    tiled = True
+
+    def view(self, media: Media, resolution: Resolution) -> TiledView:
+        return tiled_view(media, resolution, self.tiling, self.vision.spatial_merge_size)
+
+    def patches_per_token(self, resolution: Resolution) -> float:
+        """More than a block has, where the blocks do not fill a tile."""
+        size = self.vision.spatial_merge_size
+        side = self.tiling.shrunk(size, resolution.shrink) // self.tiling.patch
+        return (side / math.isqrt(self.tiling.tokens(size, resolution.shrink))) ** 2
+
+    @cached_property
+    def merger_parameters(self) -> int:
+        vision = self.vision
+        with torch.device("meta"):
+            merger = build_connector(self.merger, vision.hidden_size, vision.spatial_merge_size, vision.out_hidden_size)
+        return sum(parameter.numel() for parameter in merger.parameters())
+
+
+class SmolFamily(Family):
+    chat = FORMAT
     processor_class = MergerSmolProcessor
-    drops_tokens = True
+    tower_prefix = "model.vision_model."
+    merger_prefixes = ("model.connector.",)
+    tiled = True
+    needs_grid = False
     lora_targets = r".*text_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj)"
 
     def tidy_config(self, content: dict[str, Any]) -> dict[str, Any]:
-        if (kind := content["text_config"].get("model_type", "llama")) != "llama":
+        kind = content["text_config"].get("model_type", "llama")
+        if kind != "llama":
             raise UserError(f"This {self.title} has a {kind} language model, and only those with a Llama work.")
         return content
 
@@ -49,31 +78,21 @@ class SmolFamily(Family):
     def pixels(self, folder: Path, config: MergerConfig) -> Pixels:
         return read_pixels(folder, self.tiling(folder, config))
 
-    def preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> SmolPreprocessing:
-        tokenizer, tiling = open_tokenizer(folder, CONTROL_TOKENS, TURN_END), self.tiling(folder, config)
-        if (found := tokenizer.convert_tokens_to_ids(IMAGE)) != config.image_token_id:
-            raise UserError(f"{folder}: the tokenizer's {IMAGE} is {found}, which is not the config's image_token_id.")
-        sizes = tiling.patch, config.block_size, config.spec.elastic_sizes
-        return SmolPreprocessing(tokenizer, pixels, *sizes, tiling=tiling, stock_video=self.stock_video)
-
-    def rough_preprocessing(self, folder: Path, config: MergerConfig, pixels: Pixels) -> SmolPreprocessing:
-        tokenizer, tiling = (
-            counting_tokenizer([GLOBAL, *PLACES, *CONTROL_TOKENS], TURN_END),
-            self.tiling(folder, config),
-        )
-        sizes = tiling.patch, config.block_size, config.spec.elastic_sizes
-        return SmolPreprocessing(tokenizer, pixels, *sizes, tiling=tiling, stock_video=self.stock_video)
+    def preprocessing_with(
+        self, tokenizer: PreTrainedTokenizerFast, folder: Path, config: MergerConfig, pixels: Pixels
+    ) -> SmolPreprocessing:
+        tiling = self.tiling(folder, config)
+        return SmolPreprocessing(
+            tokenizer, pixels, tiling.patch, config.block_size, config.spec.elastic_sizes,
+            tiling=tiling, stock_video="stock_video" in self.traits,
+        )  # fmt: skip
 
     def is_stock(self, config: MergerConfig) -> bool:
         vision = config.vision_config
         return is_linear(config.spec) and not vision.image_size // vision.patch_size % config.block_size
 
     def write_random(self, out: Path, texts: Sequence[str] = ()) -> None:
-        words = [
-            *texts,
-            "User: Assistant: System:\n\nYou are provided the following series of frames from a video. Frame",
-        ]
-        tokenizer = train_tokenizer(words, ["<|im_start|>", GLOBAL, *PLACES, *CONTROL_TOKENS], TURN_END)
+        tokenizer = train_tokenizer([*texts, PROMPT_WORDS], FORMAT, "<|im_start|>")
         config = self.stock_class.config_class(
             vision_config=dict(TINY_VISION),
             text_config=TEXT | {"model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0},
@@ -84,18 +103,12 @@ class SmolFamily(Family):
         tiling = Tiling(TINY_VISION["image_size"], TINY_VISION["patch_size"], usual_edge=2 * TINY_VISION["image_size"])
         area = tiling.usual_edge**2
         pixels = Pixels(Resolution(min_pixels=area, max_pixels=area, fps=1, min_frames=1, max_frames=8))
-        SmolPreprocessing(tokenizer, pixels, tiling.patch, 4, tiling=tiling, stock_video=self.stock_video).save(
-            out, False
-        )
-
-    def part_of(self, name: str) -> Part:
-        if name.startswith("model.vision_model."):
-            return "vision"
-        return "mergers" if name.startswith("model.connector.") else "llm"
+        stock_video = "stock_video" in self.traits
+        preprocessing = SmolPreprocessing(tokenizer, pixels, tiling.patch, 4, tiling=tiling, stock_video=stock_video)
+        preprocessing.save(out, remote_code=False)
 
     def new_mergers(self, config: MergerConfig) -> dict[str, nn.Module]:
-        widths = config.vision_config.hidden_size, config.block_size, config.text_config.hidden_size
-        return {"model.connector": build_connector(config.spec, *widths)}
+        return {"model.connector": connector_of(config.spec, config)}
 
     def tower_blocks(self, vlm: VLM) -> Sequence[nn.Module]:
         return vlm.tower.encoder.layers
@@ -148,4 +161,4 @@ def stock_size(config: MergerConfig) -> int:
     return next((size for size in (4, 3, 2) if not side % size), 4)
 
 
-FAMILY = SmolFamily(stock.SmolVLMForConditionalGeneration, MergerSmolVLMForConditionalGeneration, stock_video=True)
+FAMILY = SmolFamily

@@ -1,5 +1,6 @@
 """The files of SmolVLM's processor, and the tensors that it gives."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from vlm_merger.data.encoding import Encoded, normalise
+from vlm_merger.data.encoding import Encoded
 from vlm_merger.families.preprocessing import Pixels, Preprocessing, processor_parts, save_processor
 from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
 from vlm_merger.model.errors import UserError
@@ -70,7 +71,8 @@ class SmolPreprocessing(Preprocessing):
     stock_video: bool = False  # whether the model type's stock processor takes videos
 
     def __post_init__(self) -> None:
-        if (largest := max(self.sizes)) > (side := self.tiling.tile // self.patch):
+        largest, side = max(self.sizes), self.tiling.tile // self.patch
+        if largest > side:
             raise UserError(
                 f"A block of {largest}×{largest} is larger than this model's tile of {side}×{side} patches."
             )
@@ -78,27 +80,21 @@ class SmolPreprocessing(Preprocessing):
             raise UserError("An elastic SmolVLM cannot shrink its tiles, as each block size would need another side.")
 
     @property
-    def template(self) -> str:
-        return self.tokenizer.chat_template or FORMAT.template
-
-    @property
     def edge(self) -> int:
         return self.tiling.edge(self.pixels.resolution.min_pixels, self.pixels.resolution.max_pixels)
 
     @property
     def tile_tokens(self) -> int:
-        return (self.tiling.shrunk(self.size, self.pixels.resolution.shrink) // self.patch // self.size) ** 2
+        return self.tiling.tokens(self.size, self.pixels.resolution.shrink)
 
     def encoder(self) -> SmolEncoder:
-        sizes = self.patch, self.size, self.video_size
-        return SmolEncoder(self.tokenizer, self.pixels.resolution, *sizes, self.template, tiling=self.tiling)
+        return SmolEncoder(self.tokenizer, self.pixels.resolution, self.tiling, self.size, self.video_size)
 
     def media_inputs(self, samples: Sequence[Encoded]) -> dict[str, Tensor]:
         def tiles(sample: Encoded) -> Tensor:
             if not sample.grids:
                 return torch.empty(0)
-            patches = normalise(torch.cat(sample.patches), self.pixels.mean, self.pixels.std)
-            return to_tiles(patches, sample.grids[0][1], self.patch)
+            return to_tiles(self.pixels.normalised(torch.cat(sample.patches)), sample.grids[0][1], self.patch)
 
         sizes = [
             [self.size_of(kind) for kind, grid in zip(sample.kinds, sample.grids, strict=True) for _ in range(grid[0])]
@@ -118,10 +114,11 @@ class SmolPreprocessing(Preprocessing):
             | {key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames")},
         }
         images = shared | {"size": {"longest_edge": self.edge}, "do_image_splitting": tiling.split}
+        template = self.tokenizer.chat_template or FORMAT.template
         if remote_code:
+            template = with_videos(template)
             images |= {"patch_size": self.patch, "shrink": resolution.shrink}
             images |= {"merge_size": self.size, "merge_sizes": list(self.elastic_sizes)}
-        template = with_videos(self.template) if remote_code else self.template
         text = {"tokenizer": self.tokenizer, "image_seq_len": self.tile_tokens, "chat_template": template}
         if self.stock_video and not remote_code:
             videos = transformers.SmolVLMVideoProcessor(size=usual, **shared)
@@ -132,6 +129,7 @@ class SmolPreprocessing(Preprocessing):
         save_processor(processor, folder, MergerSmolProcessor if remote_code else None)
 
     def describe(self) -> str:
-        tile, along = self.tiling.tile, -(-self.edge // self.tiling.tile) if self.tiling.split else 1
+        tile = self.tiling.tile
+        along = math.ceil(self.edge / tile) if self.tiling.split else 1
         tiles = f"up to {along}×{along} tiles, and one more of the whole" if along > 1 else "one tile"
         return f"A picture becomes {tiles}. A tile of {tile}×{tile} pixels takes {self.tile_tokens} visual tokens."
