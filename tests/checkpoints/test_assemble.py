@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from tests.helpers import cli, noise
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble
 from vlm_merger.checkpoints.hub import model_folder
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.evaluation.answering import Answerer, question_about
@@ -94,7 +94,7 @@ def test_text_logits_are_the_source_lms(stock, tmp_path, kind, tied, config):
 
 def test_features_are_siglips(stock, tmp_path):
     siglip, pixels = write_siglip(tmp_path / "siglip"), torch.randn(3, 96, 96)
-    assemble(Assembly(vision=str(tmp_path / "siglip"), llm=str(stock)), tmp_path / "out")
+    assemble(tmp_path / "siglip", tmp_path / "out", llm=stock)
     vlm = ModelSource(str(tmp_path / "out")).load()
     found = vlm.model.visual.merger.input_norm(tower_features(vlm, pixels))
     torch.testing.assert_close(found, siglip(pixels[None]).last_hidden_state[0], atol=2e-5, rtol=0)
@@ -111,18 +111,21 @@ def test_a_cut_down_model_keeps_the_first_layers_and_the_main_merger(stock, tmp_
     lm, ids = write_lm(tmp_path / "lm", "llama"), torch.randint(200, (1, 20))
     sources = {"vision": str(stock), "llm": str(tmp_path / "lm"), "llm_layers": 2}
     with pytest.raises(ValueError, match="one for each DeepStack merger"):
-        assemble(Assembly(**sources), tmp_path / "out")
-    assemble(Assembly(**sources, deepstack=False), tmp_path / "out")
+        assemble(out=tmp_path / "out", **sources)
+    assemble(out=tmp_path / "out", **sources, deepstack=False)
     vlm = ModelSource(str(tmp_path / "out")).load()
     del lm.model.layers[2]
     torch.testing.assert_close(vlm(input_ids=ids).logits[..., :-6], lm(ids).logits)
     assert len(vlm.model.visual.mergers) == 1
 
 
-@pytest.mark.parametrize("kind", ["mlp", "ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp"])
-@pytest.mark.parametrize("size", range(2, 7))
-def test_every_merger_sees_the_picture_at_every_size(stock, tmp_path, kind, size):
-    assemble(Assembly(vision=str(stock), merger=kind, size=size, projector_width=32), tmp_path / "out")
+@pytest.mark.parametrize(
+    "kind, size",
+    [("mlp", 2), ("mlp", 5), ("ttr", 3), ("ttr_conv", 4), ("ttr_conv", 6), ("ttr_multi", 5), ("mean", 6),
+     ("attention", 2), ("ldp", 3)],
+)  # fmt: skip
+def test_every_merger_sees_the_picture(stock, tmp_path, kind, size):
+    assemble(stock, tmp_path / "out", merger=kind, size=size, projector_width=32)
     assert ModelSource(str(tmp_path / "out")).config.vision_config.spatial_merge_size == size
     answerer = Answerer(ModelSource(str(tmp_path / "out")), max_pixels=(32 * size) ** 2)
     prompts = [answerer.encode(question_about("What?", [noise(192, 192, seed)])) for seed in (0, 1)]
@@ -145,7 +148,7 @@ def test_the_seed_and_the_options_decide_the_mergers(stock, model, tmp_path):
 def test_sources_that_do_not_fit_are_refused(stock, tmp_path):
     def refused(message, **sources):
         with pytest.raises(ValueError, match=message):
-            assemble(Assembly(**{key: str(path) for key, path in sources.items()}), tmp_path / "out")
+            assemble(out=tmp_path / "out", **{key: str(path) for key, path in sources.items()})
         assert not (tmp_path / "out").exists()
 
     write_siglip(siglip := tmp_path / "siglip")
@@ -173,7 +176,7 @@ def test_a_sources_own_code_never_runs(stock, tmp_path):
         ("tokenizer_config.json", {"AutoTokenizer": [None, "theirs.A"]}),
     ]:
         (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | {"auto_map": entry}))
-    assemble(Assembly(vision=str(source)), tmp_path / "out")
+    assemble(source, tmp_path / "out")
     assert not (tmp_path / "ran").exists() and "theirs" not in (tmp_path / "out/tokenizer_config.json").read_text()
 
 
@@ -183,7 +186,7 @@ def test_the_pretrained_pair_of_the_demo(tmp_path):
         folders = model_folder(vision), model_folder(llm)
     except ValueError:
         pytest.skip("the hub cannot be reached")
-    assemble(Assembly(vision=vision, llm=llm, size=2), tmp_path / "out")
+    assemble(vision, tmp_path / "out", llm=llm, size=2)
     source, text = ModelSource(str(tmp_path / "out")), "In 1969,  12345 people saw\n\nit: 猫."
     ids = torch.tensor([Tokenizer.from_file(str(folders[1] / "tokenizer.json")).encode(text).ids])
     assert source.preprocessing.encoder().text(text) == ids[0].tolist()

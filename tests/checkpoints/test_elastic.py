@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,13 +11,12 @@ from tests.checkpoints.test_export import OLDEST, encoded, messages_of
 from tests.helpers import cli, metrics, noise, run
 from tests.training.reference import train_plainly
 from tests.training.test_train import assert_same_run
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble, train
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.evaluation.answering import Answerer, finest_size, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, finest_size, question_about
 from vlm_merger.model.merger import Merger, MergerSpec
 from vlm_merger.model.qwen_processing import MergerVLProcessor
 from vlm_merger.training.config import load_config
-from vlm_merger.training.train import train
 
 
 @pytest.fixture(scope="module")
@@ -30,14 +30,14 @@ def answerer_of(folder, **sizes):
 
 @torch.no_grad()
 def logits(answerer, files):
-    return answerer.model(**model_inputs([encoded(answerer, files)], answerer.preprocessing)).logits[0]
+    return answerer.model(**answerer.preprocessing.model_inputs([encoded(answerer, files)])).logits[0]
 
 
 @pytest.mark.parametrize("kind", ["ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp"])
 def test_each_size_is_exactly_a_fixed_model_with_the_same_weights(talkative, files, tmp_path, kind):
-    assemble(Assembly(vision=str(talkative), merger=kind, sizes=[2, 3, 4]), tmp_path / "elastic")
+    assemble(talkative, tmp_path / "elastic", merger=kind, sizes=[2, 3, 4])
     for size in (2, 3, 4):
-        assemble(Assembly(vision=str(talkative), merger=kind, size=size), tmp_path / str(size))
+        assemble(talkative, tmp_path / str(size), merger=kind, size=size)
         fixed, elastic = answerer_of(tmp_path / str(size)), answerer_of(tmp_path / "elastic", size=size)
         tower = fixed.model.model.visual
         shape = tower.config.hidden_size, size, tower.config.out_hidden_size
@@ -63,7 +63,7 @@ def test_an_export_at_one_size_is_a_fixed_model(elastic, files, tmp_path):
 def test_pictures_and_video_each_get_their_own_size(elastic, files):
     def embeddings(answerer):
         sample = encoded(answerer, files)
-        inputs = model_inputs([sample], answerer.preprocessing)
+        inputs = answerer.preprocessing.model_inputs([sample])
         positions, _ = answerer.model.model.get_rope_index(**inputs)
         assert torch.equal(positions[:, 0], sample.positions)
         first = answerer.model(**inputs, output_hidden_states=True).hidden_states[0][0]
@@ -148,17 +148,18 @@ def test_a_fixed_model_refuses_another_size(model, tmp_path):
 
 def test_training_takes_the_sizes_in_turn_and_resumes(elastic, settings, tmp_path):
     changes = [*settings, f"model={elastic}", "steps=5", "save_every=2", "keep=9"]
-    train(config := load_config("elastic", [*changes, f"out={tmp_path / 'whole'}"]))
+    whole = [*changes, f"out={tmp_path / 'whole'}"]
+    train("elastic", whole)
+    config = load_config("elastic", whole)
     assert metrics(config.out, "size") == [(2,), (3,), (4,), (2,), (3,)]
     torch.testing.assert_close(metrics(config.out, "loss", "grad_norm"), train_plainly(config)[0], rtol=2e-4, atol=0)
 
-    run("cp", "-r", tmp_path / "whole", tmp_path / "resumed")
-    run("rm", "-r", tmp_path / "resumed/checkpoint-5")
-    train(load_config("elastic", [*changes, f"out={tmp_path / 'resumed'}"]))
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed", ignore=shutil.ignore_patterns("checkpoint-5"))
+    train("elastic", [*changes, f"out={tmp_path / 'resumed'}"])
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
     cache = f"feature_cache={{folder: {tmp_path / 'features'}, max_gb: 1}}"
-    train(load_config("elastic", [*changes, cache, f"out={tmp_path / 'cached'}"]))
+    train("elastic", [*changes, cache, f"out={tmp_path / 'cached'}"])
     torch.testing.assert_close(metrics(tmp_path / "cached", "loss"), metrics(config.out, "loss"), rtol=1e-4, atol=0)
 
 

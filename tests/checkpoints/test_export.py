@@ -15,15 +15,13 @@ from safetensors.torch import load_file, save_file
 from transformers.video_utils import load_video
 
 from tests.helpers import OLDEST, ROOT, cli, noise, run, write_clip
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble, train
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.model.compressors import COMPRESSORS
-from vlm_merger.training.config import load_config
 from vlm_merger.training.packed_model import PackedModel
 from vlm_merger.training.packs import pack
-from vlm_merger.training.train import train
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +36,7 @@ def runs(trained, stock, settings, tmp_path_factory):
     models["custom"] = {"vision": str(stock), "merger": f"{folder / 'mine.py'}:SoftmaxPool", "size": 2}
     models["shrunk"] = {"vision": str(stock), "merger": "mlp", "size": 2, "shrink": 1.5}
     for name, model in models.items():
-        train(load_config("stage2", [*settings, f"model={json.dumps(model)}", f"out={folder / name}", "steps=2"]))
+        train("stage2", [*settings, f"model={json.dumps(model)}", f"out={folder / name}", "steps=2"])
     return {"ttr": trained} | {name: folder / name for name in models}
 
 
@@ -131,7 +129,7 @@ def test_the_stock_processor_gives_our_video_tensors(exports, media):
     frames, metadata = load_video(str(media / "clip.mp4"), backend="pyav")
     text = processor.apply_chat_template(messages_of([("video", "clip")]), add_generation_prompt=True)
     inputs = processor(text=text, videos=[frames], video_metadata=[metadata], return_tensors="pt")
-    expected = model_inputs([encoded(answerer, [("video", media / "clip.mp4")])], answerer.preprocessing)
+    expected = answerer.preprocessing.model_inputs([encoded(answerer, [("video", media / "clip.mp4")])])
     torch.testing.assert_close(dict(inputs), expected)
 
 
@@ -185,7 +183,7 @@ def test_every_command_that_advises_trust_takes_it(exports, mixed, tmp_path, mon
 def test_a_compressor_that_cannot_be_carried_is_refused(stock, tmp_path, code, message):
     (tmp_path / "mine.py").write_text(code)
     with pytest.raises(ValueError, match=message):
-        assemble(Assembly(vision=str(stock), merger=f"{tmp_path / 'mine.py'}:Mine"), tmp_path / "out")
+        assemble(stock, tmp_path / "out", merger=f"{tmp_path / 'mine.py'}:Mine")
 
 
 def test_messages_for_qwen_vl_utils_work_at_3x3(exports, media):
@@ -253,7 +251,7 @@ def test_the_authors_layout_both_ways(stock, media, tmp_path, variant):
     assert torch.equal(compressor.ridge_rho, weights["model.visual.deepstack_merger_list.1.ridge_rho"])
     assert compressor.ridge_floor == 0.02 and answerer.model.config.text_config.rope_parameters["rope_theta"] == 5e6
     assert (
-        answerer.model(**model_inputs([encoded(answerer, [("image", media / "a.png")])], answerer.preprocessing))
+        answerer.model(**answerer.preprocessing.model_inputs([encoded(answerer, [("image", media / "a.png")])]))
         .logits.isfinite()
         .all()
     )
@@ -289,8 +287,8 @@ def test_export_overwrites_nothing_and_uploads_only_on_request(trained, tmp_path
 
 
 def test_a_run_follows_its_moved_model_and_notices_a_changed_one(stock, settings, tmp_path):
-    assemble(Assembly(vision=str(stock)), tmp_path / "a/model")
-    train(load_config("stage1", [*settings, f"model={tmp_path / 'a/model'}", f"out={tmp_path / 'a/run'}", "steps=1"]))
+    assemble(stock, tmp_path / "a/model")
+    train("stage1", [*settings, f"model={tmp_path / 'a/model'}", f"out={tmp_path / 'a/run'}", "steps=1"])
     (tmp_path / "a").rename(moved := tmp_path / "b")
     cli("export", moved / "run", "--out", tmp_path / "export")
     for assembly, message in [
@@ -298,6 +296,6 @@ def test_a_run_follows_its_moved_model_and_notices_a_changed_one(stock, settings
         ({"seed": 1}, "weights differ"),
     ]:
         shutil.rmtree(moved / "model")
-        assemble(Assembly(vision=str(stock), **assembly), moved / "model")
+        assemble(stock, moved / "model", **assembly)
         with pytest.raises(ValueError, match=message):
             ModelSource(str(moved / "run")).load()

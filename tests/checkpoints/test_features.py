@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from tests.helpers import metrics
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble, train
 from vlm_merger.checkpoints.features import FeatureCache, cache_features
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import to_blocks
 from vlm_merger.training.config import load_config
-from vlm_merger.training.train import train
 
 GRIDS = [(1, 6, 6), (2, 6, 12), (1, 12, 6)]  # whole blocks at 2×2 and at 3×3
 
@@ -37,7 +36,7 @@ def items():
 
 
 def test_one_pass_through_the_vit_serves_every_merger_and_size(stock, model, items, tmp_path):
-    assemble(Assembly(vision=str(stock), merger="mlp", size=2), mlp := tmp_path / "mlp")
+    assemble(stock, mlp := tmp_path / "mlp", merger="mlp", size=2)
     first, second = Seer(model, tmp_path / "cache"), Seer(mlp, tmp_path / "cache")
     first.visual_tokens(items[1:2])
     torch.testing.assert_close(first.visual_tokens(items), Seer(model, None).visual_tokens(items))
@@ -66,7 +65,7 @@ def test_the_limit_holds_and_a_damaged_entry_is_computed_again(model, items, tmp
 
 def test_training_gives_the_same_losses(trained, settings, tmp_path):
     cache = f"feature_cache.folder={tmp_path / 'cache'}", "feature_cache.max_gb=1"
-    train(load_config("stage2", [*settings, *cache, f"out={tmp_path / 'run'}", "image.max_pixels=20000"]))
+    train("stage2", [*settings, *cache, f"out={tmp_path / 'run'}", "image.max_pixels=20000"])
     torch.testing.assert_close(
         *(torch.tensor(metrics(run, "loss", "grad_norm")) for run in (tmp_path / "run", trained))
     )

@@ -12,8 +12,7 @@ from PIL import Image
 
 from tests.checkpoints.test_assemble import write_lm
 from tests.helpers import noise
-from vlm_merger.checkpoints.assemble import Assembly, assemble
-from vlm_merger.checkpoints.export import export
+from vlm_merger import assemble, export
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_model
 from vlm_merger.data.media import Reader
@@ -41,8 +40,8 @@ def asking(*files, text="What is this?", kind="image"):
 
 
 def exported(folder, **assembly):
-    assemble(Assembly(**assembly), folder / "model")
-    export(ModelSource(str(folder / "model")), folder / "export")
+    assemble(out=folder / "model", **assembly)
+    export(folder / "model", folder / "export")
     return folder / "export", transformers.AutoProcessor.from_pretrained(folder / "export", trust_remote_code=True)
 
 
@@ -59,7 +58,7 @@ def test_template_sampling_and_special_tokens(stock, media, tmp_path, merger):
     assert processor.tokenizer.special_tokens_map.items() >= tokenizer.special_tokens_map.items()
     assert set(processor.tokenizer.all_special_tokens) >= set(tokenizer.all_special_tokens)
     kept, answerer = transformers.GenerationConfig.from_pretrained(folder), Answerer(ModelSource(str(folder)))
-    assert {key: getattr(kept, key) for key in SAMPLING} == SAMPLING | {"eos_token_id": [answerer.end, 7, 0]}
+    assert {key: getattr(kept, key) for key in SAMPLING} == SAMPLING | {"eos_token_id": [answerer.encoder.end, 7, 0]}
     prompt = answerer.encode(question_about("What is this?", [media / "a.png"]))
     assert torch.equal(
         processor.apply_chat_template(asking(str(media / "a.png")), **TOKENISED)["input_ids"][0], prompt.input_ids

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble
 from vlm_merger.families import FAMILIES, family_of
 
 
@@ -43,9 +43,7 @@ def model_of(stock_of, tmp_path_factory):
 
     @cache
     def write(family, **assembly):
-        assemble(
-            Assembly(vision=str(stock_of(family)), **assembly), folder := tmp_path_factory.mktemp(family) / "model"
-        )
+        assemble(stock_of(family), folder := tmp_path_factory.mktemp(family) / "model", **assembly)
         return folder
 
     return write

@@ -3,7 +3,8 @@
 import json
 import sys
 
-sys.modules["vlm_merger"] = None  # importing it now fails
+for name in ("vlm_merger", "pypdfium2"):
+    sys.modules[name] = None  # importing it now fails
 
 import torch  # noqa: E402
 import transformers  # noqa: E402

@@ -1,8 +1,9 @@
-"""What every family must do, on tiny random models. A line in FAMILIES puts a family through all of it."""
+"""What every family must do, on tiny random models. A row in VARIANTS puts a variant through all of it."""
 
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, product
 from threading import Barrier
 
 import pytest
@@ -19,7 +20,7 @@ from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Media, Sample, Turn
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.families import FAMILIES, family_of
 from vlm_merger.model.compressors import COMPRESSORS, SIZES
 from vlm_merger.model.video import Video
@@ -30,6 +31,9 @@ from vlm_merger.training.packs import pack
 from vlm_merger.training.parts import choose_trainable
 
 MERGERS = [kind for kind in COMPRESSORS if ":" not in kind]
+# The costly tests leave out the variants that run no code of ours which another does not run too.
+DISTINCT = [name for name in FAMILIES if name not in ("qwen3_5", "qwen4", "qwen4_moe", "idefics3")]
+distinct = pytest.mark.parametrize("family", DISTINCT)
 
 
 def messages_of(sample, root):
@@ -64,9 +68,9 @@ def test_stock_mergers_give_transformers_ids_logits_and_answers(family, stock_of
             encoded = answerer.encoder.encode(answerer.encoder.layout(sample), Reader(row.roots), prompt)
             assert encoded.input_ids.tolist() == theirs["input_ids"][0].tolist()
         with torch.no_grad():
-            ours = answerer.model(**model_inputs([encoded], answerer.preprocessing)).logits
+            ours = answerer.model(**answerer.preprocessing.model_inputs([encoded])).logits
             torch.testing.assert_close(ours, model(**theirs).logits)
-        written = model.generate(**theirs, max_new_tokens=3, do_sample=False, eos_token_id=answerer.end)
+        written = model.generate(**theirs, max_new_tokens=3, do_sample=False, eos_token_id=answerer.encoder.end)
         prompts.append(encoded)
         answers.append(processor.decode(written[0, len(encoded.input_ids) :], skip_special_tokens=True).strip())
     assert answerer.answer(prompts, 3) == answers and len(set(answers)) > 1
@@ -87,7 +91,7 @@ def test_a_video_is_the_stock_processors_from_the_same_frames(family, stock_of, 
         do_sample_frames=False,
         return_tensors="pt",
     )
-    ours = model_inputs([encoder.encode(layout, Reader(), prompt=True)], source.preprocessing)
+    ours = source.preprocessing.model_inputs([encoder.encode(layout, Reader(), prompt=True)])
     torch.testing.assert_close(dict(theirs), ours, check_dtype=False)
 
 
@@ -111,7 +115,7 @@ def test_an_exports_processor_reads_pages_and_uneven_videos_as_we_do(family, flo
     encoder = preprocessing.encoder()
     layout = encoder.layout(Reader().measure_sample(given))
     assert len(layout.views) == 4 and layout.views[-1].height * layout.views[-1].width >= floor
-    ours = model_inputs([encoder.encode(layout, Reader(), prompt=True)], preprocessing)
+    ours = preprocessing.model_inputs([encoder.encode(layout, Reader(), prompt=True)])
     torch.testing.assert_close(dict(theirs), ours, check_dtype=False)
 
 
@@ -138,7 +142,7 @@ def assert_alike(found, expected):
     torch.testing.assert_close(found["loss"], expected["loss"])
 
 
-@pytest.mark.parametrize("recomputed", [0, 4])
+@pytest.mark.parametrize("family, recomputed", [*product(FAMILIES, [0]), *product(DISTINCT, [4])])
 def test_a_packed_sample_is_as_if_alone_in_loss_and_gradient(family, model_of, mixed, recomputed):
     assert_alike(*packed_and_plain(model_of(family), mixed, [0, 7, 2, 3], recomputed))
 
@@ -149,10 +153,15 @@ def test_the_stock_linear_attention_would_leak(model_of, mixed, monkeypatch):
     assert abs(packed["loss"] - alone["loss"]) > 1e-3
 
 
-@pytest.mark.parametrize("merger", MERGERS)
-def test_every_merger_at_every_size_gets_the_tokens_that_budget_counts(family, model_of, mixed, merger):
-    """The sizes turn with the family, so that each merger meets them all."""
-    size = SIZES[(MERGERS.index(merger) + list(FAMILIES).index(family)) % len(SIZES)]
+@pytest.mark.parametrize(
+    "family, merger, size",
+    [
+        *zip(cycle(["qwen3_vl"]), MERGERS, cycle(SIZES)),
+        *zip(cycle(["smolvlm"]), MERGERS, cycle(reversed(SIZES))),
+        *zip(FAMILIES, cycle(MERGERS[2:]), cycle(SIZES)),
+    ],
+)
+def test_every_merger_and_size_gets_the_tokens_that_budget_counts(family, model_of, mixed, merger, size):
     folder = model_of(family, merger=merger, size=size)
     vlm, preprocessing = load_plain(folder)
     sample, tokens = encode(preprocessing.encoder(), Store(mixed)[6]), []
@@ -180,7 +189,7 @@ def test_budget_counts_the_cache_and_the_flops_that_the_model_has(family, model_
     def cached(words):
         sample = encoder.encode(encoder.layout(question_about("a " * words, [media / "c.png"])), Reader(), prompt=True)
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
-            cache = vlm(**model_inputs([sample], source.preprocessing), use_cache=True).cache
+            cache = vlm(**source.preprocessing.model_inputs([sample]), use_cache=True).cache
         kept = [value for layer in cache.layers for value in vars(layer).values()]
         kept += [value for part in kept if isinstance(part, dict) for value in part.values()]
         tokens, flops = len(sample.input_ids), counter.get_total_flops()
@@ -205,6 +214,7 @@ def test_the_memory_estimate_follows_what_the_layers_keep(family, model_of):
     assert kept_bytes(vlm.lm, lambda: packed(whole)) / tokens == pytest.approx(estimate, rel=0.3)
 
 
+@distinct
 def test_an_elastic_model_serves_two_threads_at_two_sizes(family, model_of, media):
     source = ModelSource(str(model_of(family, sizes=(2, 3, 4))))
     vlm, meeting = source.load(), Barrier(2, timeout=60)
@@ -214,7 +224,7 @@ def test_an_elastic_model_serves_two_threads_at_two_sizes(family, model_of, medi
         preprocessing = source.preprocessing.sized(size)
         encoder = preprocessing.encoder()
         prompt = encoder.encode(encoder.layout(question_about("What?", [media / "b.png"])), Reader(), prompt=True)
-        first = vlm(**model_inputs([prompt], preprocessing), use_cache=True)
+        first = vlm(**preprocessing.model_inputs([prompt]), use_cache=True)
         return first.logits, vlm(input_ids=prompt.input_ids[None, -1:], cache=first.cache).logits
 
     expected = [logits(2), logits(4)]
@@ -224,6 +234,7 @@ def test_an_elastic_model_serves_two_threads_at_two_sizes(family, model_of, medi
         torch.testing.assert_close(list(pool.map(logits, [2, 4])), expected)
 
 
+@distinct
 def test_the_whole_job(family, model_of, stock_of, settings, mixed, media, tmp_path, monkeypatch):
     """Each stage begins from the one before, so the last must also keep what the others changed."""
     monkeypatch.chdir(tmp_path)
@@ -245,20 +256,8 @@ def test_the_whole_job(family, model_of, stock_of, settings, mixed, media, tmp_p
             assert not torch.equal(exported[name], before[name]), name
     assert (tmp_path / "export/README.md").read_text().count(f"# {FAMILIES[family]} with") == 1
 
-    cli(
-        "eval",
-        "export",
-        "--data",
-        mixed,
-        "--limit",
-        1,
-        "--max-new-tokens",
-        3,
-        "--feature-cache",
-        "features",
-        "--out",
-        "e.json",
-    )
+    options = "--limit", 1, "--max-new-tokens", 3, "--feature-cache", "features"
+    cli("eval", "export", "--data", mixed, *options, "--out", "e.json")
     (row,) = json.loads((tmp_path / "e.json").read_text())["rows"]
     assert (
         cli("ask", "export", "--image", media / "a.png", row["question"], "--max-new-tokens", 3) == row["answer"] + "\n"
@@ -266,8 +265,9 @@ def test_the_whole_job(family, model_of, stock_of, settings, mixed, media, tmp_p
     assert json.loads(cli("inspect", "export", "--image", media / "a.png", "--json"))["blocks"] == row["visual_tokens"]
 
 
+@pytest.mark.parametrize("family", ["qwen4_exp", "smolvlm"])  # whose stock sizes are 2 and 4
 def test_a_study_takes_the_stock_size_as_its_baseline(family, stock_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlm_merger.workflows.study_run.TIMED_PROMPTS", 1)
+    monkeypatch.setattr("vlm_merger.evaluation.prefill.TIMED_PROMPTS", 1)
     size, stage = (
         ModelSource(str(stock_of(family))).shapes.stock_size,
         {"steps": 1, "batch_size": 2, "dtype": "float32"},
@@ -286,11 +286,11 @@ def test_a_study_takes_the_stock_size_as_its_baseline(family, stock_of, tmp_path
     assert summary["baseline"] == "mlp" and shrunk <= whole / 3
 
 
-@pytest.mark.parametrize("assembly", [{}, {"sizes": (2, 3, 4)}], ids=["fixed", "elastic"])
+@pytest.mark.parametrize("family, assembly", [*product(FAMILIES, [{}]), *product(DISTINCT, [{"sizes": (2, 3, 4)}])])
 def test_our_decoding_writes_what_generate_does(family, model_of, mixed, assembly):
     """The limits differ, so that rows leave the batch at different steps."""
     answerer = Answerer(ModelSource(str(model_of(family, **assembly))), video_size=4 if assembly else None)
     asked = [answerer.encode(row.sample.first(row.sample.answers[-1]), Reader(row.roots)) for row in Store(mixed)]
     limits = [2 + 3 * number % 7 for number in range(len(asked))]
     expected = [answerer.generate([prompt], limit)[0] for prompt, limit in zip(asked, limits, strict=True)]
-    assert [reply.text for reply in answerer.write(asked, limits)] == expected and len(set(expected)) > 5
+    assert [reply.text for reply in answerer.reply(asked, limits)] == expected and len(set(expected)) > 5

@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from tests.families.test_conformance import messages_of
-from tests.helpers import OLDEST, cli, metrics, run, run_on_two_ranks
+from tests.families.test_conformance import DISTINCT, messages_of
+from tests.helpers import OLDEST, ROOT, cli, metrics, run, run_on_two_ranks
 from tests.training.reference import train_plainly
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.families import FAMILIES, family_of
 from vlm_merger.training.config import load_config
 
@@ -21,32 +21,49 @@ RUNS = {
     "zero-1": ["zero=1", "lora.rank=2"],
     "zero-2": ["zero=2"],
     "zero-3": ["zero=3", "train=mergers,llm,vision"],
+    "zero-3-lora": ["zero=3", "lora.rank=2"],
 }
-EXPERT_LORA = "qwen3_5_moe", "zero-3-lora"
+ON_TWO_RANKS = [
+    *product(FAMILIES, ["zero-3"]),
+    *product(DISTINCT, ["zero-1", "zero-2"]),
+    ("qwen3_5_moe", "zero-3-lora"),
+]
+PICTURES, WITH_VIDEO = (["b.png", "c.png"], []), (["c.png"], ["clip.mp4"])
+# For each kind of export: how it is assembled, what it is asked about, and at which block sizes.
+KINDS = {
+    "stock": ({"merger": "mlp", "size": 8}, PICTURES, {}),
+    "code": ({}, WITH_VIDEO, {}),
+    "elastic": ({"sizes": (2, 3, 4), "inherit": True}, WITH_VIDEO, {"size": 2, "video_size": 4}),
+    "drop": ({"merger": "drop", "size": 5, "inherit": True}, WITH_VIDEO, {}),
+}
+EXPORTS = [
+    *product(FAMILIES, ["stock", "code"]),
+    *product(DISTINCT, ["elastic"]),
+    *((family, "drop") for family in DISTINCT if not family_of(family).needs_grid),
+]
 
 
 @pytest.fixture(scope="module")
 def chosen(request):
     """The families that `-k` has left."""
-    wanted = {item.callspec.params.get("family") for item in request.session.items if hasattr(item, "callspec")}
-    return [family for family in FAMILIES if family in wanted]
+    items = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    return {item.callspec.params.get("family") for item in items}
 
 
 @pytest.fixture(scope="module")
 def plans(chosen, model_of, settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("families-on-two-ranks")
     shared = [*settings, "steps=2", "batch_size=5", "pack_tokens=300", "checkpoint_layers=2"]
-    runs = {(family, name): changes for family in chosen for name, changes in RUNS.items()}
-    runs[EXPERT_LORA] = ["zero=3", "lora.rank=2"]
     plans = {
-        (family, name): [*shared, f"model={model_of(family)}", f"out={folder / family / name}", *changes]
-        for (family, name), changes in runs.items()
+        (family, name): [*shared, f"model={model_of(family)}", f"out={folder / family / name}", *RUNS[name]]
+        for family, name in ON_TWO_RANKS
+        if family in chosen
     }
     run_on_two_ranks(folder, "stage2", plans, {})
     return plans
 
 
-@pytest.mark.parametrize("family, name", [*product(FAMILIES, RUNS), EXPERT_LORA])
+@pytest.mark.parametrize("family, name", ON_TWO_RANKS)
 def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family, name):
     config = load_config("stage2", plans[family, name])
     assert json.loads(Path(config.out, "outcome.json").read_text())["error"] is None
@@ -55,20 +72,16 @@ def test_two_ranks_give_the_plain_references_losses_and_gradients(plans, family,
 
 @pytest.fixture(scope="module")
 def cases(chosen, model_of, media, tmp_path_factory):
-    """For each family a stock export, one with code, an elastic inheriting_spec and `drop`; each with its question and sizes."""
+    """Each export, with its source, its question and its sizes."""
     folder, cases = tmp_path_factory.mktemp("families-exported"), {}
-    pictures = question_about("What is this?", [media / "b.png", media / "c.png"])
-    with_video = question_about("What is this?", [media / "c.png"], [media / "clip.mp4"])
-    for family in chosen:
-        for kind, assembly, sample, sizes in [
-            ("stock", {"merger": "mlp", "size": 8}, pictures, {}),
-            ("code", {}, with_video, {}),
-            ("elastic", {"sizes": (2, 3, 4), "inherit": True}, with_video, {"size": 2, "video_size": 4}),
-            ("drop", {"merger": "drop", "size": 5, "inherit": True}, with_video, {}),
-        ]:
-            if kind == "drop" and not family_of(family).drops_tokens:
-                continue
-            cli("export", source := model_of(family, **assembly), "--out", export := folder / f"{family}-{kind}")
+    for family, kind in EXPORTS:
+        if family in chosen:
+            assembly, (pictures, videos), sizes = KINDS[kind]
+            sample = question_about(
+                "What is this?", [media / name for name in pictures], [media / name for name in videos]
+            )
+            source, export = model_of(family, **assembly), folder / f"{family}-{kind}"
+            cli("export", source, "--out", export)
             cases[family, kind] = source, export, sample, sizes
     return cases
 
@@ -94,13 +107,7 @@ def outside(request, cases, media, tmp_path_factory):
     return torch.load(f"{file}.pt")
 
 
-@pytest.mark.parametrize(
-    "family, kind",
-    [
-        *product(FAMILIES, ["stock", "code", "elastic"]),
-        *((family, "drop") for family in FAMILIES if family_of(family).drops_tokens),
-    ],
-)
+@pytest.mark.parametrize("family, kind", EXPORTS)
 def test_an_export_loads_without_our_package(cases, outside, family, kind):
     if not (found := outside.get(f"{family} {kind}")):
         pytest.skip("this transformers is older than the model type")
@@ -111,9 +118,15 @@ def test_an_export_loads_without_our_package(cases, outside, family, kind):
     assert any(export.glob("*.py")) == (kind != "stock")
     assert found["ids"].tolist() == prompt.input_ids.tolist()
     with torch.no_grad():
-        expected = answerer.model(**model_inputs([prompt], answerer.preprocessing)).logits[0]
+        expected = answerer.model(**answerer.preprocessing.model_inputs([prompt])).logits[0]
     torch.testing.assert_close(found["logits"], expected, rtol=1e-4, atol=1e-4)
     assert found["answer"] == answerer.answer([prompt], 3)[0]
+
+
+def test_an_exports_code_is_a_copy_of_ours(cases, family):
+    carried = {file.name: file.read_bytes() for file in cases[family, "code"][1].glob("*.py")}
+    assert "modeling.py" in carried
+    assert carried == {name: (ROOT / "vlm_merger/model" / name).read_bytes() for name in carried}
 
 
 def test_the_stock_class_refuses_an_export_with_code(cases, family):

@@ -1,6 +1,7 @@
 """Mergers that start as their source's own."""
 
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -8,17 +9,16 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from tests.families.test_conformance import assert_alike, packed_and_plain
+from tests.families.test_conformance import DISTINCT, assert_alike, packed_and_plain
 from tests.helpers import cli, metrics
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble, train
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
+from vlm_merger.evaluation.answering import Answerer, question_about
+from vlm_merger.families import FAMILIES
+from vlm_merger.model.blocks import resampled, tiles_in_blocks
 from vlm_merger.model.compressors import COMPRESSORS
-from vlm_merger.model.merger import Merger, MergerSpec, resampled
-from vlm_merger.model.smolvlm_connector import tiles_in_blocks
+from vlm_merger.model.merger import Merger, MergerSpec
 from vlm_merger.support.files import read_json, write_json
-from vlm_merger.training.config import load_config
-from vlm_merger.training.train import train
 
 MERGERS = [kind for kind in COMPRESSORS if ":" not in kind]
 
@@ -27,18 +27,18 @@ MERGERS = [kind for kind in COMPRESSORS if ":" not in kind]
 def logits(folder, media, size=None):
     answerer = Answerer(ModelSource(str(folder)), device="cpu", size=size)
     prompt = answerer.encode(question_about("What?", [media / "b.png"], [media / "clip.mp4"]))
-    return answerer.model(**model_inputs([prompt], answerer.preprocessing)).logits
+    return answerer.model(**answerer.preprocessing.model_inputs([prompt])).logits
 
 
-@pytest.mark.parametrize("merger", ["mlp", "ttr_conv"])
+@pytest.mark.parametrize("family, merger", [*product(FAMILIES, ["mlp"]), *product(DISTINCT, ["ttr_conv"])])
 def test_at_the_stock_size_it_gives_the_stock_logits(family, stock_of, model_of, media, merger):
     size = ModelSource(str(stock_of(family))).config.block_size
-    inheriting_spec = model_of(family, merger=merger, size=size, inherit=True)
-    torch.testing.assert_close(logits(inheriting_spec, media), logits(stock_of(family), media))
+    inheriting = model_of(family, merger=merger, size=size, inherit=True)
+    torch.testing.assert_close(logits(inheriting, media), logits(stock_of(family), media))
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
-def test_an_elastic_heir_is_the_stock_model_and_the_fixed_heirs(stock_of, model_of, media, kind):
+def test_an_elastic_model_inherits_as_the_fixed_ones_do(stock_of, model_of, media, kind):
     own = ModelSource(str(stock_of(kind))).config.block_size
     elastic = model_of(kind, merger="ttr_multi", sizes=(own, 5), size=5, inherit=True)
     torch.testing.assert_close(logits(elastic, media, own), logits(stock_of(kind), media))
@@ -59,15 +59,15 @@ def test_resampling_is_the_mean_by_area(old, new):
 
 @pytest.mark.parametrize("deepstack", [False, True])
 def test_an_mlp_folds_the_resampling_in_after_its_norm(deepstack):
-    stock, inheriting_spec = (Merger(MergerSpec(), 8, size, 5, deepstack) for size in (2, 3))
+    stock, inheriting = (Merger(MergerSpec(), 8, size, 5, deepstack) for size in (2, 3))
     for parameter in stock.parameters():
         parameter.data.normal_()
-    inheriting_spec.inherit(stock)
+    inheriting.inherit(stock)
     x = torch.randn(4 * 9, 8)
-    plain = F.layer_norm(x.view(-1, inheriting_spec.norm_width), [inheriting_spec.norm_width], eps=1e-6).view_as(x)
+    plain = F.layer_norm(x.view(-1, inheriting.norm_width), [inheriting.norm_width], eps=1e-6).view_as(x)
     cells = resampled(plain, 3, 2).view(-1, stock.norm_width) * stock.norm.weight + stock.norm.bias
     expected = stock.linear_fc2(F.gelu(stock.linear_fc1(cells.view(4, -1))))
-    torch.testing.assert_close(inheriting_spec(x, torch.tensor([[1, 6, 6]])), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(inheriting(x, torch.tensor([[1, 6, 6]])), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_smolvlms_linear_is_the_stock_one_on_resampled_blocks(model_of, media):
@@ -76,16 +76,16 @@ def test_smolvlms_linear_is_the_stock_one_on_resampled_blocks(model_of, media):
 
 
 @pytest.mark.parametrize("kind, size", [("qwen3_vl", 3), ("qwen3_5", 4), ("idefics3", 8)])
-def test_an_mlp_heir_is_a_stock_checkpoint(model_of, kind, size):
+def test_an_inheriting_mlp_is_a_stock_checkpoint(model_of, kind, size):
     folder = model_of(kind, merger="mlp", size=size, inherit=True)
     assert not any(folder.glob("*.py")) and "untrained" not in (folder / "README.md").read_text()
     assert transformers.AutoModelForImageTextToText.from_pretrained(folder).config.model_type == kind
 
 
 @pytest.mark.parametrize("merger", MERGERS)
-def test_every_weight_of_an_heir_learns_and_budget_counts_it(model_of, settings, tmp_path, merger):
+def test_every_weight_of_an_inheriting_merger_learns_and_budget_counts_it(model_of, settings, tmp_path, merger):
     folder = model_of("qwen3_vl", merger=merger, inherit=True)
-    train(load_config("stage1", [*settings, f"model={folder}", f"out={tmp_path}", "steps=3", "weight_decay=0"]))
+    train("stage1", [*settings, f"model={folder}", f"out={tmp_path}", "steps=3", "weight_decay=0"])
     before, after = (ModelSource(str(source)).load().mergers for source in (folder, tmp_path))
     for old, new in zip(before, after, strict=True):
         assert not [name for name, weight in new.named_parameters() if weight.equal(old.get_parameter(name))]
@@ -100,9 +100,7 @@ def test_an_inherited_weights_step_follows_its_scale(model_of, settings, tmp_pat
     scale = stock.square().mean().sqrt().item()
 
     def steps(out, *changes):
-        train(
-            load_config("stage1", [*settings, f"model={folder}", f"out={out}", "steps=1", "weight_decay=0", *changes])
-        )
+        train("stage1", [*settings, f"model={folder}", f"out={out}", "steps=1", "weight_decay=0", *changes])
         cli("export", out, "--out", out / "export")
         after = load_file(out / "export/model.safetensors")
         return [(after[key] - before[key]).abs().max().item() for key in (name.format("stock."), name.format(""))]
@@ -116,15 +114,15 @@ def test_a_retrofit_inherits_unless_it_began_without(stock_of, mixed, tmp_path):
     source = stock_of("qwen3_vl")
     usual = [f"model.vision={source}", f"teacher={source}", f"data={mixed}", "model.size=2", "dtype=float32"]
     usual += ["batch_size=4", "steps=2", "save_every=1", "workers=0"]
-    train(load_config("retrofit", [*usual, f"out={tmp_path / 'inheriting_spec'}"]))
-    train(load_config("retrofit", [*usual, f"out={tmp_path / 'noise'}", "model.inherit=false"]))
-    assert metrics(tmp_path / "inheriting_spec")[0]["loss"] == 0 < metrics(tmp_path / "noise")[0]["loss"]
+    train("retrofit", [*usual, f"out={tmp_path / 'inheriting'}"])
+    train("retrofit", [*usual, f"out={tmp_path / 'noise'}", "model.inherit=false"])
+    assert metrics(tmp_path / "inheriting")[0]["loss"] == 0 < metrics(tmp_path / "noise")[0]["loss"]
 
     shutil.copytree(tmp_path / "noise", old := tmp_path / "old", ignore=shutil.ignore_patterns("checkpoint-2"))
     write_json(old / "assembly.json", {k: v for k, v in read_json(old / "assembly.json").items() if k != "inherit"})
     with pytest.raises(ValueError, match=r"model\.inherit was False"):
-        train(load_config("retrofit", [*usual, f"out={old}", "model.inherit=true"]))
-    train(load_config("retrofit", [*usual, f"out={old}"]))
+        train("retrofit", [*usual, f"out={old}", "model.inherit=true"])
+    train("retrofit", [*usual, f"out={old}"])
     assert metrics(old, "loss") == metrics(tmp_path / "noise", "loss")
 
 
@@ -142,7 +140,7 @@ def test_a_retrofit_inherits_unless_it_began_without(stock_of, mixed, tmp_path):
 def test_what_cannot_be_inherited_is_refused(stock_of, model_of, tmp_path, kind, source, changes, message):
     vision = stock_of(kind) if source is None else model_of(kind, **source)
     with pytest.raises(ValueError, match=message):
-        assemble(Assembly(vision=str(vision), inherit=True, **changes), tmp_path / "model")
+        assemble(vision, tmp_path / "model", inherit=True, **changes)
     assert not (tmp_path / "model").exists()
 
 

@@ -18,8 +18,8 @@ from vlm_merger.checkpoints.hub import model_folder
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import Answerer, model_inputs, question_about
-from vlm_merger.model.smolvlm_connector import tiles_in_blocks
+from vlm_merger.evaluation.answering import Answerer, question_about
+from vlm_merger.model.blocks import tiles_in_blocks
 from vlm_merger.model.smolvlm_processing import Tiling, chosen_frames
 
 PRETRAINED = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -69,7 +69,7 @@ def test_a_long_clip_gives_the_stock_processors_tensors_and_a_short_one_takes_a_
     preprocessing = ModelSource(str(stock_of("smolvlm"))).preprocessing.at(max_frames=64, fps=1)
     assert len(frames) == 64
     torch.testing.assert_close(
-        model_inputs([encoded(preprocessing, path)], preprocessing), dict(theirs), check_dtype=False
+        preprocessing.model_inputs([encoded(preprocessing, path)]), dict(theirs), check_dtype=False
     )
     short = write_clip(tmp_path / "short.mp4", 20, 10)
     assert [len(encoded(preprocessing.at(fps=fps, max_frames=8), short).timestamps[0]) for fps in (1, 3, 9)] == [
@@ -133,7 +133,7 @@ def test_the_carried_processor_batches_shrinks_and_refuses_what_it_cannot_do(mod
     chats = [[{"role": "user", "content": parts}] for parts in content]
     found = processor.apply_chat_template(chats, **options, processor_kwargs={"padding": True})
     prompts = [answerer.encode(question_about("?", own)) for own in files]
-    torch.testing.assert_close(dict(found), model_inputs(prompts, answerer.preprocessing))
+    torch.testing.assert_close(dict(found), answerer.preprocessing.model_inputs(prompts))
     assert found["pixel_values"].shape == (3, 8, 3, 32, 32)
     for wrong, message in [({"merge_size": 4}, "size 2, not 4"), ({"do_resize": False}, "not do_resize")]:
         with pytest.raises(ValueError, match=message):
@@ -181,7 +181,7 @@ def test_the_pretrained_model_reads_as_in_plain_transformers(tmp_path):
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     preprocessing = ModelSource(PRETRAINED).preprocessing
     encoder, sample = preprocessing.encoder(), question_about(question, [file])
-    ours = model_inputs([encoder.encode(encoder.layout(sample), Reader(), prompt=True)], preprocessing)
+    ours = preprocessing.model_inputs([encoder.encode(encoder.layout(sample), Reader(), prompt=True)])
     torch.testing.assert_close(ours, dict(processor(text=text, images=picture, return_tensors="pt")), check_dtype=False)
     assert ours["pixel_values"].shape[1] == 9
 

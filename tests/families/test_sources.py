@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.families.test_conformance import messages_of
-from tests.helpers import chat, cli, metrics, prepared, write_rows
+from tests.helpers import OLDEST, ROOT, chat, cli, metrics, prepared, run, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import summary
 from vlm_merger.data.media import Reader
@@ -134,13 +135,32 @@ def test_the_first_layers_alone_make_a_model(model_of, family):
 def test_another_model_is_refused_from_its_config_alone(tmp_path, monkeypatch, command):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2_5_vl"}))
     asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, allow_patterns: asked.extend(allow_patterns) or tmp_path
-    )
+
+    def download(name, allow_patterns, **options):
+        asked.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ValueError, match="holds a qwen2_5_vl model") as refusal:
-        cli(*command.format("some/model").split())
-    assert set(asked) == {"config.json"} and all(name in str(refusal.value) for name in FAMILIES)
+        cli(*command.format(f"some/model@{'a' * 40}").split())
+    assert "*.json" in asked and "*.safetensors" not in asked
+    assert all(name in str(refusal.value) for name in FAMILIES)
+
+
+def test_a_variant_that_transformers_lacks_says_so_and_breaks_no_other():
+    """On the oldest release, which has Qwen3.5 and no dense Qwen4."""
+    if not OLDEST.is_dir():
+        pytest.skip("transformers 5.17 is not installed beside this environment")
+    script = """
+import pickle
+from vlm_merger.model import modeling
+assert pickle.loads(pickle.dumps(modeling.MergerQwen3_5Config())).spec.kind == "mlp"
+modeling.MergerQwen4Config
+"""
+    done = run(sys.executable, "-c", script, check=False, PYTHONPATH=f"{OLDEST}:{ROOT}")
+    assert "UserError: Qwen4 needs a newer transformers" in done.stderr
 
 
 def test_what_only_qwen3_vl_can_do_is_refused_for_the_others(stock_of, stock, settings, tmp_path):

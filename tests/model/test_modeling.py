@@ -10,15 +10,14 @@ from transformers import Qwen3VLForConditionalGeneration
 from tests.helpers import encode
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import model_inputs
-from vlm_merger.families.qwen3_vl.modeling import MergerVLConfig, MergerVLForConditionalGeneration
 from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.merger import Merger, MergerSpec
+from vlm_merger.model.modeling import MergerVLConfig, MergerVLForConditionalGeneration
 
 
 def batch(source, data):
     encoder = source.preprocessing.encoder()
-    return model_inputs([encode(encoder, row) for row in Store(data)], source.preprocessing)
+    return source.preprocessing.model_inputs([encode(encoder, row) for row in Store(data)])
 
 
 def test_our_mlp_gives_the_stock_logits(stock, mixed):

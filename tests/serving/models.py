@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints.test_assemble import write_siglip
 from tests.families.test_sources import THINKING
 from tests.helpers import ROOT
-from vlm_merger.checkpoints.assemble import Assembly, assemble
+from vlm_merger import assemble
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.checkpoints.tiny import small_tokenizer
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Media, Sample, Turn
 from vlm_merger.families import family_of
+from vlm_merger.families.qwen.tiny import BY_TRAIT, small_tokenizer
 from vlm_merger.families.tiny import TEXT
 
 WIDE_HEADS = {"head_dim": 64, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}  # as vLLM needs
@@ -44,10 +44,8 @@ def source(name, folder):
         config = transformers.LlamaConfig(**TEXT | WIDE_HEADS, vocab_size=len(tokenizer), tie_word_embeddings=False)
         transformers.LlamaForCausalLM(config).save_pretrained(out)
     else:
-        family = family_of(name)
-        own = getattr(family, "tiny_text", {})
-        with patch.dict(TEXT, WIDE_HEADS), patch.dict(own, WIDE_STATE if "layer_types" in own else {}):
-            family.write_random(out := folder / name, ["What is this? And this? You are provided"])
+        with patch.dict(TEXT, WIDE_HEADS), patch.dict(BY_TRAIT["linear_attention"], WIDE_STATE):
+            family_of(name).write_random(out := folder / name, ["What is this? And this? You are provided"])
         if name.startswith("qwen3_5"):  # it wraps a video in vision tokens, as the published ones do
             (out / "chat_template.jinja").write_text(THINKING)
     return str(out)
@@ -59,7 +57,7 @@ def export_of(out, vision, llm=None, merger="ttr_conv", **assembly):
         (file := out.with_suffix(".py")).write_text(code)
         merger = f"{file}:SoftmaxPool"
     sources = {"vision": source(vision, out.parent / "sources"), "llm": llm and source(llm, out.parent / "sources")}
-    assemble(Assembly(**sources, merger=merger, **assembly), out)
+    assemble(out=out, **sources, merger=merger, **assembly)
     return roughen(out)
 
 

@@ -14,8 +14,10 @@ WITHOUT_DEPENDENCIES = """
 import ast, importlib, pathlib, sys
 for name in ("deepspeed", "peft", "pyarrow", "av", "accelerate", "matplotlib", "pillow_heif", "rapidfuzz", "num2words"):
     sys.modules[name] = None
-from vlm_merger.families import IN_VLLM
-needed = {f"vlm_merger.families.{name}.modeling" for name in IN_VLLM}
+from vlm_merger.model.modeling import model_class
+from vlm_merger.model.variants import VARIANTS
+assert all(model_class(variant).__name__ == variant.own_architecture for variant in VARIANTS)
+needed = set()
 for file in pathlib.Path(sys.argv[1]).glob("*.py"):
     needed |= {node.module for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)}
 needed = {name for name in needed if name.startswith("vlm_merger") and ".serving" not in name}
@@ -24,7 +26,7 @@ print(len([importlib.import_module(name) for name in {*needed, "vlm_merger.check
 
 
 def test_the_plugin_needs_nothing_of_training():
-    assert int(run(sys.executable, "-c", WITHOUT_DEPENDENCIES, ROOT / "vlm_merger/serving").stdout) > 15
+    assert int(run(sys.executable, "-c", WITHOUT_DEPENDENCIES, ROOT / "vlm_merger/serving", fresh=True).stdout) > 10
 
 
 def test_vllm_is_given_the_positions_that_transformers_finds_for_a_tile_of_27():

@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vlm_merger.model.variants import VARIANTS, variant_of
+from vlm_merger.model.variants import VARIANTS, Variant, variant_of
 
 if TYPE_CHECKING:
     from vlm_merger.families.family import Family
@@ -12,9 +12,14 @@ if TYPE_CHECKING:
 FAMILIES = {variant.name: variant.title for variant in VARIANTS}
 
 
-@cache
 def family_of(model_type: str) -> "Family":
-    """By a stock type, or by ours. The family's code is imported only now, since that takes seconds."""
+    """By a stock type, or by ours. Both give the same object."""
     variant = variant_of(model_type)
     assert variant, f"{model_type} is no variant"
+    return load_family(variant)
+
+
+@cache
+def load_family(variant: Variant) -> "Family":
+    """The family's code is imported only now, since that takes seconds."""
     return import_module(f"{__name__}.{variant.family}.family").FAMILY(variant)
