@@ -25,7 +25,6 @@ from vlm_merger.families.qwen.encoder import QwenEncoder
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job
-from vlm_merger.training.trainer import Steps
 
 
 def jpeg(seed: int, width: int = 448, height: int = 336) -> bytes:
@@ -123,8 +122,8 @@ def workers(folder: Path, rows: int = 1_000_000, steps: int = 600) -> None:
         file.writelines(json.dumps(row(f"Number {n}", image=None if n % 8 else "a.jpg")) + "\n" for n in range(rows))
     measured(*CLI, "data", "prepare", folder / "rows.jsonl", "--out", folder / "data")
     write_random_qwen3_vl(folder / "model")
-    job = Job(load_config("stage1", [f"data={folder / 'data'}"]), str(folder / "model"), ranks=1)
-    loader = DataLoader(Steps(job.store, job.plan.rows_of, job.scale_of, range(steps)), None, num_workers=4)
+    job = Job(load_config("stage1", [f"data={folder / 'data'}", f"model={folder / 'model'}"]), ranks=1)
+    loader = DataLoader(range(steps), None, collate_fn=lambda step: job.batch(step, rank=0), num_workers=4)
     found = {}
     for step, _ in enumerate(loader, start=1):
         if step in (steps // 6, steps // 2, steps - 1):

@@ -125,5 +125,5 @@ with exit_without_teardown():
     atexit.register(print, "handler")
     raise SystemExit({code})
 """
-    done = run(sys.executable, "-c", script, check=False, WORLD_SIZE=2)
+    done = run(sys.executable, "-c", script, check=False, fresh=True, WORLD_SIZE=2)
     assert (done.returncode, done.stdout.split()) == (code, printed.split())

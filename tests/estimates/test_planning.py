@@ -25,7 +25,7 @@ def nothing_here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
-    monkeypatch.setattr("vlm_merger.training.sized_rows.SURVEYED_ROWS", 100)
+    monkeypatch.setattr("vlm_merger.training.packs.SURVEYED_ROWS", 100)
 
 
 def plan(*command):

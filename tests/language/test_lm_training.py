@@ -11,22 +11,19 @@ import torch.nn.functional as F
 
 from tests.helpers import ROOT, cli, metrics, run, run_on_two_ranks
 from tests.training.test_train import assert_same_run, weights
-from vlm_merger.engine.optimizer import lr_factor
-from vlm_merger.language.job import LMJob, TextSteps
 from vlm_merger.language.recipe import LMConfig, load_config
 from vlm_merger.language.source import LanguageSource
-from vlm_merger.language.train import train
+from vlm_merger.language.train import LMJob, train
 from vlm_merger.model.lm_modeling import SparseLMForCausalLM
 from vlm_merger.support.settings import all_keys
 
 
 def job_of(settings, *changes):
-    return LMJob(load_config("lm/tiny", [*settings, *changes]))
+    return LMJob(load_config("lm/tiny", [*settings, *changes]), ranks=1)
 
 
 def sequences(job, step):
-    steps = TextSteps(job, job.plan.rows_of, range(job.steps))
-    return [found for row in job.plan.rows_of(step) for found in steps.sequences(step, row, job.length_at(step))]
+    return [found for row in job.plan.rows_of(step) for found in job.samples(step, row)]
 
 
 def train_plainly(job):
@@ -46,7 +43,7 @@ def train_plainly(job):
         losses[-1].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
         for group in optimizer.param_groups:
-            group["lr"] = config.lr * lr_factor(step, job.steps, config)
+            group["lr"] = config.lr * config.lr_factor(step, job.steps)
         optimizer.step()
         optimizer.zero_grad()
     return [loss.item() for loss in losses], dict(model.named_parameters())
@@ -146,6 +143,6 @@ def test_the_docs_name_every_key():
 
 
 def test_vision_commands_import_nothing_of_it():
-    modules = "cli.main", "training.train", "training.trainer", "checkpoints.export", "comparison.report", "demo"
+    modules = "cli.main", "training.train", "checkpoints.export", "workflows.compare", "workflows.demo"
     code = f"import sys, {', '.join(f'vlm_merger.{name}' for name in modules)}; print(*sys.modules)"
-    assert "vlm_merger.language" not in run(sys.executable, "-c", code).stdout
+    assert "vlm_merger.language" not in run(sys.executable, "-c", code, fresh=True).stdout

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.language.reference import attend_densely, scores, token_weights
 from tests.model.primal import primal_solve
-from vlm_merger.language.attend_reference import attend_densely, scores, token_weights
 from vlm_merger.model import lm_attention as fast
 from vlm_merger.model import lm_attention as layers
 from vlm_merger.model.lm_attention import Memory, SparseAttention

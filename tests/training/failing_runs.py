@@ -6,17 +6,16 @@ import sys
 
 import psutil
 
-from vlm_merger.engine.trainer import StepTrainer
+from vlm_merger.engine.trainer import Trainer
 from vlm_merger.language import recipe
 from vlm_merger.language import train as language
 from vlm_merger.training import config, train
-from vlm_merger.training.trainer import StageTrainer  # noqa: F401 (once for all forks)
 
 ERRORS = {"cuda": RuntimeError("CUDA error: an illegal memory access"), "ctrl-c": KeyboardInterrupt()}
 
 
 def fail(name, settings, error, validating):
-    on_device = StepTrainer.on_device
+    on_device = Trainer.on_device
 
     def failing(trainer, pack):
         if trainer.model.training != validating:
@@ -24,7 +23,7 @@ def fail(name, settings, error, validating):
             raise ERRORS[error]
         return on_device(trainer, pack)
 
-    StepTrainer.on_device = failing
+    Trainer.on_device = failing
     if name.startswith("lm/"):
         language.train(recipe.load_config(name, settings))
     else:

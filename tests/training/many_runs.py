@@ -11,7 +11,7 @@ from pathlib import Path
 import deepspeed
 import torch
 
-from vlm_merger.engine.trainer import StepTrainer
+from vlm_merger.engine.trainer import Trainer
 
 name, listed = sys.argv[1:]
 if name.startswith("lm/"):
@@ -21,7 +21,7 @@ else:
     from vlm_merger.training.config import load_config
     from vlm_merger.training.train import train
 
-step, move, new_engine = deepspeed.DeepSpeedEngine.step, torch.nn.Module.to, StepTrainer.new_engine
+step, move, start_engine = deepspeed.DeepSpeedEngine.step, torch.nn.Module.to, Trainer.start_engine
 steps, starting, facts = [], [], Counter()
 
 
@@ -36,18 +36,18 @@ def noting_step(engine):
 
 def noting_move(module, *args, **kwargs):
     """What a GPU would have to hold at once."""
-    facts["moved whole"] += sum(p.numel() for p in module.parameters() if not hasattr(p, "ds_id")) * bool(starting)
+    if starting:
+        facts["moved whole"] += sum(p.numel() for p in module.parameters() if not hasattr(p, "ds_id"))
     return move(module, *args, **kwargs)
 
 
 def noting_start(trainer):
     starting.append(trainer)
-    engine = new_engine(trainer)
+    start_engine(trainer)
     starting.clear()
-    return engine
 
 
-deepspeed.DeepSpeedEngine.step, torch.nn.Module.to, StepTrainer.new_engine = noting_step, noting_move, noting_start
+deepspeed.DeepSpeedEngine.step, torch.nn.Module.to, Trainer.start_engine = noting_step, noting_move, noting_start
 gc.freeze()  # DeepSpeed collects garbage for each engine
 gc.set_threshold(10_000)
 first = os.environ["RANK"] == "0"

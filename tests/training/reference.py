@@ -10,7 +10,6 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.lora import add_lora
 from vlm_merger.data.plan import Plan
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import model_inputs
 from vlm_merger.model.ttr import TTR
 
 
@@ -25,7 +24,7 @@ def load_plain(model):
 
 def predictions(vlm, samples, preprocessing):
     """The logits before each supervised token, and those tokens."""
-    inputs = model_inputs(samples, preprocessing)
+    inputs = preprocessing.model_inputs(samples)
     width = inputs["input_ids"].shape[1]
     supervised = torch.stack([F.pad(sample.supervised, (width - len(sample.supervised), 0)) for sample in samples])
     logits = vlm(**inputs, use_cache=False).logits
@@ -42,7 +41,7 @@ def router_loss(vlm, samples, preprocessing):
         return 0
     counts = [sample.supervised.sum() for sample in samples]
     losses = [
-        vlm(**model_inputs([s], preprocessing), use_cache=False, output_router_logits=True).aux_loss for s in samples
+        vlm(**preprocessing.model_inputs([s]), use_cache=False, output_router_logits=True).aux_loss for s in samples
     ]
     return weight * sum(count * loss for count, loss in zip(counts, losses, strict=True)) / sum(counts)
 

@@ -3,9 +3,7 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT
-from vlm_merger.engine.config import deepspeed_settings
-from vlm_merger.engine.optimizer import lr_factor
+from tests.helpers import ROOT, cli
 from vlm_merger.support.settings import CONFIGS, all_keys
 from vlm_merger.training.config import StageConfig, load_config
 
@@ -27,7 +25,8 @@ def test_the_shipped_stages_are_the_papers():
 
 
 def test_the_schedule():
-    rates = [lr_factor(step, 1000, load_config("stage1")) for step in range(1000)]
+    config = load_config("stage1")
+    rates = [config.lr_factor(step, 1000) for step in range(1000)]
     assert rates[:30] == pytest.approx([n / 30 for n in range(1, 31)]) and rates[30:] == sorted(
         rates[30:], reverse=True
     )
@@ -80,7 +79,7 @@ def test_a_config_as_people_save_it(tmp_path):
 def test_deepspeed_settings_cannot_bend_the_recipe(tmp_path, content, message):
     (tmp_path / "mine.json").write_text(json.dumps(content))
     with pytest.raises(ValueError, match=message):
-        deepspeed_settings(load_config("stage1", [f"deepspeed={tmp_path / 'mine.json'}"]))
+        cli("train", "stage1", f"deepspeed={tmp_path / 'mine.json'}", f"out={tmp_path / 'run'}")
 
 
 def test_the_docs_name_every_key():

@@ -24,7 +24,7 @@ def test_a_failed_run_does_not_wait_for_its_loader_workers(settings, mixed, medi
         ["stage1", [*stage, f"out={tmp_path / 'validation'}"], "ctrl-c", True],
         ["lm/tiny", [*text, f"out={tmp_path / 'text'}"], "cuda", False],
     ]
-    done = run(sys.executable, ROOT / "tests/training/failing_runs.py", json.dumps(cases))
+    done = run(sys.executable, ROOT / "tests/training/failing_runs.py", json.dumps(cases), fresh=True)
     assert [status != "0" for status in done.stdout.split()] == [True] * 3, done.stderr
     assert [line.split()[2] for line in done.stderr.splitlines() if line.startswith("failing with")] == ["1", "2", "1"]
 
@@ -32,13 +32,13 @@ def test_a_failed_run_does_not_wait_for_its_loader_workers(settings, mixed, medi
 def test_a_teardown_that_hangs_after_a_failure_is_cut_short():
     script = """
 import atexit, time
-from vlm_merger import processes
+from vlm_merger.support import processes
 processes.TEARDOWN_SECONDS = 1
 atexit.register(time.sleep, 600)
 with processes.exit_without_teardown():
     raise RuntimeError("NCCL error")
 """
-    done = run(sys.executable, "-c", script, check=False, timeout=60)
+    done = run(sys.executable, "-c", script, check=False, timeout=60, fresh=True)
     assert done.returncode == -signal.SIGALRM and "NCCL error" in done.stderr
 
 

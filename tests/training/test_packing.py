@@ -15,7 +15,6 @@ from tests.training.reference import load_plain
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.engine import loss
-from vlm_merger.evaluation.answering import model_inputs
 from vlm_merger.families import family_of
 from vlm_merger.training import attention
 from vlm_merger.training.config import load_config
@@ -68,7 +67,7 @@ def gpu_kernels_as_documented(monkeypatch):
 @pytest.mark.parametrize("backend", attention.BACKENDS)
 def test_a_packed_sample_is_as_if_alone(model, encoder, samples, backend, recomputed, request):
     packed, (vlm, preprocessing) = packed_model(model, backend=backend), load_plain(model)
-    alone = torch.cat([vlm(**model_inputs([sample], preprocessing)).logits[0] for sample in samples])
+    alone = torch.cat([vlm(**preprocessing.model_inputs([sample])).logits[0] for sample in samples])
     request.getfixturevalue("gpu_kernels_as_documented")
     packed.recomputed_layers, whole = recomputed, pack(samples, encoder)
     logits = packed.vlm.lm_head(packed.hidden_states(whole))

@@ -13,7 +13,7 @@ from tests.training.test_train import assert_same_run, poisoned, weights
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.engine.monitor import Monitor
-from vlm_merger.engine.trainer import StepTrainer
+from vlm_merger.engine.trainer import Trainer
 from vlm_merger.model.errors import UserError
 
 
@@ -146,13 +146,14 @@ def test_a_renamed_run_keeps_the_base_that_it_holds(stage, stock, tmp_path):
 
 
 def test_the_rate_does_not_lag_after_a_step_that_was_left_out(stage, model, tmp_path, monkeypatch):
-    used, update = [], StepTrainer.update
+    used, update = [], Trainer.update
 
     def noting(self, *arguments):
+        result = update(self, *arguments)
         used.append((self.optimizer.param_groups[0]["lr"],))
-        return update(self, *arguments)
+        return result
 
-    monkeypatch.setattr(StepTrainer, "update", noting)
+    monkeypatch.setattr(Trainer, "update", noting)
     broken, data = poisoned(model, tmp_path)
     config = stage(f"model={broken}", f"data={data}", "batch_size=1", "max_bad_steps=2")
     assert metrics(config.out, "loss").count((None,)) == 2 and used == metrics(config.out, "lr")

@@ -33,7 +33,7 @@ def retrofit(settings, talkative, teacher, tmp_path):
 def test_the_chunked_divergence_is_pytorchs(monkeypatch):
     monkeypatch.setattr(loss, "CHUNK", 3)
     hidden, taught, weight = torch.randn(8, 5, requires_grad=True), torch.randn(8, 5), 30 * torch.randn(11, 5)
-    found = loss.ChunkedCrossEntropy.apply(hidden, weight, taught, 0.5, True)
+    found = loss.ChunkedCrossEntropy.apply(hidden, weight, taught, 0.5, True, None)
     log_p, log_q = ((states @ weight.T).log_softmax(-1) for states in (hidden, taught))
     expected = 0.5 * F.kl_div(log_p, log_q, reduction="sum", log_target=True)
     torch.testing.assert_close(found, expected)
@@ -81,13 +81,13 @@ def test_lora_changes_the_student_alone_and_resumes(retrofit, teacher, tmp_path)
         train(retrofit(*changes, "teacher=null"))
 
 
-def test_both_keep_the_same_rounds_of_a_long_sample(retrofit, talkative):
+def test_both_keep_the_same_rounds_of_a_long_sample(retrofit):
     lost = set()
     for limit in range(40, 120, 4):
-        job = Job(retrofit(f"max_length={limit}"), str(talkative), 1)
-        for row, layout in job.scales[0].survey:
-            if layout and len(row.sample.answers) > 1:
-                both = job.scales[0].pack([job.scales[0].encode(layout, Reader(row.roots))])
+        (packer,) = Job(retrofit(f"max_length={limit}"), 1).packers
+        for row, layout in packer.survey:
+            if not isinstance(layout, Exception) and len(row.sample.answers) > 1:
+                both = packer.pack([packer.encode(layout, Reader(row.roots))])
                 assert both.targets.equal(both.teacher.targets)
                 assert max(both.lengths[0], both.teacher.lengths[0]) <= limit
                 assert ("rounds" in layout.shortened) == (len(layout.sample.turns) < len(row.sample.turns))
@@ -124,7 +124,7 @@ def test_rows_without_answers_get_the_teachers(retrofit, teacher, media, tmp_pat
         cli(*answer, root / "asked")
     assert "3 rows are model-labelled, 1 left out" in " ".join(cli(*answer, root / "answered").split())
     with monkeypatch.context() as patch:
-        patch.setattr(Answerer, "write", None)  # nothing is left to do
+        patch.setattr(Answerer, "answer_group", None)  # nothing is left to do
         cli(*answer, root / "answered")
 
     store, answerer = Store(root.rename(tmp_path / "moved") / "answered"), Answerer(ModelSource(str(teacher)))

@@ -99,7 +99,7 @@ def test_a_finished_run_lets_go_of_its_weights(stage, monkeypatch):
 
 
 def test_bf16_without_hardware_for_it_gets_a_warning(stage, monkeypatch, capsys):
-    monkeypatch.setattr("vlm_merger.engine.lifecycle.fast_dtype", lambda: "float32")
+    monkeypatch.setattr("vlm_merger.engine.trainer.fast_dtype", lambda: "float32")
     for dtype in ("bfloat16", "float32"):
         stage(f"dtype={dtype}", "steps=1", out=dtype)
         assert ("no bf16 instructions" in capsys.readouterr().err) == (dtype == "bfloat16")
@@ -184,7 +184,7 @@ def test_resuming_passes_over_broken_checkpoints_and_opens_no_earlier_media(stag
     config = stage(*settings)
     assert_same_run(tmp_path / "unbroken", out)
     assert sorted(path.name for path in out.glob("damaged-*")) == ["damaged-checkpoint-5", "damaged-checkpoint-6"]
-    job = Job(config, config.model, 1)
+    job = Job(config, 1)
     rows = [job.plan.rows_of(4)[0], *(row for step in (4, 5, 6) for row in job.plan.rows_of(step))]  # one is also shown
     assert len(opened) == sum(len(job.store[row].sample.media) for row in rows)
     stage(*settings)  # a finished run is left as it is
@@ -307,7 +307,7 @@ def test_a_dry_run_needs_no_weights_and_counts_what_the_run_then_has(stage, sett
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-3)])
 def test_one_rank_takes_deepspeeds_steps_without_it(stage, tmp_path, monkeypatch, dtype, tolerance):
-    monkeypatch.setattr("vlm_merger.engine.single_device.SLICE", 10_000)
+    monkeypatch.setattr("vlm_merger.engine.optimizer.SLICE", 10_000)
     settings = {"zero_optimization": {"stage": 1, "reduce_bucket_size": "auto"}, "train_batch_size": "auto"}
     (tmp_path / "as-for-trainer.json").write_text(json.dumps(settings | {"bf16": {"enabled": "auto"}}))
     alone = stage(f"dtype={dtype}", out="alone")

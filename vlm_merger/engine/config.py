@@ -10,6 +10,19 @@ from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json
 from vlm_merger.support.settings import CONFIGS, Location, Settings, Words, merge
 
+CHECKPOINT_BYTES = 12  # a parameter in float32, with Adam's two moments
+
+# These replace whatever a DeepSpeed config says.
+FIXED_DEEPSPEED = {
+    "train_batch_size": None,
+    "train_micro_batch_size_per_gpu": 1,  # the loop says where a step ends
+    "gradient_accumulation_steps": 1,
+    "fp16": {"enabled": False},
+    "zero_force_ds_cpu_optimizer": False,  # offload steps the recipe's own AdamW, which is fused on a CPU too
+    # Or the weights after one of odd size would not start at 16 bytes: products are then slow, and grouped_mm raises.
+    "zero_optimization": {"parameter_alignment": True},
+}
+
 
 class Schedule(Settings):
     """These decide the result. A run resumes only under the same ones."""
@@ -38,6 +51,14 @@ class Schedule(Settings):
     def step_count(self, steps_per_epoch: int) -> int:
         return self.steps or math.ceil(round(self.epochs * steps_per_epoch, 6))
 
+    def lr_factor(self, step: int, steps: int) -> float:
+        """A linear warm-up, then a cosine from 1 towards min_lr / lr. Steps count from 0."""
+        warmup = math.ceil(round(self.warmup * steps, 6))
+        if step < warmup:
+            return (step + 1) / warmup
+        floor = self.min_lr / self.lr
+        return floor + (1 - floor) * (1 + math.cos(math.pi * (step - warmup) / max(1, steps - warmup))) / 2
+
 
 class RunConfig(Schedule):
     """The keys that this adds may change between starts."""
@@ -65,34 +86,27 @@ class RunConfig(Schedule):
         """Settings of the user's own may offload, which helps one rank too."""
         return ranks > 1 or self.zero > 1 or self.deepspeed is not None
 
+    def deepspeed_settings(self) -> dict[str, Any]:
+        path = Path(self.deepspeed or CONFIGS / "deepspeed" / f"zero{self.zero}.json")
+        settings = read_json(path)
+        stage = settings.get("zero_optimization", {}).get("stage")
+        if stage != self.zero:
+            raise UserError(f"{path} is for ZeRO stage {stage}, and zero is {self.zero}.")
+        # The first two would replace the recipe's; the third picks an optimizer that applies non-finite gradients.
+        for key in ("optimizer", "scheduler", "data_types"):
+            if key in settings:
+                raise UserError(f"{path} sets {key}, which the stage's config decides. Remove it.")
+        bf16 = {"enabled": self.dtype == "bfloat16", "check_grad_overflow": True}
+        return merge(settings, FIXED_DEEPSPEED | {"gradient_clipping": self.max_grad_norm, "bf16": bf16})
 
-OURS = {
-    "train_batch_size": None,
-    "train_micro_batch_size_per_gpu": 1,  # the loop says where a step ends
-    "gradient_accumulation_steps": 1,
-    "fp16": {"enabled": False},
-    "zero_force_ds_cpu_optimizer": False,  # offload steps the recipe's own AdamW, which is fused on a CPU too
-    # Or the weights after one of odd size would not start at 16 bytes: products are then slow, and grouped_mm raises.
-    "zero_optimization": {"parameter_alignment": True},
-}
+    def offloads(self, what: Literal["optimizer", "param"]) -> bool:
+        """Whether the user's DeepSpeed settings keep that off the GPU."""
+        if not self.deepspeed:
+            return False
+        offload = self.deepspeed_settings()["zero_optimization"].get(f"offload_{what}") or {}
+        return offload.get("device", "none") != "none"
 
-
-def deepspeed_settings(config: RunConfig) -> dict[str, Any]:
-    path = Path(config.deepspeed or CONFIGS / "deepspeed" / f"zero{config.zero}.json")
-    settings = read_json(path)
-    if (stage := settings.get("zero_optimization", {}).get("stage")) != config.zero:
-        raise UserError(f"{path} is for ZeRO stage {stage}, and zero is {config.zero}.")
-    # The first two would replace the recipe's; the third picks an optimizer that applies non-finite gradients.
-    for key in ("optimizer", "scheduler", "data_types"):
-        if key in settings:
-            raise UserError(f"{path} sets {key}, which the stage's config decides. Remove it.")
-    bf16 = {"enabled": config.dtype == "bfloat16", "check_grad_overflow": True}
-    return merge(settings, OURS | {"gradient_clipping": config.max_grad_norm, "bf16": bf16})
-
-
-def offloads(config: RunConfig, what: str) -> bool:
-    """Whether the user's settings keep the "optimizer", or each "param", off the GPU."""
-    if not config.deepspeed:
-        return False
-    offload = deepspeed_settings(config)["zero_optimization"].get(f"offload_{what}") or {}
-    return offload.get("device", "none") != "none"
+    def checkpoint_disk(self, steps: int, trained_parameters: int) -> float:
+        """The most bytes at any time. A new checkpoint is whole before an old one goes; the last has no optimizer."""
+        with_optimizer = (steps - 1) // self.save_every
+        return CHECKPOINT_BYTES * trained_parameters * min(self.keep + 1, with_optimizer + 1 / 3)

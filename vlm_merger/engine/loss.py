@@ -1,10 +1,12 @@
-"""Cross-entropy over a large vocabulary, with only a chunk of logits alive at a time."""
+"""The loss, with little memory for its backward pass: logits come a chunk at a time, and layers may be recomputed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
 CHUNK = 2048  # positions
 
@@ -29,18 +31,20 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     """hidden [S,h], weight [V,h], targets [S] → `scale` × the summed loss.
 
     Where the targets are a teacher's hidden states [S,h], the loss is the KL divergence from its distribution.
-    The gradients are taken in the forward pass, while each chunk's logits are at hand; with `first`, only for so many.
+    The gradients are taken in the forward pass, while each chunk's logits are at hand. With `first`, only the first so
+    many positions get one.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, grad: bool, first: int | None = None
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, grad: bool, first: int | None
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden = torch.zeros_like(hidden) if grad else None
         grad_weight = torch.zeros_like(weight) if grad and weight.requires_grad else None
         for start in range(0, len(hidden), CHUNK):
-            states, wanted = hidden[start : start + CHUNK], targets[start : start + CHUNK]
+            states = hidden[start : start + CHUNK]
+            wanted = targets[start : start + CHUNK]
             log_p = log_probabilities(states, weight)
             if wanted.is_floating_point():
                 loss, grad_logits = divergence(log_p, log_probabilities(wanted, weight))
@@ -59,8 +63,9 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), *[None] * 4
+        grad_hidden, grad_weight = (None if grad is None else grad.mul_(upstream) for grad in ctx.gradients)
+        ctx.gradients = None
+        return grad_hidden, grad_weight, None, None, None, None
 
 
 class HeadLoss(nn.Module):
@@ -72,3 +77,18 @@ class HeadLoss(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor, scale: float, first: int | None = None) -> Tensor:
         return ChunkedCrossEntropy.apply(hidden, self.weight, targets, scale, torch.is_grad_enabled(), first)
+
+
+def recompute(layer: nn.Module, wanted: Callable[[], bool]) -> None:
+    """Activation checkpointing that can be turned on and off between steps."""
+    forward = layer.forward
+
+    def maybe_checkpointed(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if wanted() and torch.is_grad_enabled():
+            # Reentrant, since ZeRO-3 empties the weights that the other kind compares when it recomputes.
+            # This kind gives the layer's weights no gradient unless its input wants one.
+            hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+            return checkpoint(lambda x: forward(x, *args, **kwargs), hidden, use_reentrant=True)
+        return forward(hidden, *args, **kwargs)
+
+    layer.forward = maybe_checkpointed

@@ -1,4 +1,4 @@
-"""A run's progress: on the terminal and in metrics.jsonl, and the limits on what may go wrong."""
+"""A run's progress: on the terminal, in metrics.jsonl and at its trackers; and the limits on what may go wrong."""
 
 import os
 import socket
@@ -16,19 +16,27 @@ from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import log
 
 SECONDS_BETWEEN_LINES = 5
+Tracker = Callable[[int, dict[str, float]], None]  # takes a step and its scalars
 
 
 class Monitor:
     """Every rank keeps the counts, so that all stop together. Only the first one writes."""
 
     def __init__(self, job: BaseJob, writes: bool) -> None:
-        self.job, self.writes = job, writes
+        self.job = job
+        self.writes = writes
+        self.trackers: list[Tracker] = []
         self.skipped: set[str] = set()
         self.counts: Counter[str] = Counter()
         self.recent: deque[float] = deque(maxlen=100)
         self.printed = 0.0
         for metrics in read_metrics(job.out):
             self.count(metrics)
+
+    def open_trackers(self, held: ExitStack) -> None:
+        if self.writes:
+            kinds = {"tensorboard": tensorboard, "wandb": weights_and_biases}
+            self.trackers = [held.enter_context(kinds[name](self.job)) for name in self.job.config.report_to]
 
     def count(self, metrics: dict[str, Any]) -> None:
         self.skipped.update(metrics.get("skipped", []))
@@ -37,7 +45,7 @@ class Monitor:
         self.counts["steps were not finite"] += "not_finite" in metrics
 
     def skip_fault(self, skipped: list[str]) -> str | None:
-        limit = getattr(self.job.config, "max_skipped", 0)  # only a stage skips rows
+        limit = self.job.max_skipped
         if len(self.skipped | set(skipped)) <= limit:
             return None
         return (
@@ -48,9 +56,9 @@ class Monitor:
     def finite_fault(self, step: int, what: str, rows: list[str]) -> str | None:
         if self.counts["steps were not finite"] < self.job.config.max_bad_steps:
             return None
-        advice = "To leave such steps out, raise max_bad_steps."
         return (
-            f"The {what} of step {step} is not finite; the weights are untouched. Its rows: {'; '.join(rows)}. {advice}"
+            f"The {what} of step {step} is not finite; the weights are untouched. Its rows: {'; '.join(rows)}. "
+            "To leave such steps out, raise max_bad_steps."
         )
 
     def record(self, metrics: dict[str, Any]) -> None:
@@ -67,14 +75,14 @@ class Monitor:
         if "not_finite" in metrics:
             log.print(f"step {step}: not finite, and left out. Its rows: {'; '.join(metrics['not_finite'])}")
         if "validation" in metrics:
-            log.print(
-                f"step {step}: validation loss "
-                + ", ".join(f"{k} {number(v)}" for k, v in metrics["validation"].items())
-            )
+            losses = ", ".join(f"{name} {number(loss)}" for name, loss in metrics["validation"].items())
+            log.print(f"step {step}: validation loss {losses}")
         self.recent.append(metrics["seconds"])
         if step == self.job.steps or time.monotonic() - self.printed > SECONDS_BETWEEN_LINES:
             self.printed = time.monotonic()
             log.print(self.line(metrics))
+        for track in self.trackers:
+            track(step, scalars_of(metrics))
 
     def line(self, metrics: dict[str, Any]) -> str:
         left = timedelta(seconds=round(mean(self.recent) * (self.job.steps - metrics["step"])))
@@ -92,9 +100,6 @@ class Monitor:
 
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.4f}"
-
-
-Tracker = Callable[[int, dict[str, float]], None]
 
 
 def scalars_of(metrics: dict[str, Any]) -> dict[str, float]:
@@ -130,8 +135,3 @@ def weights_and_biases(job: BaseJob) -> Iterator[Tracker]:
         run.define_metric("train/global_step")
         run.define_metric("*", step_metric="train/global_step", step_sync=True)
         yield lambda step, scalars: run.log(scalars | {"train/global_step": step})
-
-
-def open_trackers(job: BaseJob, held: ExitStack) -> list[Tracker]:
-    kinds = {"tensorboard": tensorboard, "wandb": weights_and_biases}
-    return [held.enter_context(kinds[name](job)) for name in job.config.report_to]

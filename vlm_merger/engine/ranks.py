@@ -18,9 +18,12 @@ import torch.distributed as dist
 
 from vlm_merger.model.errors import UserError, is_users
 from vlm_merger.support.processes import EVERY_STOP, available_cores, die_with_parent, obey_parent
+from vlm_merger.support.terminal import log
 
 GIB = 2**30
 DEVICE_FILES = Path("/dev")
+SHARED_MEMORY = Path("/dev/shm")
+WAIT_MINUTES = 120
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ def find_gpu(name: str) -> Device | None:
 
 def usable_gpus() -> int:
     """Makes them ready for shapes that keep changing. GPUs that torch cannot use are refused, not passed over."""
-    expand_segments()
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Packs of changing sizes would fragment a GPU's memory. This must be set before CUDA starts.
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if not torch.cuda.is_available():
         if any(DEVICE_FILES.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
             built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built for CPUs only"
@@ -61,15 +66,6 @@ def usable_gpus() -> int:
         return 0
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape, in 40 ms or more
     return torch.cuda.device_count()
-
-
-def expand_segments() -> None:
-    """Packs of changing sizes would fragment a GPU's memory. It must be said before CUDA starts."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
-
-
-WAIT_MINUTES = 120
 
 
 def longest_wait() -> timedelta:
@@ -93,15 +89,21 @@ class Ranks:
 
     @classmethod
     def from_environment(cls) -> "Ranks":
-        rank, local, count = (
-            int(os.environ.get(key, n)) for key, n in [("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", 1)]
+        return cls(
+            rank=int(os.environ.get("RANK", 0)),
+            count=int(os.environ.get("WORLD_SIZE", 1)),
+            on_node=int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1),
+            device=torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if usable_gpus() else torch.device("cpu"),
         )
-        on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-        return cls(rank, count, on_node, torch.device("cuda", local) if usable_gpus() else torch.device("cpu"))
 
     @property
     def first(self) -> bool:
         return self.rank == 0
+
+    def say(self, message: str) -> None:
+        """Prints it once, however many ranks there are."""
+        if self.first:
+            log.print(message)
 
     def connect(self) -> None:
         if dist.is_initialized():
@@ -122,6 +124,9 @@ class Ranks:
             dist.all_reduce(numbers)
         return numbers.tolist()
 
+    def mean(self, *values: Any) -> list[float]:
+        return [total / self.count for total in self.total(*values)]
+
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.count
         if self.count > 1:
@@ -138,11 +143,13 @@ class Ranks:
             if not is_users(error):
                 raise
             message = str(error)
-        if failure := next(filter(None, self.gather(message)), None):
-            raise UserError(failure)
+        for failure in self.gather(message):
+            if failure:
+                raise UserError(failure)
 
     @property
     def capacity(self) -> int:
+        """This rank's memory, in bytes."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total // self.on_node
@@ -153,9 +160,10 @@ class Ranks:
             return torch.cuda.max_memory_allocated(self.device)
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    @property
-    def default_workers(self) -> int:
-        """On a CPU the cores are better spent on the model."""
+    def loader_workers(self, wanted: int | None) -> int:
+        """By default none on a CPU, where the cores are better spent on the model."""
+        if wanted is not None:
+            return wanted
         return min(8, max(1, available_cores() // self.on_node - 1)) if self.device.type == "cuda" else 0
 
 

@@ -6,57 +6,28 @@ So a checkpoint holds no pickle, and does not depend on the number of ranks or t
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from vlm_merger.checkpoints.record import Record, record_of
+from vlm_merger.checkpoints.record import Record
 from vlm_merger.checkpoints.runs import Checkpoint, checksum, commit, scratch_of
+from vlm_merger.engine.optimizer import Engine
 from vlm_merger.engine.ranks import Ranks
-from vlm_merger.engine.single_device import SingleDevice
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import sync
 
-if TYPE_CHECKING:  # DeepSpeed takes seconds to import
-    from deepspeed import DeepSpeedEngine
-
-    from vlm_merger.engine.zero import Sharded
-
-Engine: TypeAlias = "DeepSpeedEngine | SingleDevice"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 FILE_BYTES = 2**31  # what a rank holds in host memory at a time
 Parameters = dict[str, nn.Parameter]
 
 
-def keeper_of(engine: "Engine | None") -> "SingleDevice | Sharded":
-    if isinstance(engine, SingleDevice):
-        return engine
-    from vlm_merger.engine.zero import Sharded
-
-    return Sharded(engine)
-
-
-def adam_states(engine: Engine) -> list[dict[str, Tensor]]:
-    return keeper_of(engine).adam_states()
-
-
-def whole_weights(parameters: Parameters, engine: "Engine | None" = None) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in parameters.items():
-        yield name, keeper_of(engine).whole(parameter)
-
-
-def whole_moments(parameters: Parameters, engine: "Engine | None" = None) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in parameters.items():
-        for moment in MOMENTS if parameter.requires_grad else ():
-            yield f"{name}:{moment}", keeper_of(engine).whole(parameter, moment)
-
-
-def write_share(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], ranks: Ranks) -> str | None:
+def write_in_turns(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], ranks: Ranks) -> str | None:
     """The ranks take turns to keep a tensor. A failure is returned, since the others still need this rank to gather."""
-    loads, failure = [0] * ranks.count, None
+    loads = [0] * ranks.count
+    failure = None
     held: dict[str, Tensor] = {}
 
     def flush() -> None:
@@ -82,19 +53,26 @@ def write_share(folder: Path, kind: str, tensors: Iterator[tuple[str, Tensor]], 
     return failure
 
 
-def save(engine: Engine, parameters: Parameters, folder: Path, info: Record | dict[str, Any], ranks: Ranks) -> None:
+def save(engine: Engine, parameters: Parameters, folder: Path, record: Record, ranks: Ranks) -> None:
     """`parameters` are those that differ from the base model's. All ranks call this."""
-    record, scratch, states = record_of(info), scratch_of(folder), adam_states(engine)
+    scratch = scratch_of(folder)
+    states = engine.adam_states()
     updates = int(states[0]["step"]) if states and record.step < record.steps else 0  # nothing resumes from the end
+    weights = ((name, engine.whole(parameter)) for name, parameter in parameters.items())
+    moments = (
+        (f"{name}:{moment}", engine.whole(parameter, moment))
+        for name, parameter in parameters.items()
+        for moment in MOMENTS
+        if parameter.requires_grad and updates
+    )
     try:
         with ranks.together():
             scratch.mkdir(exist_ok=True)
-        failures = [write_share(scratch, "weights", whole_weights(parameters, engine), ranks)]
-        if updates:
-            failures.append(write_share(scratch, "optimizer", whole_moments(parameters, engine), ranks))
+        weights_failure = write_in_turns(scratch, "weights", weights, ranks)
+        optimizer_failure = write_in_turns(scratch, "optimizer", moments, ranks)
         with ranks.together():
-            if any(failures):
-                raise UserError(next(filter(None, failures)))
+            if weights_failure or optimizer_failure:
+                raise UserError(weights_failure or optimizer_failure)
         with ranks.together():
             if ranks.first:
                 sync(folder.parent / "metrics.jsonl")
@@ -118,12 +96,11 @@ def load_weights(parameters: Parameters, checkpoint: Checkpoint) -> None:
 
 def load_optimizer(engine: Engine, parameters: Parameters, checkpoint: Checkpoint, ranks: Ranks) -> None:
     """After one idle step, which makes Adam create the states that this overwrites."""
-    keeper = keeper_of(engine)
-    for state in keeper.adam_states():
+    for state in engine.adam_states():
         state["step"].fill_(checkpoint.record.updates)
     for name, tensor in checkpoint.tensors("weights"):
         if parameters[name].requires_grad:
-            keeper.put(parameters[name], tensor.to(ranks.device))
+            engine.put(parameters[name], tensor.to(ranks.device))
     for key, tensor in checkpoint.tensors("optimizer"):
         name, _, moment = key.partition(":")
-        keeper.put(parameters[name], tensor.to(ranks.device), moment)
+        engine.put(parameters[name], tensor.to(ranks.device), moment)

@@ -1,266 +1,287 @@
-"""The training loop. Its one item of data a step is this rank's packs."""
+"""A run on one of its ranks: `run_job` locks, checks and resumes it, and `Trainer` is its loop."""
 
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from threading import Event
-from typing import Any, Protocol, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, prune
-from vlm_merger.engine import snapshots
-from vlm_merger.engine.job import BaseJob
-from vlm_merger.engine.monitor import Monitor, Tracker, open_trackers, scalars_of
-from vlm_merger.engine.optimizer import lr_factor
-from vlm_merger.engine.ranks import GIB, Ranks, find_gpu, start_worker
-from vlm_merger.engine.single_device import SingleDevice
-from vlm_merger.engine.snapshots import Engine
+from vlm_merger.checkpoints.runs import Checkpoint, checkpoint_folder, complete_checkpoints, prune
+from vlm_merger.engine import run_folder, snapshots
+from vlm_merger.engine.config import RunConfig
+from vlm_merger.engine.job import BaseJob, Packed, RankBatch
+from vlm_merger.engine.monitor import Monitor
+from vlm_merger.engine.optimizer import Engine, SingleDevice
+from vlm_merger.engine.ranks import GIB, Ranks, fast_dtype, find_gpu, start_worker
 from vlm_merger.model.errors import UserError
+from vlm_merger.support.ownership import RUN, claimed
+from vlm_merger.support.processes import STOP_SIGNALS, gentle_interrupt, handling
 
 
-class Packed(Protocol):
-    """The input of one forward pass."""
+class Trainer(ABC):
+    """A subclass's constructor builds `model` on the CPU, and calls `load_saved`."""
 
-    @property
-    def targets(self) -> Tensor:
-        """One for each supervised token."""
+    model: Any  # `model(pack, scale)` gives `scale` × the pack's summed loss
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self: ...
-
-
-@dataclass
-class RankBatch:
-    """One rank's share of a step. Only `skipped` and `packs` differ between ranks."""
-
-    packs: list[Packed] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # rows that could not be used, with the reason
-    rows: list[str] = field(default_factory=list)
-    too_long: list[str] = field(default_factory=list)
-    shortened: Counter[str] = field(default_factory=Counter)
-    largest_pack: int = 0  # in tokens, over all ranks
-
-    def pin_memory(self) -> "RankBatch":
-        return replace(self, packs=[item.map(Tensor.pin_memory) for item in self.packs])
-
-
-class StepTrainer(ABC):
-    """`model(pack, scale)` gives `scale` × the pack's summed loss."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        job: BaseJob,
-        ranks: Ranks,
-        saved: snapshots.Parameters,
-        resumed: Checkpoint | None,
-        stop: Event,
-    ) -> None:
-        self.model: Any = model
-        self.job, self.ranks, self.saved, self.resumed, self.stop = job, ranks, saved, resumed, stop
-        self.step = self.first_step = self.saved_step = resumed.step if resumed else 0
+    def __init__(self, job: BaseJob, ranks: Ranks, resumed: Checkpoint | None, stop: Event) -> None:
+        self.job = job
+        self.ranks = ranks
+        self.resumed = resumed
+        self.stop = stop  # whether this rank was asked to
+        self.stopping = False  # whether any rank was
+        self.step = resumed.step if resumed else 0  # how many are done
+        self.saved_step = self.step
         self.monitor = Monitor(job, writes=ranks.first)
-        self.trackers: list[Tracker] = []
-        self.stopping = False
         self.gpu = find_gpu(torch.cuda.get_device_name(ranks.device)) if ranks.device.type == "cuda" else None
-        self.capacity = min(ranks.gather(ranks.capacity))
 
     @abstractmethod
     def new_optimizer(self) -> torch.optim.AdamW: ...
 
     @abstractmethod
-    def counts(self, step: int, pack: Any) -> dict[str, int]:
-        """`tokens`, `supervised_tokens`, and whatever else metrics.jsonl sums over the step. Steps count from 0."""
-
-    @abstractmethod
-    def arrange(self, step: int, share: RankBatch) -> dict[str, Any]:
+    def begin_step(self, batch: RankBatch) -> dict[str, Any]:
         """Readies the model for the step, and returns what metrics.jsonl should say of that."""
 
     @abstractmethod
-    def flops(self, step: int, share: RankBatch) -> float:
+    def flops(self, batch: RankBatch) -> float:
         """What this rank has just computed of the step."""
-
-    @abstractmethod
-    def idle_pack(self) -> Packed:
-        """A pack with nothing supervised."""
 
     @abstractmethod
     def validation_losses(self) -> dict[str, float | None]: ...
 
     @abstractmethod
-    def get_train_dataloader(self) -> DataLoader[RankBatch]:
-        """From `first_step` on."""
+    def summary(self) -> str:
+        """What is trained, in a few words."""
 
-    def train(self) -> None:
+    def load_saved(self, parameters: snapshots.Parameters) -> None:
+        """Takes these as what a checkpoint holds, and fills them from the one that is resumed."""
+        self.saved = parameters
+        if self.resumed:
+            snapshots.load_weights(parameters, self.resumed)
+
+    def announce(self) -> None:
+        config, ranks = self.job.config, self.ranks
+        engine = f"DeepSpeed ZeRO-{config.zero}, " if config.needs_deepspeed(ranks.count) else ""
+        steps = f"{self.job.steps:,} steps of {config.batch_size}"
+        ranks.say(f"{self.summary()} for {steps} on {ranks.count} × {ranks.device.type}, {engine}{config.dtype}.")
+        if self.step:
+            ranks.say(f"Resuming from step {self.step:,}.")
+
+    def run(self) -> None:
         """Until the last step, or until `stop` is set on any rank."""
+        self.announce()
         with ExitStack() as held:
-            self.engine = self.new_engine()
-            held.push(self.release_engine)
+            self.start_engine()
+            held.push(self.close_engine)
             self.restore()
-            self.trackers = open_trackers(self.job, held) if self.ranks.first else []
-            shares = iter(self.get_train_dataloader())
-            while self.step < self.job.steps and not self.stopping:
-                (share,), _ = self.get_batch_samples(shares, 1, self.ranks.device)
-                self.training_step(self.engine, share)
-                self.report_latest()
+            self.monitor.open_trackers(held)
+            self.loop()
 
-    def release_engine(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Or DeepSpeed's hooks would keep the model for the life of the process.
+        if self.step < self.job.steps:
+            self.ranks.say(f"Saved step {self.step:,} and stopped, as asked. The same command resumes.")
+        elif self.ranks.first:
+            self.job.release_inputs()
+            self.ranks.say(f"Finished: {checkpoint_folder(self.job.out, self.step)}.{self.monitor.summary()}")
 
-        DeepSpeed first waits for the GPU, which after a crash may itself be waiting for the other ranks.
-        """
-        if error is None or isinstance(error, UserError) or self.ranks.count == 1:
-            self.engine.destroy()
+    def loop(self) -> None:
+        job, config = self.job, self.job.config
+        batches = iter(self.loader(range(self.step, job.steps), partial(job.batch, rank=self.ranks.rank)))
+        while self.step < job.steps and not self.stopping:
+            began = time.perf_counter()
+            metrics = self.take_step(next(batches), began)
+            self.step += 1
+            last = self.step == job.steps
+            if config.validate_every and (last or self.step % config.validate_every == 0):
+                metrics["validation"] = self.validation_losses()
+            self.monitor.record(metrics)
+            if last or self.stopping or self.step % config.save_every == 0:
+                self.save()
 
-    def new_engine(self) -> Engine:
-        config = self.job.config
-        for parameter in self.model.parameters():  # buffers, such as RoPE's, keep their digits
-            parameter.data = parameter.data.to(getattr(torch, config.dtype))
-        if not config.needs_deepspeed(self.ranks.count):
-            return SingleDevice(self.model.to(self.ranks.device), self.create_optimizer(), config.max_grad_norm)
-        from vlm_merger.engine import zero
+    def take_step(self, batch: RankBatch, began: float) -> dict[str, Any]:
+        """Returns its line of metrics.jsonl. `began` is when the loop asked for `batch`."""
+        ranks, config, number = self.ranks, self.job.config, self.step + 1
+        waited = time.perf_counter() - began
+        counts, skipped = self.count(batch)
+        if skipped:
+            self.give_up_on(self.monitor.skip_fault(skipped))
+        readied = self.begin_step(batch)
+        factor = config.lr_factor(self.step, self.job.steps)
 
-        return zero.start(self.model, self.create_optimizer(), config, self.ranks.device)
+        own_loss: Tensor | float = 0.0
+        grad_norm = None
+        own_flops = 0.0
+        if counts["supervised_tokens"]:
+            torch.manual_seed(hash((config.seed, number, ranks.rank)))  # a resumed run needs no saved generator
+            # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
+            own_loss, grad_norm = self.update(batch.packs, ranks.count / counts["supervised_tokens"], factor)
+            own_flops = self.flops(batch)
+        loss, waited, flops, stops = ranks.mean(own_loss, waited, own_flops, self.stop.is_set())
+        self.stopping = stops > 0
+        not_finite = counts["supervised_tokens"] > 0 and grad_norm is None
+        if not_finite:
+            self.give_up_on(
+                self.monitor.finite_fault(number, "gradient" if math.isfinite(loss) else "loss", batch.rows)
+            )
 
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.AdamW:
-        self.optimizer = self.new_optimizer()
+        seconds = time.perf_counter() - began
+        events = {
+            "not_finite": batch.rows if not_finite else [],
+            "skipped": skipped,
+            "too_long": batch.too_long,
+            "shortened": dict(batch.shortened),
+        }
+        return {
+            "step": number,
+            "loss": None if grad_norm is None else loss,
+            "grad_norm": grad_norm,
+            "lr": config.lr * factor,
+            "samples": len(batch.rows) - len(skipped) - len(batch.too_long),
+            **counts,
+            **readied,
+            "seconds": seconds,
+            "tokens_per_second": counts["tokens"] / seconds,
+            "tflops": flops / seconds / 1e12,
+            "mfu": flops / seconds / self.gpu.flops if self.gpu else None,
+            "data_wait": min(1.0, waited / seconds),
+            "peak_memory_gib": ranks.peak_memory / GIB,
+            **{name: found for name, found in events.items() if found},
+        }
+
+    def count(self, batch: RankBatch) -> tuple[dict[str, int], list[str]]:
+        """The step's tokens, and the rows that it could not use, over all ranks."""
+        by_pack = [pack.counts() for pack in batch.packs]
+        own = {key: sum(counts[key] for counts in by_pack) for key in by_pack[0]}
+        *totals, skips = self.ranks.total(*own.values(), len(batch.skipped))
+        skipped = [row for rows in self.ranks.gather(batch.skipped) for row in rows] if skips else []
+        return dict(zip(own, map(int, totals), strict=True)), skipped
+
+    def update(self, packs: list[Packed], scale: float, lr_factor: float) -> tuple[Tensor, float | None]:
+        """One step of the optimizer. Returns this rank's loss, and the gradient's norm if the step was taken."""
         for group in self.optimizer.param_groups:
-            group["initial_lr"] = group["lr"]
-        return self.optimizer
+            group["lr"] = group["initial_lr"] * lr_factor
+        self.model.train()
+        total = torch.zeros((), device=self.ranks.device)
+        for number, pack in enumerate(packs, start=1):
+            loss = self.engine.forward(self.on_device(pack), scale, ends_step=number == len(packs))
+            # An engine leaves out a step whose gradient is not finite. This makes it so wherever the loss is not.
+            self.engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
+            total += loss.detach()
+        return total, self.engine.step()
 
-    def set_rates(self, factor: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * factor
+    @torch.no_grad()
+    def mean_loss(self, rows: Sequence[int], batch_of: Callable[[Sequence[int]], RankBatch]) -> float | None:
+        """Over the supervised tokens of these held-out rows."""
+        size = self.job.config.batch_size
+        self.model.eval()
+        own_loss = torch.zeros((), device=self.ranks.device)
+        own_tokens = 0
+        for batch in self.loader([rows[start : start + size] for start in range(0, len(rows), size)], batch_of):
+            for pack in batch.packs:
+                own_loss += self.engine.forward(self.on_device(pack), 1.0)
+                own_tokens += pack.counts()["supervised_tokens"]
+        loss, tokens = self.ranks.total(own_loss, own_tokens)
+        return loss / tokens if tokens and math.isfinite(loss) else None
 
-    def loading(self, steps: Dataset[RankBatch]) -> DataLoader[RankBatch]:
-        job, ranks = self.job, self.ranks
-        workers = ranks.default_workers if job.config.workers is None else job.config.workers
+    def loader(self, keys: Any, batch_of: Callable[[Any], RankBatch]) -> Iterable[RankBatch]:
+        """The batch of each of the sequence `keys`, made ahead by worker processes."""
+        workers = self.ranks.loader_workers(self.job.config.workers)
         return DataLoader(
-            steps,
+            keys,
             batch_size=None,
+            collate_fn=batch_of,
             num_workers=workers,
             worker_init_fn=start_worker,
             multiprocessing_context="fork" if workers else None,
-            pin_memory=ranks.device.type == "cuda",
+            pin_memory=self.ranks.device.type == "cuda",
         )
 
-    def in_steps(self, rows: Sequence[int]) -> tuple[Callable[[int], list[int]], range]:
-        """Held-out rows as steps: the rows of each, and their numbers."""
-        size = self.job.config.batch_size
-        batches = [list(rows[start : start + size]) for start in range(0, len(rows), size)]
-        return batches.__getitem__, range(len(batches))
+    def on_device(self, pack: Packed) -> Packed:
+        return pack.map(lambda tensor: tensor.to(self.ranks.device, non_blocking=True))
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[RankBatch], num_batches: int, device: torch.device
-    ) -> tuple[list[RankBatch], None]:
-        self.step_began = time.perf_counter()
-        share = next(epoch_iterator)
-        self.waited = time.perf_counter() - self.step_began
-        return [share], None
+    def start_engine(self) -> None:
+        config = self.job.config
+        for parameter in self.model.parameters():  # buffers, such as RoPE's, keep their digits
+            parameter.data = parameter.data.to(getattr(torch, config.dtype))
+        self.optimizer = self.new_optimizer()
+        if config.needs_deepspeed(self.ranks.count):
+            from vlm_merger.engine.zero import Sharded
 
-    def training_step(self, engine: Engine, share: RankBatch, num_items_in_batch: Any = None) -> Tensor:
-        step, config = self.step + 1, self.job.config
-        ours = [self.counts(step - 1, pack) for pack in share.packs]
-        *totals, skips = self.ranks.total(*(sum(pack[key] for pack in ours) for key in ours[0]), len(share.skipped))
-        counts = dict(zip(ours[0], map(int, totals), strict=True))
-        supervised, arranged = counts["supervised_tokens"], self.arrange(step - 1, share)
-        skipped = [row for rows in self.ranks.gather(share.skipped) for row in rows] if skips else []
-        if skipped and (fault := self.monitor.skip_fault(skipped)):
-            self.give_up(fault)
+            self.engine: Engine = Sharded(self.model, self.optimizer, config, self.ranks.device)
+        else:
+            self.engine = SingleDevice(self.model.to(self.ranks.device), self.optimizer, config.max_grad_norm)
 
-        metrics: dict[str, Any] = {"step": step, "loss": None, "grad_norm": None}
-        loss, flops = torch.zeros((), device=self.ranks.device), 0.0
-        if supervised:
-            torch.manual_seed(hash((config.seed, step, self.ranks.rank)))  # a resumed run needs no saved generator
-            self.set_rates(lr_factor(step - 1, self.job.steps, config))
-            # DeepSpeed averages the ranks' gradients, where the step's tokens need their sum.
-            loss = self.update(engine, share.packs, self.ranks.count / supervised)
-            flops = self.flops(step - 1, share)
-        sums = self.ranks.total(loss / self.ranks.count, self.waited / self.ranks.count, self.stop.is_set(), flops)
-        if supervised and engine.was_step_applied():
-            metrics |= {"loss": sums[0], "grad_norm": float(engine.get_global_grad_norm())}
-        elif supervised:
-            if fault := self.monitor.finite_fault(step, "gradient" if math.isfinite(sums[0]) else "loss", share.rows):
-                self.give_up(fault)
-            metrics["not_finite"] = share.rows
+    def close_engine(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Not after a crash: DeepSpeed first waits for the GPU, which may itself be waiting for the other ranks."""
+        if error is None or isinstance(error, UserError) or self.ranks.count == 1:
+            self.engine.close()
 
-        seconds = time.perf_counter() - self.step_began
-        flops = sums[3] / seconds / self.ranks.count
-        events = {"skipped": skipped, "too_long": share.too_long, "shortened": dict(share.shortened)}
-        metrics |= {
-            "lr": config.lr * lr_factor(step - 1, self.job.steps, config),
-            "samples": len(share.rows) - len(skipped) - len(share.too_long),
-            **counts,
-            **arranged,
-            "seconds": seconds,
-            "tokens_per_second": counts["tokens"] / seconds,
-            "tflops": flops / 1e12,
-            "mfu": flops / self.gpu.flops if self.gpu else None,
-            "data_wait": min(1.0, sums[1] / seconds),
-            "peak_memory_gib": self.ranks.peak_memory / GIB,
-            **{name: found for name, found in events.items() if found},
-        }
-        self.finish_step(metrics, stopping=bool(sums[2]))
-        return loss
+    def restore(self) -> None:
+        if self.resumed and self.resumed.record.updates:
+            self.update([self.job.idle_pack()], scale=0.0, lr_factor=0.0)  # so that Adam makes its states
+            snapshots.load_optimizer(self.engine, self.saved, self.resumed, self.ranks)
 
-    def update(self, engine: Engine, packs: list[Packed], scale: float) -> Tensor:
-        engine.train()
-        total = torch.zeros((), device=self.ranks.device)
-        for number, item in enumerate(packs, start=1):
-            engine.set_gradient_accumulation_boundary(number == len(packs))
-            loss = engine(self.on_device(item), scale)
-            # An engine leaves out a step whose gradient is not finite. This makes it so wherever the loss is not.
-            engine.backward(loss * torch.where(loss.isfinite(), 1.0, torch.nan))
-            total += loss.detach()
-        engine.step()
-        return total
-
-    def on_device(self, item: Packed) -> Packed:
-        return item.map(lambda tensor: tensor.to(self.ranks.device, non_blocking=True))
-
-    def finish_step(self, metrics: dict[str, Any], stopping: bool) -> None:
-        step, config = metrics["step"], self.job.config
-        if config.validate_every and (step % config.validate_every == 0 or step == self.job.steps):
-            metrics["validation"] = self.validation_losses()
-        self.monitor.record(metrics)
-        self.latest = metrics
-        if stopping or step % config.save_every == 0 or step == self.job.steps:
-            self.save(step)
-        self.step, self.stopping = step, stopping
-
-    def report_latest(self) -> None:
-        for track in self.trackers:
-            track(self.step, scalars_of(self.latest))
-
-    @torch.no_grad()
-    def mean_loss(self, shares: DataLoader[RankBatch]) -> float | None:
-        engine = self.engine
-        engine.eval()
-        results = [(engine(self.on_device(item)), len(item.targets)) for share in shares for item in share.packs]
-        loss, tokens = self.ranks.total(*map(sum, zip(*results, strict=True)))
-        return loss / tokens if tokens and math.isfinite(loss) else None
-
-    def save(self, step: int) -> None:
-        folder = checkpoint_folder(self.job.out, step)
-        snapshots.save(self.engine, self.saved, folder, self.job.record(step, folder), self.ranks)
-        self.saved_step = step
+    def save(self) -> None:
+        folder = checkpoint_folder(self.job.out, self.step)
+        snapshots.save(self.engine, self.saved, folder, self.job.record(self.step, folder), self.ranks)
+        self.saved_step = self.step
         with self.ranks.together():
             if self.ranks.first:
                 prune(self.job.out, self.job.config.keep)
 
-    def give_up(self, fault: str) -> None:
-        if self.step > self.saved_step:
-            self.save(self.step)
-        raise UserError(fault + (f" Step {self.saved_step} is saved." if self.saved_step else ""))
+    def give_up_on(self, fault: str | None) -> None:
+        """Saves the steps that went well first."""
+        if fault:
+            if self.step > self.saved_step:
+                self.save()
+            raise UserError(f"{fault} Step {self.saved_step} is saved." if self.saved_step else fault)
 
-    def restore(self) -> None:
-        if self.resumed and self.resumed.record.updates:
-            self.set_rates(0.0)
-            self.update(self.engine, [self.idle_pack()], scale=0.0)
-            snapshots.load_optimizer(self.engine, self.saved, self.resumed, self.ranks)
+
+def run_job(config: RunConfig, job_type: type[BaseJob], trainer_type: type[Trainer]) -> None:
+    """Starts the run in `config.out`, or resumes it. Every rank calls this."""
+    config = run_folder.settled(config)
+    config.deepspeed_settings()  # refuses bad ones before any work
+    ranks = Ranks.from_environment()
+    out = Path(config.out)
+    stop = Event()
+    with handling(STOP_SIGNALS, lambda *_: stop.set()), ExitStack() as held:
+        ranks.connect()
+        with ranks.together():
+            if ranks.first:
+                held.enter_context(claimed(out, RUN))
+                job_type.prepare(config, ranks.count)
+        with ranks.together():
+            job = job_type(config, ranks.count)
+            job.check()
+            if ranks.first:
+                run_folder.claim(out, config, job.identity, job.identity_defaults)
+
+        resumed = next(complete_checkpoints(out), None)
+        if len(set(ranks.gather(((out / "run.json").exists(), resumed and resumed.step)))) > 1:
+            raise UserError(
+                f"The ranks see different things in {out}. It must be on a file system that all nodes share."
+            )
+        if resumed and resumed.finished:
+            ranks.say(f"{out} has already finished its {job.steps:,} steps.")
+            return
+        with ranks.together():
+            job.require_room(ranks)
+            if ranks.first:
+                run_folder.rewind_metrics(out, resumed.step if resumed else 0)
+                job.keep_inputs()
+        if config.dtype == "bfloat16" and fast_dtype() != "bfloat16":
+            ranks.say("Warning: this device has no bf16 instructions. dtype=float32 may be many times faster.")
+
+        try:
+            with gentle_interrupt(stop, "Saving after this step. Ctrl-C again leaves at once." if ranks.first else ""):
+                trainer_type(job, ranks, resumed, stop).run()
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise UserError(f"Rank {ranks.rank} ran out of memory. {job.memory_advice}") from error
+            raise

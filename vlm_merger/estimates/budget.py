@@ -47,8 +47,9 @@ def budget(
     """For one picture or video, `max_tokens` is what the stock merger takes unless told."""
     sizes = sizes or USUAL_SIZES[model.stock_size]
     rows: list[BudgetRow] = []
+    samples = workload.samples.total()
     for shapes, shrink in arms(model, resolution.shrink, kinds, sizes):
-        cost, samples = workload.measure(shapes, replace(resolution, shrink=shrink)), workload.samples.total()
+        cost = workload.measure(shapes, replace(resolution, shrink=shrink))
         if not cost["visual_tokens"]:
             raise UserError("There are no pictures or videos to count.")
         stock = rows[0] if rows else cost

@@ -14,6 +14,9 @@ from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution, fit
 
 ENLARGED = 2**20  # so that a picture is always above its cap, and only its shape counts
+Changes = dict[str, Any]  # to the fields of a Resolution
+SHARES = (0.8, 0.6, 0.4, 0.25, 0.1)  # of the full tokens
+SHRINKS = [twentieths / 20 for twentieths in range(21, 161)]
 
 
 class Allowance(Cost):
@@ -73,7 +76,8 @@ def for_set(workload: Workload, tokens: float, shapes: Shapes, resolution: Resol
         return under(cap)["visual_tokens"]
 
     caps = caps_to_try(shapes, resolution)
-    if not (fitting := bisect_right(caps, tokens * workload.samples.total(), key=total)):
+    fitting = bisect_right(caps, tokens * workload.samples.total(), key=total)
+    if not fitting:
         return None
     cap = caps[fitting - 1]
     if shapes.tiled:  # further tiles along the longer side may add none to these pictures
@@ -85,7 +89,8 @@ def caps_to_try(shapes: Shapes, resolution: Resolution) -> list[int]:
     """Whole blocks, or squares of whole tiles, since a cap just under one loses a row of them. Then the model's own."""
     if shapes.tiled:
         dot = Media("image", [], height=1, width=1)
-        tile, most = shapes.view(dot, replace(resolution, max_pixels=1, shrink=1)).height, resolution.max_pixels
+        tile = shapes.view(dot, replace(resolution, max_pixels=1, shrink=1)).height
+        most = resolution.max_pixels
         return [*(side**2 for side in range(tile, math.isqrt(most - 1) + 1, tile)), most]
     area = (shapes.vision.patch_size * shapes.vision.spatial_merge_size) ** 2
     most = max(resolution.max_pixels, resolution.max_frame_pixels)
@@ -95,7 +100,8 @@ def caps_to_try(shapes: Shapes, resolution: Resolution) -> list[int]:
 def for_tiled_video(media: Media, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """A frame is one tile, so only their number can change."""
     frame = shapes.view(media, replace(resolution, max_frames=1))
-    if not (frames := tokens // shapes.visual_tokens([frame.grid(shapes.vision.patch_size)])):
+    frames = tokens // shapes.visual_tokens([frame.grid(shapes.vision.patch_size)])
+    if not frames:
         return None
     found = Workload.of([[media]]).measure(shapes, replace(resolution, max_frames=min(frames, resolution.max_frames)))
     return {**found, "pixel_cap": frame.height * frame.width, "frames_at_usual_size": frames}
@@ -103,20 +109,18 @@ def for_tiled_video(media: Media, tokens: int, shapes: Shapes, resolution: Resol
 
 def allowance(workload: Workload, tokens: int, shapes: Shapes, resolution: Resolution) -> Allowance | None:
     """None where even the smallest pictures take more."""
-    if (media := workload.single) and not shapes.tiled:
+    media = workload.single
+    if media and not shapes.tiled:
         return for_media(media, tokens, shapes, resolution)
     if media and media.kind == "video":
         return for_tiled_video(media, tokens, shapes, resolution)
     return for_set(workload, tokens, shapes, resolution)
 
 
-Changes = dict[str, Any]  # to the fields of a Resolution
-SHARES = (0.8, 0.6, 0.4, 0.25, 0.1)  # of the full tokens
-SHRINKS = [twentieths / 20 for twentieths in range(21, 161)]
-
-
 @dataclass
 class Smaller:
+    """The ways to show a model smaller pictures, and the tokens that each leaves."""
+
     source: ModelSource
     workload: Workload
     caps: Changes  # what counts as the full size
@@ -132,15 +136,17 @@ class Smaller:
 
     def cap(self, pixels: int) -> Changes:
         """It raises no cap, and leaves alone what the workload has none of."""
-        kinds = {shape[0] for sample in self.workload.samples for shape in sample}
+        kinds = {kind for sample in self.workload.samples for kind, *_ in sample}
         keys = [key for kind, key in (("image", "max_pixels"), ("video", "max_frame_pixels")) if kind in kinds]
         return {key: pixels for key in keys if pixels < getattr(self.resolution, key)}
 
     def capped(self, tokens: float) -> Changes | None:
         """The largest pictures within `tokens`, by the lowest cap that yields them."""
-        if not (found := for_set(self.workload, tokens, self.source.shapes, self.resolution)):
+        found = for_set(self.workload, tokens, self.source.shapes, self.resolution)
+        if not found:
             return None
-        most, vision = self.tokens(**self.cap(found["pixel_cap"])), self.source.shapes.vision
+        most = self.tokens(**self.cap(found["pixel_cap"]))
+        vision = self.source.shapes.vision
         step = self.least_cap if self.source.shapes.tiled else (vision.patch_size * vision.spatial_merge_size) ** 2
         caps = range(step, max(step, found["pixel_cap"]) + step, step)
         return self.cap(caps[bisect_left(caps, most, key=lambda cap: self.tokens(**self.cap(cap)))])
@@ -162,7 +168,10 @@ class Smaller:
         yield {}
         last = self.tokens()
         for budget in sorted(budgets or [share * last for share in SHARES], reverse=True):
-            if budget < last and (changes := self.capped(budget) or self.shrunk(budget)):
+            if budget >= last:
+                continue
+            changes = self.capped(budget) or self.shrunk(budget)
+            if changes:
                 last = self.tokens(**changes)
                 yield changes
 

@@ -22,7 +22,8 @@ class Unknowns:
     unpacked: dict[str, float] = field(default_factory=dict)
 
     def assume(self, statement: str) -> None:
-        self.assumed += [statement] * (statement not in self.assumed)
+        if statement not in self.assumed:
+            self.assumed.append(statement)
 
 
 class Estimate(TypedDict):
@@ -40,7 +41,8 @@ class Estimate(TypedDict):
 
 
 def gpu_named(name: str) -> Device:
-    if (gpu := find_gpu(name)) is None:
+    gpu = find_gpu(name)
+    if gpu is None:
         raise UserError(f"Unknown GPU {name!r}. Choose from {', '.join(GPUS)}.")
     return gpu
 
@@ -68,12 +70,17 @@ def estimate_of(gpu: str, gpus: int, hours_of_one: float, memory: float, disk: f
 
 def lines_of(found: Estimate, memory_advice: str, memory_note: str = "") -> list[str]:
     time = f"{found['hours']:,.2f} hours" if found["hours"] >= 1 / 60 else "under a minute"
-    downloads, written = found["download_gb"], found["disk_gib"] * GIB / 1e9
+    downloads = found["download_gb"]
+    written = found["disk_gib"] * GIB / 1e9
     listed = "; ".join(f"{size:,g} for {name}" for name, size in downloads.items())
-    return [
+    lines = [
         f"Time      {time} on {found['gpus']} × {found['gpu']}: {found['gpu_hours']:,.1f} GPU-hours",
         f"Memory    {found['memory_gib']:.1f} of {found['gpu_memory_gib']:.0f} GiB per GPU{memory_note}",
-        *[f"          That does not fit. {memory_advice}"] * (found["memory_gib"] > found["gpu_memory_gib"]),
+    ]
+    if found["memory_gib"] > found["gpu_memory_gib"]:
+        lines.append(f"          That does not fit. {memory_advice}")
+    return [
+        *lines,
         f"Download  {sum(downloads.values()):,.1f} GB: {listed}" if downloads else "Download  nothing",
         f"Disk      {found['total_disk_gb']:,.1f} GB in all, of which the run writes {written:,.1f}",
         "These are estimates. They assume:",

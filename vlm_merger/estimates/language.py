@@ -1,20 +1,19 @@
 """What `lm train` will need. These are estimates."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
 from vlm_merger.data.reading.containers import find_files
-from vlm_merger.engine.job import checkpoint_disk
 from vlm_merger.engine.run_folder import settled
-from vlm_merger.estimates.estimate import Estimate, Unknowns, estimate_of, gpu_hours, lines_of
-from vlm_merger.families.shapes import Shapes, TextShapes, VisionShapes
+from vlm_merger.estimates.estimate import Estimate, Unknowns, estimate_of, gpu_hours, gpu_named, lines_of
+from vlm_merger.families.shapes import VisionShapes
 from vlm_merger.language import texts
 from vlm_merger.language.corpus import TOKEN, Corpus, corpus_folder
-from vlm_merger.language.job import flops_of, parameters_of
 from vlm_merger.language.needles import essays
 from vlm_merger.language.recipe import LMConfig
-from vlm_merger.language.train import MEMORY_ADVICE
+from vlm_merger.language.train import MEMORY_ADVICE, LMCosts
 from vlm_merger.training.config import StageConfig
 from vlm_merger.training.memory import Memory
 
@@ -41,39 +40,33 @@ def text_tokens(source: str, unknowns: Unknowns) -> int:
 
 def dry_run(config: LMConfig, gpu: str, gpus: int) -> LMForecast:
     config = settled(config, "bfloat16")
-    unknowns, folder = Unknowns(), corpus_folder(config)
-    if prepared := (folder / "corpus.json").exists():
-        tokens, vocabulary = len(corpus := Corpus(folder)), max(corpus.tokenizer.get_vocab().values()) + 1
+    unknowns = Unknowns()
+    folder = corpus_folder(config)
+    if (folder / "corpus.json").exists():
+        corpus = Corpus(folder)
+        tokens, vocabulary = len(corpus), corpus.vocabulary
+        disk = 0.0
     else:
         tokens = sum(text_tokens(source, unknowns) for source in config.data)
         vocabulary = VOCABULARY if config.tokenizer else texts.VOCABULARY
         unknowns.assume(f"The text is not tokenised, and is {tokens:,} tokens from a vocabulary of {vocabulary:,}.")
-    architecture = config.architecture(vocabulary)
-    parameters, rows = parameters_of(architecture), max(1, tokens // config.length - config.held_out)
+        disk = TOKEN.itemsize * tokens
+    costs = LMCosts(config.architecture(vocabulary))
+    rows = max(1, tokens // config.length - config.held_out)
     steps = config.step_count(math.ceil(rows / config.batch_size))
-    lengths = [config.length_at(percent / 100) for percent in range(100)]
     trained = steps * config.batch_size * config.length
-    flops = trained * mean(flops_of(config, architecture, parameters, length) / length for length in lengths)
+    flops = trained * mean(costs.flops_a_token(config.length_at(percent / 100)) for percent in range(100))
+    disk += config.checkpoint_disk(steps, costs.parameters)
 
-    shape = config.model
-    text = TextShapes(
-        shape.width,
-        shape.mlp_width,
-        shape.layers,
-        shape.heads,
-        shape.kv_heads,
-        shape.head_width,
-        architecture.vocab_size,
-    )
+    # Its memory is that of a stage which trains the LM and has no ViT.
     alike = config.model_dump(include={"dtype", "zero", "deepspeed", "checkpoint_layers"})
     stage = StageConfig(model="", data="", out="", train=["llm"], **alike)
-    memory = Memory(Shapes(VisionShapes(hidden_size=0), text), stage, parameters, parameters, gpus)
-    pack = max(config.length, min(config.pack_tokens, config.length * math.ceil(config.batch_size / gpus)))
-    peak = memory.peak(pack, memory.layers_to_recompute(pack, 0))
+    shapes = replace(costs.shapes, vision=VisionShapes(hidden_size=0))
+    memory = Memory(shapes, stage, costs.parameters, costs.parameters, gpus)
+    peak, _ = memory.needs(config.length, config.batch_size, config.pack_tokens, gpu_named(gpu).memory)
     unknowns.assume("A sparse layer keeps as much for its backward pass as a dense one.")
-    disk = checkpoint_disk(config, steps, parameters) + TOKEN.itemsize * tokens * (not prepared)
-    costs = estimate_of(gpu, gpus, gpu_hours(flops, gpu), peak, disk, unknowns)
-    return {"parameters": parameters, "steps": steps, "tokens": trained, **costs}
+    estimate = estimate_of(gpu, gpus, gpu_hours(flops, gpu), peak, disk, unknowns)
+    return {"parameters": costs.parameters, "steps": steps, "tokens": trained, **estimate}
 
 
 def describe(found: LMForecast) -> str:

@@ -13,9 +13,12 @@ from vlm_merger.engine.run_folder import settled
 from vlm_merger.estimates.estimate import Estimate, Unknowns, estimate_of, gpu_hours, gpu_named, lines_of
 from vlm_merger.estimates.stand_ins import assumed_rows, outline_of, source_named
 from vlm_merger.training.config import StageConfig
+from vlm_merger.training.inputs import source_of
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
-from vlm_merger.training.room import disk_needed
+
+PAPER_MODEL = Assembly.model_validate({"vision": "Qwen/Qwen3-VL-4B-Instruct", "llm": "Qwen/Qwen3-4B-Instruct-2507"})
+ASSEMBLED, FIRST_STAGE = "runs/model", "runs/stage1"  # where the shipped stages look for their model
 
 
 class Forecast(Estimate):
@@ -34,15 +37,16 @@ class Forecast(Estimate):
 
 
 def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_disk: float = 0) -> Forecast:
-    gpu = gpu_named(gpu_name)
     epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
     samples = epochs * len(job.store) + steps * job.config.batch_size
-    surveyed = sum(len(scale.survey) for scale in job.scales)
-    layouts = [layout for scale in job.scales for _, layout in scale.survey if layout]
+    surveyed = sum(len(packer.survey) for packer in job.packers)
+    layouts = [layout for packer in job.packers for layout in packer.surveyed_layouts]
     kept = samples * len(layouts) / surveyed
-    flops = kept * mean(scale.flops(layout) for scale in job.scales for _, layout in scale.survey if layout)
-    memory, recomputed = max(scale.needs(gpu.memory) for scale in job.scales)
-    disk = extra_disk + disk_needed(job) + job.memory.model_bytes * (not isinstance(job.config.model, str))
+    flops = kept * mean(packer.flops(layout) for packer in job.packers for layout in packer.surveyed_layouts)
+    memory, recomputed = job.memory_needed(gpu_named(gpu_name).memory)
+    disk = extra_disk + job.disk_needed
+    if job.config.assembly:
+        disk += job.memory.model_bytes
     shortened = Counter(loss for layout in layouts for loss in layout.shortened)
     return {
         "merger": merger_name(job.source.config),
@@ -50,7 +54,7 @@ def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_di
         "trainable_parameters": job.memory.trainable,
         "steps": job.steps,
         "samples": samples,
-        "surveyed_rows": len(job.scales[0].survey),
+        "surveyed_rows": len(job.packers[0].survey),
         "tokens": round(kept * mean(layout.tokens for layout in layouts)),
         "visual_tokens": round(kept * mean(layout.visual for layout in layouts)),
         "supervised_tokens": round(kept * mean(layout.supervised for layout in layouts)),
@@ -73,30 +77,26 @@ def describe(found: Forecast) -> str:
     return "\n".join([*(line.format(**found) for line in lines), *lines_of(found, MEMORY_ADVICE, recomputed)])
 
 
-PAPER_MODEL = Assembly.model_validate({"vision": "Qwen/Qwen3-VL-4B-Instruct", "llm": "Qwen/Qwen3-4B-Instruct-2507"})
-ASSEMBLED, FIRST_STAGE = "runs/model", "runs/stage1"  # where the shipped stages look for their model
-
-
-def model_of(config: StageConfig, unknowns: Unknowns) -> str | ModelSource:
-    model = config.model
-    if isinstance(model, Assembly):
-        trusted = config.trust_remote_code or model.trust_remote_code
-        return outline_of(model.model_copy(update={"trust_remote_code": trusted}), bool(config.teacher), unknowns)
+def model_stand_in(config: StageConfig, unknowns: Unknowns) -> ModelSource | None:
+    """None for a model that is there, or that we know nothing of."""
+    if config.assembly:
+        return outline_of(config.assembly, bool(config.teacher), unknowns)
+    model = str(config.model)
     if Path(model).expanduser().exists() or checkpoint_folders(Path(config.out)):
-        return model
+        return None
     if model == FIRST_STAGE and Path(ASSEMBLED).exists():
         unknowns.assume(f"{FIRST_STAGE} is not there, and will train {ASSEMBLED}.")
-        return ASSEMBLED
+        return source_of(config.model_copy(update={"model": ASSEMBLED}))
     if model in (ASSEMBLED, FIRST_STAGE):
         unknowns.assume(f"{model} is not there, and is the paper's 4B model with TTR+conv 3×3.")
         return outline_of(PAPER_MODEL, False, unknowns)
-    return source_named(model, config.trust_remote_code, unknowns) if HUB_ID.fullmatch(model) else model
+    return source_named(model, config.trust_remote_code, unknowns) if HUB_ID.fullmatch(model) else None
 
 
 def planned_job(config: StageConfig, gpus: int, unknowns: Unknowns, rows: Store | None = None) -> Job:
     config = settled(config, "bfloat16")  # for the GPU that is named, whatever this machine has
     teacher = source_named(config.teacher, config.trust_remote_code, unknowns) if config.teacher else None
-    job = Job(config, model_of(config, unknowns), gpus, rows or assumed_rows(config.data, unknowns), teacher)
+    job = Job(config, gpus, model_stand_in(config, unknowns), rows or assumed_rows(config.data, unknowns), teacher)
     job.check()
     return job
 

@@ -17,8 +17,7 @@ from vlm_merger.data.store import Row, Store
 from vlm_merger.estimates.estimate import Unknowns
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Preprocessing
-from vlm_merger.families.qwen import joining as pouring
-from vlm_merger.families.qwen import towers
+from vlm_merger.families.qwen import joining, towers
 from vlm_merger.families.qwen.preprocessing import read_pixels
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.vlm import MergerConfig
@@ -27,13 +26,23 @@ from vlm_merger.support.settings import CONFIGS, Settings, read_yaml, validate
 
 SHIPPED = CONFIGS / "shapes"
 ROUGH_TOKENS = "Four characters make a token."
+TOKEN = " the"  # one token, whether they are counted or real
+FPS = 30
+ANSWER_TOKENS = 100  # of one that a model has yet to write
 
 
 class Outline(ModelSource):
+    """A model that has shapes and no weights."""
+
     def __init__(self, name: str, family: Family, config: MergerConfig, preprocessing: Preprocessing, folder: Path):
         super().__init__(name)
-        self.family, self.config, self.preprocessing, self.pixels = family, config, preprocessing, preprocessing.pixels
-        self.shapes, self.checkpoint, self.files = family.shapes(config, folder), None, folder
+        self.family = family
+        self.config = config
+        self.preprocessing = preprocessing
+        self.pixels = preprocessing.pixels
+        self.shapes = family.shapes(config, folder)
+        self.checkpoint = None
+        self.files = folder
 
     def folder(self, weights: bool) -> Path:
         return self.files
@@ -41,18 +50,22 @@ class Outline(ModelSource):
 
 def files_of(name: str, unknowns: Unknowns) -> Path:
     """The model's own files if they are here, or else our copy of its shapes, or else the hub's small files."""
-    if (path := Path(name).expanduser()).exists():
+    path = Path(name).expanduser()
+    if path.exists():
         return path
-    if path.name in RANDOM_MODELS and not (SHIPPED / (name := path.name)).is_dir():
-        raise UserError(f"A dry run does not know the shapes of {name}, which the run itself makes.")
+    if path.name in RANDOM_MODELS:
+        name = path.name
+        if not (SHIPPED / name).is_dir():
+            raise UserError(f"A dry run does not know the shapes of {name}, which the run itself makes.")
     repository, _, revision = name.partition("@")
-    cached = (
-        try_to_load_from_cache(repository, "config.json", revision=revision or None) if HUB_ID.fullmatch(name) else None
-    )
-    if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
-        return Path(cached).parent
-    if (shipped := SHIPPED / repository.replace("/", "--")).is_dir():
-        if size := read_json(shipped / "config.json")["download_gb"]:
+    if HUB_ID.fullmatch(name):
+        cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+        if isinstance(cached, str) and any(Path(cached).parent.glob("*.safetensors")):
+            return Path(cached).parent
+    shipped = SHIPPED / repository.replace("/", "--")
+    if shipped.is_dir():
+        size = read_json(shipped / "config.json")["download_gb"]
+        if size:
             unknowns.downloads[name] = size
             unknowns.assume(f"{name} is not downloaded, and has its published shapes.")
         return shipped
@@ -62,7 +75,8 @@ def files_of(name: str, unknowns: Unknowns) -> Path:
 
 
 def source_named(name: str, trust_remote_code: bool, unknowns: Unknowns) -> ModelSource:
-    source = ModelSource(str(folder := files_of(name, unknowns)), trust_remote_code)
+    folder = files_of(name, unknowns)
+    source = ModelSource(str(folder), trust_remote_code)
     if folder.parent != SHIPPED:
         return source
     unknowns.assume(ROUGH_TOKENS)
@@ -75,10 +89,12 @@ def outline_of(assembly: Assembly, retrofit: bool, unknowns: Unknowns) -> Outlin
     assembly.check()
     family: Family
     if assembly.llm:
-        folder, family = files_of(assembly.vision, unknowns), towers.FAMILY
-        vision, language = towers.outline_vision(folder), towers.outline_language(files_of(assembly.llm, unknowns))
-        pouring.trim(vision, language, assembly.deepstack, assembly.llm_layers)
-        config = pouring.joint_config(vision, language, assembly.spec(), assembly.size)
+        family = towers.FAMILY
+        folder = files_of(assembly.vision, unknowns)
+        vision = towers.outline_vision(folder)
+        language = towers.outline_language(files_of(assembly.llm, unknowns))
+        joining.trim(vision, language, assembly.deepstack, assembly.llm_layers)
+        config = joining.joint_config(vision, language, assembly.spec(), assembly.size)
         block = config.vision_config.patch_size * vision.config.get("spatial_merge_size", 2)
         preprocessing: Preprocessing = family.rough_preprocessing(folder, config, read_pixels(folder, block))
         unknowns.assume(ROUGH_TOKENS)
@@ -86,36 +102,36 @@ def outline_of(assembly: Assembly, retrofit: bool, unknowns: Unknowns) -> Outlin
         source = source_named(assembly.vision, assembly.trust_remote_code, unknowns)
         if retrofit and assembly.inherit is None:
             assembly = inheriting_if_possible(assembly, source)
-        folder, family, config = source.folder(weights=False), source.family, config_of(assembly, source)
+        family = source.family
+        folder = source.folder(weights=False)
+        config = config_of(assembly, source)
         preprocessing = replace(source.preprocessing, size=assembly.size, elastic_sizes=config.spec.elastic_sizes)
     return Outline(assembly.vision, family, config, preprocessing.at(**caps_of(assembly, preprocessing)), folder)
 
 
-TOKEN = " the"  # one token, whether they are counted or real
-FPS = 30
-ANSWER_TOKENS = 100  # of one that a model has yet to write
-
-
-class Kind(Settings):
+class RowKind(Settings):
     rows: int
-    media: list[str]
+    media: list[str]  # each WxH, or WxHxSECONDS
     rounds: int = 1
     question: int
     answer: int
 
     def __str__(self) -> str:
-        sizes = ["{}×{} for {} s".format(*s) if len(s := size.split("x")) == 3 else "×".join(s) for size in self.media]
-        media = f"{len(sizes)} pictures of {sizes[0]}" if len(sizes) > 1 else sizes[0]
+        width, height, *seconds = self.media[0].split("x")
+        media = f"{width}×{height} for {seconds[0]} s" if seconds else f"{width}×{height}"
+        if len(self.media) > 1:
+            media = f"{len(self.media)} pictures of {media}"
         return f"{media} with {self.rounds * (self.question + self.answer)} tokens of text"
 
     @property
     def sample(self) -> Sample:
-        media = [
-            Media("video", [], False, height, width, seconds[0] * FPS, FPS)
-            if seconds
-            else Media("image", [], False, height, width)
-            for width, height, *seconds in (map(int, size.split("x")) for size in self.media)
-        ]
+        media = []
+        for size in self.media:
+            width, height, *seconds = map(int, size.split("x"))
+            if seconds:
+                media.append(Media("video", [], height=height, width=width, frames=seconds[0] * FPS, fps=FPS))
+            else:
+                media.append(Media("image", [], height=height, width=width))
         turns = [Turn("user", [TOKEN * self.question]), Turn("assistant", [TOKEN * self.answer], True)] * self.rounds
         return Sample([Turn("user", [*[None] * len(media), *turns[0].parts]), *turns[1:]], media)
 
@@ -124,12 +140,12 @@ class Assumption(Settings):
     title: str
     download_gb: float = 0
     unpacked_gb: float = 0
-    kinds: list[Kind]
+    kinds: list[RowKind]
 
 
 def assumptions() -> dict[str, Assumption]:
     """By the path that the shipped configs use."""
-    path = CONFIGS / "shapes" / "data.yaml"
+    path = SHIPPED / "data.yaml"
     return {name: validate(Assumption, content, path) for name, content in read_yaml(path).items()}
 
 
@@ -137,10 +153,12 @@ class AssumedRows(Store):
     """It has a store's length and rows, and no files."""
 
     def __init__(self, name: str, assumption: Assumption, unknowns: Unknowns, rows: int | None = None) -> None:
-        self.folder, self.samples = Path(name), [kind.sample for kind in assumption.kinds]
+        self.folder = Path(name)
+        self.samples = [kind.sample for kind in assumption.kinds]
         self.ends = list(accumulate(kind.rows for kind in assumption.kinds))
-        self.count, whole = rows or self.ends[-1], self.ends[-1]
-        kinds = "; ".join(f"{kind.rows / whole:.0%} " * (kind.rows < whole) + str(kind) for kind in assumption.kinds)
+        whole = self.ends[-1]
+        self.count = rows or whole
+        kinds = "; ".join(f"{k.rows / whole:.0%} {k}" if k.rows < whole else str(k) for k in assumption.kinds)
         unknowns.assume(f"{name} is not prepared, and is {self.count:,} rows of {assumption.title}: {kinds}.")
         if assumption.download_gb:
             unknowns.downloads[assumption.title] = assumption.download_gb

@@ -12,7 +12,7 @@ from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
 
-Shape = tuple[Kind, int, int, int, float, float | None]  # the fields of Media that a token count depends on
+MediaSize = tuple[Kind, int, int, int, float, float | None]  # the fields of Media that a token count depends on
 
 
 class Cost(TypedDict):
@@ -26,15 +26,16 @@ class Cost(TypedDict):
     prefill_flops: float
 
 
-def media_of(shape: Shape) -> Media:
-    return Media(shape[0], [], False, *shape[1:])
+def media_of(size: MediaSize) -> Media:
+    kind, height, width, frames, fps, rate = size
+    return Media(kind, [], height=height, width=width, frames=frames, fps=fps, rate=rate)
 
 
 @dataclass(frozen=True)
 class Workload:
     """How often each list of media stands in a sample."""
 
-    samples: Counter[tuple[Shape, ...]]
+    samples: Counter[tuple[MediaSize, ...]]
 
     @classmethod
     def of(cls, samples: Iterable[Sequence[Media]]) -> "Workload":
@@ -57,7 +58,7 @@ class Workload:
         patch = shapes.vision.patch_size
         tokens, pixels, flops = 0, 0, 0.0
         for sample, count in self.samples.items():
-            views = [shapes.view(media_of(shape), resolution) for shape in sample]
+            views = [shapes.view(media_of(size), resolution) for size in sample]
             grids = [view.grid(patch) for view in views]
             tokens += count * shapes.visual_tokens(grids)
             pixels += count * sum(view.frames * view.height * view.width for view in views)
@@ -72,9 +73,8 @@ class Workload:
 def parse_size(text: str, kind: Kind, fps: float) -> Media:
     """WxH, or WxHxFRAMES for a video at `fps`."""
     form = "WxH, such as 1152x1152" if kind == "image" else "WxHxFRAMES, such as 1920x1080x64"
-    numbers = [
-        int(piece) if re.fullmatch(r"[0-9]{1,9}", piece) else 0 for piece in re.split(r"\s*[xX×]\s*", text.strip())
-    ]
+    pieces = re.split(r"\s*[xX×]\s*", text.strip())
+    numbers = [int(piece) if re.fullmatch(r"[0-9]{1,9}", piece) else 0 for piece in pieces]
     if len(numbers) != (2 if kind == "image" else 3) or 0 in numbers:
         raise UserError(f"--{kind} takes {form}, not {text!r}.")
     width, height, frames = [*numbers, 1][:3]

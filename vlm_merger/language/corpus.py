@@ -32,7 +32,8 @@ def corpus_folder(config: LMConfig) -> Path:
 
 def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
     """Tokenises the files that are new or have changed, unless they hold more than `most_bytes`."""
-    folder, files = corpus_folder(config), text_files(config.data)
+    folder = corpus_folder(config)
+    files = text_files(config.data)
     with locked(folder, wait=True):
         parts = [(file, folder / f"{digest(file and file.resolve(), file and stamp(file))}.json") for file in files]
         missing = [(file, note) for file, note in parts if not is_whole(note)]
@@ -40,10 +41,9 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
             raise UserError("The other ranks cannot wait while so much text is tokenised. Run `lm prepare` first.")
         if not (folder / "tokenizer").exists():
             texts = chain.from_iterable(read_texts(file, config.column) for file in files)
+            tokenizer = open_tokenizer(config.tokenizer) if config.tokenizer else new_tokenizer(texts)
             with atomic_folder(folder / "tokenizer") as scratch:
-                (open_tokenizer(config.tokenizer) if config.tokenizer else new_tokenizer(texts)).save_pretrained(
-                    scratch
-                )
+                tokenizer.save_pretrained(scratch)
         if missing:
             log.print(f"Tokenising {len(missing):,} of {len(files):,} sources into {folder}.")
             tokenizer = open_tokenizer(folder / "tokenizer")
@@ -52,7 +52,8 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
                     write_part(read_texts(file, config.column), tokenizer, note)
         notes = [read_json(note) for _, note in parts]
         write_json(folder / "corpus.json", {"format_version": FORMAT_VERSION, "parts": notes})
-    if empty := [file for file, note in zip(files, notes, strict=True) if not note["tokens"]]:
+    empty = [file for file, note in zip(files, notes, strict=True) if not note["tokens"]]
+    if empty:
         log.print(f"Warning: {len(empty):,} of the files hold no text, {empty[0]} among them.")
 
 
@@ -65,20 +66,27 @@ def in_batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bo
     batch, characters = [], 0
     for item in texts:
         batch.append(item)
-        if (characters := characters + len(item[0])) >= BATCH_CHARACTERS:
+        characters += len(item[0])
+        if characters >= BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
     yield batch
 
 
 def write_part(texts: Iterable[tuple[str, bool]], tokenizer: PreTrainedTokenizerFast, note: Path) -> None:
-    backend, content, count = tokenizer.backend_tokenizer, hashlib.sha256(), 0
+    backend = tokenizer.backend_tokenizer
     backend.encode_special_tokens = True  # a document that spells one out is still only text
-    with atomic_file(path := note.with_suffix(".bin")) as scratch, scratch.open("wb") as file:
+    path = note.with_suffix(".bin")
+    content = hashlib.sha256()
+    count = 0
+    with atomic_file(path) as scratch, scratch.open("wb") as file:
         for batch in in_batches(texts):
-            encoded = backend.encode_batch_fast([text for text, _ in batch])
-            ids = (text.ids + [tokenizer.eos_token_id] * ends for text, (_, ends) in zip(encoded, batch, strict=True))
-            tokens = np.fromiter(chain.from_iterable(ids), TOKEN)
+            ids = []
+            for encoded, (_, ends) in zip(backend.encode_batch_fast([text for text, _ in batch]), batch, strict=True):
+                ids += encoded.ids
+                if ends:
+                    ids.append(tokenizer.eos_token_id)
+            tokens = np.array(ids, TOKEN)
             file.write(tokens.data)
             content.update(tokens.data)
             count += len(tokens)
@@ -99,16 +107,20 @@ class Corpus:
         return open_tokenizer(self.folder / "tokenizer")
 
     @property
+    def vocabulary(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    @property
     def fingerprint(self) -> str:
         return digest([part["content"] for part in self.parts], vocabulary_fingerprint(self.tokenizer))
 
     def read(self, start: int, count: int) -> list[int]:
         tokens: list[int] = []
-        while (wanted := count - len(tokens)) > 0:
-            at = start + len(tokens)
+        while len(tokens) < count:
+            at, wanted = start + len(tokens), count - len(tokens)
             part = bisect_right(self.starts, at) - 1
-            path, offset = self.folder / self.parts[part]["file"], (at - self.starts[part]) * TOKEN.itemsize
-            found = np.fromfile(path, TOKEN, wanted, offset=offset)
+            path = self.folder / self.parts[part]["file"]
+            found = np.fromfile(path, TOKEN, wanted, offset=(at - self.starts[part]) * TOKEN.itemsize)
             if len(found) != min(wanted, self.starts[part + 1] - at):
                 raise UserError(f"{path} has changed during the run. The same command mends it, and resumes.")
             tokens += found.tolist()

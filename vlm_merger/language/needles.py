@@ -1,7 +1,7 @@
 """Needle problems, and the seeded prose that hides them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from itertools import cycle, islice, product
 from random import Random
 from typing import NamedTuple
@@ -16,7 +16,7 @@ hollow humble idle narrow noisy pale patient plain proud quiet rough rusty shy s
 NOUNS = """anchor baker barn bell bridge candle castle cloud farmer ferry field forest garden harbour hill horse kettle
 ladder lamp market meadow mill orchard painter river road sailor shepherd stone tower valley wagon""".split()  # noqa: SIM905
 VERBS = "carries crosses faces finds follows guards hides leaves passes reaches remembers watches".split()  # noqa: SIM905
-SHAPES = (
+TEMPLATES = (
     "The {a} {n} {v} the {m}.",
     "At dawn the {n} {v} the {a} {m}, and nobody knows why.",
     "In winter the {n} is {a}, but the {m} is not.",
@@ -31,30 +31,37 @@ def essays(count: int, seed: int | str) -> Iterator[str]:
     rng = Random(f"essays {seed}")
     for _ in range(count):
         yield " ".join(
-            rng.choice(SHAPES).format(
+            rng.choice(TEMPLATES).format(
                 a=rng.choice(ADJECTIVES), n=rng.choice(NOUNS), m=rng.choice(NOUNS), v=rng.choice(VERBS)
             )
             for _ in range(SENTENCES)
         )
 
 
-class Task(NamedTuple):
+class NeedleTask(NamedTuple):
     in_text: bool = True  # or else in one sentence, repeated
     uuid: bool = False  # or else seven digits
     needles: int = 1
 
 
-TASKS = {"single_1": Task(in_text=False), "single_2": Task(), "single_3": Task(uuid=True), "multikey": Task(needles=4)}
+TASKS = {
+    "single_1": NeedleTask(in_text=False),
+    "single_2": NeedleTask(),
+    "single_3": NeedleTask(uuid=True),
+    "multikey": NeedleTask(needles=4),
+}
 KEYS = [f"{adjective} {noun}" for adjective, noun in product(ADJECTIVES, NOUNS)]
 FILLER = " The tide comes in. The tide goes out."
-NEEDLE, QUESTION, ANSWER = " The code of {} is", "\nRecall: The code of {} is", " {}."
+NEEDLE = " The code of {} is"
+QUESTION = "\nRecall: The code of {} is"
+ANSWER = " {}."
 
 
 class TooShort(UserError):
     pass
 
 
-class Question(NamedTuple):
+class NeedleQuestion(NamedTuple):
     text: str
     reference: str
     answer: slice  # its place in the problem's tokens
@@ -63,10 +70,10 @@ class Question(NamedTuple):
 
 class Problem(NamedTuple):
     tokens: list[int]
-    questions: list[Question]
+    questions: list[NeedleQuestion]
 
 
-def draw_value(task: Task, rng: Random) -> str:
+def draw_value(task: NeedleTask, rng: Random) -> str:
     return str(UUID(int=rng.getrandbits(128), version=4) if task.uuid else rng.randrange(10**6, 10**7))
 
 
@@ -75,17 +82,17 @@ def wording() -> Iterator[str]:
     return (FILLER + NEEDLE.format(key) + QUESTION.format(key) for key in KEYS)
 
 
-@dataclass
 class Needles:
-    tokenizer: PreTrainedTokenizerFast
-
-    def __post_init__(self) -> None:
-        self.full_stops = {number for token, number in self.tokenizer.get_vocab().items() if token.endswith(".")}
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self.tokenizer = tokenizer
+        self.full_stops = {number for token, number in tokenizer.get_vocab().items() if token.endswith(".")}
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.backend_tokenizer.encode(text).ids
 
-    def problem(self, task: Task, text: list[int], length: int, rng: Random, asked: int = 1, gap: int = 0) -> Problem:
+    def problem(
+        self, task: NeedleTask, text: list[int], length: int, rng: Random, asked: int = 1, gap: int = 0
+    ) -> Problem:
         """A haystack from `text` with needles between its sentences, then `asked` of them, each with its answer.
 
         At least `gap` tokens of haystack follow every needle.
@@ -95,7 +102,7 @@ class Needles:
         answers = {key: self.encode(ANSWER.format(values[key])) for key in keys}
         needles = {key: self.encode(NEEDLE.format(key)) + answers[key] for key in keys}
         prompts = {key: self.encode(QUESTION.format(key)) for key in rng.sample(keys, min(asked, len(keys)))}
-        needed = sum(map(len, [*needles.values(), *prompts.values(), *map(answers.__getitem__, prompts)]))
+        needed = sum(map(len, needles.values())) + sum(len(prompts[key]) + len(answers[key]) for key in prompts)
         if needed + gap > length:
             raise TooShort(f"{length} tokens are too few: the needles and questions take {needed}, the gap {gap}.")
 
@@ -104,13 +111,22 @@ class Needles:
         tokens, ends, start = [], {}, 0
         for key, stop in zip(keys, sorted(rng.choices(stops, k=len(keys))), strict=True):
             tokens += haystack[start:stop] + needles[key]
-            ends[key], start = len(tokens), stop
+            ends[key] = len(tokens)
+            start = stop
         tokens += haystack[start:]
 
         questions = []
         for key, prompt in prompts.items():
             tokens += prompt
             place = slice(len(tokens), len(tokens) + len(answers[key]))
-            questions.append(Question(QUESTION.format(key).strip(), values[key], place, len(tokens) - ends[key]))
+            questions.append(NeedleQuestion(QUESTION.format(key).strip(), values[key], place, len(tokens) - ends[key]))
             tokens += answers[key]
         return Problem(tokens, questions)
+
+    def training_problem(self, text: list[int], rng: Random) -> Problem:
+        """Of any task that fits in the place of `text`. It asks for every needle, if there is room."""
+        for task in rng.sample(list(TASKS.values()), len(TASKS)):
+            for asked in range(task.needles, 0, -1):
+                with suppress(TooShort):
+                    return self.problem(task, text, len(text), rng, asked)
+        raise TooShort(f"No needle fits in {len(text) - 1} tokens. Raise length or ramp.start.")

@@ -17,7 +17,7 @@ from vlm_merger.support.settings import Settings, Words, find_config, override, 
 VOCABULARY_MULTIPLE = 64
 
 
-class Shape(Settings):
+class LMShape(Settings):
     layers: PositiveInt = 16
     width: PositiveInt = Paper.width
     mlp_width: PositiveInt = 4096
@@ -29,7 +29,7 @@ class Shape(Settings):
     init_std: PositiveFloat = 0.02
 
 
-class Attention(Settings):
+class AttentionSettings(Settings):
     kind: str = Paper.kind
     block: int = Paper.block
     window: int = Paper.window
@@ -55,8 +55,8 @@ class Ramp(Settings):
 class LMRecipe(Schedule):
     """The settings that decide the result. A run resumes only under the same ones."""
 
-    model: Shape = Shape()
-    attention: Attention = Attention()
+    model: LMShape = LMShape()
+    attention: AttentionSettings = AttentionSettings()
     length: PositiveInt = Paper.train_length
     held_out: NonNegativeInt = 0
     needles: Mixing = Mixing()

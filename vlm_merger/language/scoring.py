@@ -26,7 +26,8 @@ FORMAT_VERSION = 1
 LONGEST = 2**20
 BATCH_TOKENS = 2**15
 SLACK = 8  # tokens that a model may write besides its answer
-HAYSTACK_ESSAYS, HAYSTACK_CHARACTERS = 200, 2**23
+HAYSTACK_ESSAYS = 200
+HAYSTACK_CHARACTERS = 2**23
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def haystack_text(needles: Needles, source: str | None) -> list[int]:
     if source is None:
         return needles.encode(" ".join(essays(HAYSTACK_ESSAYS, "haystack")))
     texts = chain.from_iterable(read_texts(file, "text") for file in text_files([source]))
-    if not (text := "\n".join(leading(texts, HAYSTACK_CHARACTERS))).strip():
+    text = "\n".join(leading(texts, HAYSTACK_CHARACTERS))
+    if not text.strip():
         raise UserError(f"{source} holds no text.")
     return needles.tokenizer.encode(text, split_special_tokens=True)
 
@@ -74,7 +76,8 @@ def answer_all(model: SparseLMForCausalLM, tokenizer: PreTrainedTokenizerFast, a
 
 
 def evaluate(source: LanguageSource, protocol: Protocol, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    spec, needles = source.config.attention_spec(), Needles(source.tokenizer)
+    spec = source.config.attention_spec()
+    needles = Needles(source.tokenizer)
     lengths = protocol.lengths or [times * spec.train_length for times in (1, 2, 4)]
     protocol = replace(protocol, lengths=tuple(sorted(set(lengths))))
     if protocol.lengths[-1] > LONGEST:
@@ -143,7 +146,8 @@ def render(result: dict[str, Any]) -> Table:
 
 
 def verdict(result: dict[str, Any]) -> str:
-    far, line = result["beyond_reach"], f"Mean {100 * result['accuracy']:.1f}"
+    far = result["beyond_reach"]
+    line = f"Mean {100 * result['accuracy']:.1f}"
     if far["questions"]:
         line += f"; {100 * far['accuracy']:.1f} on the {far['questions']:,} needles"
         line += f" that lie beyond the windows' reach of {far['tokens']:,} tokens"

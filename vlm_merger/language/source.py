@@ -65,16 +65,14 @@ class LanguageSource:
     def load(self, dtype: torch.dtype | None = None) -> SparseLMForCausalLM:
         """On the CPU, and by default in the dtype that it trained in."""
         config, checkpoint = self.config, self.checkpoint
+        folder, options = None, dict(LOAD_OPTIONS)
         try:
             if checkpoint:
-                weights, dtype = dict(checkpoint.tensors("weights")), dtype or getattr(torch, checkpoint.record.dtype)
-                model = SparseLMForCausalLM.from_pretrained(
-                    None, config=config, state_dict=weights, dtype=dtype, **LOAD_OPTIONS
-                )
+                options["state_dict"] = dict(checkpoint.tensors("weights"))
+                dtype = dtype or getattr(torch, checkpoint.record.dtype)
             else:
-                model = SparseLMForCausalLM.from_pretrained(
-                    self.folder, config=config, dtype=dtype or "auto", **LOAD_OPTIONS
-                )
+                folder = self.folder
+            model = SparseLMForCausalLM.from_pretrained(folder, config=config, dtype=dtype or "auto", **options)
         except SafetensorError as error:
             raise UserError(f"The weights in {self.name} are damaged: {error}") from None
         model.generation_config = GenerationConfig(eos_token_id=config.eos_token_id, pad_token_id=config.eos_token_id)

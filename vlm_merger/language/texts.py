@@ -1,6 +1,7 @@
 """Users' documents, and the tokenizer that reads them."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -12,15 +13,20 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from vlm_merger.data.reading.containers import PREFERENCE, find_files, read_rows
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import row_name
-from vlm_merger.language import needles
-from vlm_merger.language.needles import essays
+from vlm_merger.language.needles import essays, wording
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import digest
 
-GENERATED, GENERATED_ESSAYS = "generated", 2000  # as a source, it names our filler prose
+GENERATED = "generated"  # as a source, it names our filler prose
+GENERATED_ESSAYS = 2000
 KINDS = [*PREFERENCE[:-1], (".txt",), PREFERENCE[-1]]  # a table beside text files usually only lists them
 PIECE = 2**20  # characters of a text file that are read at a time
-END, VOCABULARY, LEARNED_CHARACTERS = "<|endoftext|>", 4096, 2**24  # of a new tokenizer
+NOT_UTF8 = re.compile(r"[\ud800-\udfff]")  # what "surrogateescape" makes of such bytes
+
+# Of a new tokenizer.
+END = "<|endoftext|>"
+VOCABULARY = 4096
+LEARNED_CHARACTERS = 2**24
 
 
 def text_files(sources: Sequence[str]) -> list[Path | None]:
@@ -47,22 +53,17 @@ def read_texts(file: Path | None, column: str) -> Iterator[tuple[str, bool]]:
 
 def read_plain(file: Path) -> Iterator[tuple[str, bool]]:
     with file.open(encoding="utf-8-sig", errors="surrogateescape") as opened:
-        lines, text = 0, opened.read(PIECE) + opened.readline(PIECE)
+        line = 1
+        text = opened.read(PIECE) + opened.readline(PIECE)
         while text:
-            if (at := first_fault(text)) is not None:
-                line = lines + text.count("\n", 0, at) + 1
+            fault = NOT_UTF8.search(text)
+            if fault:
+                line += text.count("\n", 0, fault.start())
                 raise UserError(f"{file}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
             following = opened.read(PIECE) + opened.readline(PIECE)
             yield text, not following
-            lines, text = lines + text.count("\n"), following
-
-
-def first_fault(text: str) -> int | None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
+            line += text.count("\n")
+            text = following
 
 
 def text_of(row: Any, column: str) -> str:
@@ -71,9 +72,10 @@ def text_of(row: Any, column: str) -> str:
     if not isinstance(row, dict) or column not in row:
         has = ", ".join(map(str, row)) if isinstance(row, dict) else "no columns"
         raise BadRow(f"no {column!r}", f"it has {has}. Set column to the one that holds the text.")
-    if not isinstance(text := "" if row[column] is None else row[column], str):
+    text = "" if row[column] is None else row[column]
+    if not isinstance(text, str):
         raise BadRow(f"{column!r} is not text", repr(text))
-    if first_fault(text) is not None:
+    if NOT_UTF8.search(text):
         raise BadRow("this is not UTF-8 text")
     return text
 
@@ -81,19 +83,21 @@ def text_of(row: Any, column: str) -> str:
 def leading(texts: Iterable[tuple[str, bool]], characters: int) -> Iterator[str]:
     for text, _ in texts:
         yield text[:characters]
-        if (characters := characters - len(text)) <= 0:
+        characters -= len(text)
+        if characters <= 0:
             return
 
 
 def new_tokenizer(texts: Iterable[tuple[str, bool]]) -> PreTrainedTokenizerFast:
     """A small byte-level BPE, in which each digit is a token."""
     trained = Tokenizer(models.BPE())
-    digits, words = pre_tokenizers.Split(Regex(r"\p{N}"), "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trained.pre_tokenizer, trained.decoder = pre_tokenizers.Sequence([digits, words]), decoders.ByteLevel()
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trained.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(r"\p{N}"), "isolated"), words])
+    trained.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY, special_tokens=[END], initial_alphabet=words.alphabet(), show_progress=False
     )
-    trained.train_from_iterator(chain(leading(texts, LEARNED_CHARACTERS), needles.wording()), trainer)
+    trained.train_from_iterator(chain(leading(texts, LEARNED_CHARACTERS), wording()), trainer)
     return plain_tokenizer(trained, END)
 
 

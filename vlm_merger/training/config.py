@@ -5,15 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Discriminator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    Tag,
-    model_validator,
-)
+from pydantic import Discriminator, Field, NonNegativeInt, PositiveFloat, PositiveInt, Tag, model_validator
 
 from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
@@ -28,6 +20,12 @@ from vlm_merger.model.ttr import Kernel
 from vlm_merger.support.settings import Location, Settings, Words, find_config, override, read_yaml, validate
 
 Caps = Literal["auto", "authors", "model"]
+Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
+PathOrAssembly = Annotated[
+    Annotated[str, Tag("<path>")] | Annotated[Assembly, Tag("<assembly>")],
+    Discriminator(lambda value: "<assembly>" if isinstance(value, dict | Assembly) else "<path>"),
+]
+AutoAllOrNumber = Annotated[Literal["auto", "all"], Tag("<word>")] | Annotated[NonNegativeInt, Tag("<number>")]
 
 # qwen-vl-utils' defaults, in tokens. The caps of one kind of media apply together or not at all.
 AUTHORS_TOKENS = {
@@ -45,7 +43,8 @@ def preset(caps: Caps, block: int, own: Resolution, stated: dict[str, Any]) -> d
     for tokens in AUTHORS_TOKENS.values():
         authors = {key: count * own.coarse(block) ** 2 for key, count in tokens.items()}
         stock = {key: value for key, value in asdict(Resolution()).items() if key in tokens}
-        is_authors, is_stock = replace(own, **authors) == own, replace(own, **stock) == own
+        is_authors = replace(own, **authors) == own
+        is_stock = replace(own, **stock) == own
         if caps == "authors" or (caps == "auto" and is_stock and not stated.keys() & tokens.keys()):
             found |= authors
         elif caps == "model" and is_authors:  # an earlier stage set them
@@ -55,15 +54,9 @@ def preset(caps: Caps, block: int, own: Resolution, stated: dict[str, Any]) -> d
 
 def unlike_the_authors(resolution: Resolution, block: int) -> list[str]:
     """The kinds of media that have other caps."""
-    area, caps = resolution.coarse(block) ** 2, asdict(resolution)
+    area = resolution.coarse(block) ** 2
+    caps = asdict(resolution)
     return [kind for kind, tokens in AUTHORS_TOKENS.items() if any(caps[key] != n * area for key, n in tokens.items())]
-
-
-Attention = Literal["auto", "sdpa", "eager", "varlen", "flash"]
-PathOrAssembly = Annotated[
-    Annotated[str, Tag("<path>")] | Annotated[Assembly, Tag("<assembly>")],
-    Discriminator(lambda value: "<assembly>" if isinstance(value, dict | Assembly) else "<path>"),
-]
 
 
 class ImageSettings(Settings):
@@ -114,9 +107,19 @@ class Recipe(Schedule):
     def consistent(self) -> Self:
         if self.lora and "llm" not in self.train:
             raise UserError("lora adapts the LM, so train must include llm")
-        if frozen := self.part_lr.model_dump(exclude_none=True).keys() - set(self.train):
-            raise UserError(f"part_lr sets a rate for {frozen.pop()}, which is not in train")
+        for part in self.part_lr.model_dump(exclude_none=True):
+            if part not in self.train:
+                raise UserError(f"part_lr sets a rate for {part}, which is not in train")
         return self
+
+    @property
+    def llm_trains(self) -> bool:
+        """Its own weights, not adapters."""
+        return "llm" in self.train and not self.lora
+
+    @property
+    def vision_trains(self) -> bool:
+        return "vision" in self.train
 
 
 class StageConfig(Recipe, RunConfig):
@@ -130,9 +133,7 @@ class StageConfig(Recipe, RunConfig):
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
-    checkpoint_layers: Annotated[Literal["auto", "all"], Tag("<word>")] | Annotated[NonNegativeInt, Tag("<number>")] = (
-        "auto"
-    )
+    checkpoint_layers: AutoAllOrNumber = "auto"
     attention: Attention = "auto"
     ttr_kernel: Kernel = "fused"
     check_memory: bool = True
@@ -140,9 +141,17 @@ class StageConfig(Recipe, RunConfig):
     max_skipped: NonNegativeInt = 100
 
     @property
+    def assembly(self) -> Assembly | None:
+        """The model, if the run assembles it."""
+        if isinstance(self.model, str):
+            return None
+        trusted = self.trust_remote_code or self.model.trust_remote_code
+        return self.model.model_copy(update={"trust_remote_code": trusted})
+
+    @property
     def can_cache(self) -> bool:
         """Under ZeRO-3 a rank that passed over the ViT would leave the others waiting for its share of the weights."""
-        return "vision" not in self.train and self.zero < 3
+        return not self.vision_trains and self.zero < 3
 
     @model_validator(mode="after")
     def cacheable(self) -> Self:
@@ -152,7 +161,7 @@ class StageConfig(Recipe, RunConfig):
 
     @model_validator(mode="after")
     def teachable(self) -> Self:
-        if self.teacher and ("vision" in self.train or ("llm" in self.train and not self.lora)):
+        if self.teacher and (self.vision_trains or self.llm_trains):
             raise UserError("a teacher shares the ViT and the LM, so only the mergers and lora may train")
         if self.teacher and self.caps == "authors":
             raise UserError("the authors' caps follow the block size, and a teacher must see the student's pixels")
@@ -164,7 +173,7 @@ class StageConfig(Recipe, RunConfig):
         video = self.video.model_dump(exclude_none=True, exclude={"backend", "timeout"})
         return self.image.model_dump(exclude_none=True) | video
 
-    def resolution_for(self, shapes: Shapes, own: Resolution | None = None) -> dict[str, Any]:
+    def resolution_for(self, shapes: Shapes, own: Resolution) -> dict[str, Any]:
         """With the preset, for a model whose resolution is `own`."""
         if self.caps == "authors" and shapes.tiled:
             raise UserError("caps=authors is for models that see a picture at its own shape, and this one takes tiles.")
@@ -172,7 +181,7 @@ class StageConfig(Recipe, RunConfig):
         if not self.caps or shapes.tiled or (self.caps == "auto" and not has_one_block_size):
             return self.resolution
         block = shapes.vision.patch_size * shapes.vision.spatial_merge_size
-        return preset(self.caps, block, own or Resolution(), self.resolution) | self.resolution
+        return preset(self.caps, block, own, self.resolution) | self.resolution
 
     def as_begun(self, began: dict[str, Any]) -> Self:
         config = super().as_begun(began)

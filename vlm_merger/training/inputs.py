@@ -13,7 +13,7 @@ from vlm_merger.checkpoints.lora import plain_name
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.checkpoints.runs import INFO, as_begun, checkpoint_folders, with_whole_weights
 from vlm_merger.data.store import Store
-from vlm_merger.engine.run_folder import read_run, require_same
+from vlm_merger.engine.run_folder import require_same, run_to_resume
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.vlm import VLM
 from vlm_merger.support.files import atomic_folder, link_or_copy, read_json, write_json
@@ -43,17 +43,20 @@ class Origin(ModelSource):
 
 def began_with(config: StageConfig, key: str) -> bool:
     """Whether there is a run to resume, in which this setting was the same."""
+    began = run_to_resume(Path(config.out))
+    return began is not None and began["config"].get(key) == getattr(config, key)
+
+
+def source_of(config: StageConfig) -> ModelSource:
     out = Path(config.out)
-    started = checkpoint_folders(out) and (out / "run.json").exists()
-    return bool(started) and read_run(out)["config"].get(key) == getattr(config, key)
-
-
-def source_of(config: StageConfig, model: str) -> ModelSource:
-    out, folder = Path(config.out), Path(model).expanduser()
+    model = config.model if isinstance(config.model, str) else str(out / BASE)
+    folder = Path(model).expanduser()
     source = ModelSource(as_begun(model, out), config.trust_remote_code)
     is_gone = not (checkpoint_folders(folder) or (folder / INFO).exists() or (folder / "config.json").exists())
-    if is_gone and began_with(config, "model") and (own := next(with_whole_weights(out), None)):
-        source = Origin(str(own.folder), config.trust_remote_code)
+    if is_gone and began_with(config, "model"):
+        own = next(with_whole_weights(out), None)
+        if own:
+            source = Origin(str(own.folder), config.trust_remote_code)
     is_kept = source.checkpoint and is_in(source.checkpoint.stage.base, out / BASE)
     source.base_folder = config.base or (str(out / BASE) if is_kept else None)
     return source
@@ -61,7 +64,8 @@ def source_of(config: StageConfig, model: str) -> ModelSource:
 
 def keep_base(config: StageConfig) -> None:
     """A base model inside the earlier stage's folder would go with that, so this run gets links of its own."""
-    source, kept = source_of(config, str(config.model)), Path(config.out) / BASE
+    source = source_of(config)
+    kept = Path(config.out) / BASE
     if source.checkpoint and not kept.exists():
         base = Path(source.base).resolve()
         if base.is_dir() and base == source.checkpoint.folder.resolve().with_name(BASE):
@@ -92,9 +96,9 @@ def release_rows(out: Path) -> None:
         shutil.rmtree(out / ROWS)
 
 
-def model_in(out: Path, assembly: Assembly, retrofit: bool = False) -> None:
+def assemble_base(out: Path, assembly: Assembly, retrofit: bool) -> None:
     """Assembles `out/base`, once. A retrofit inherits unless told, or unless it began without."""
-    base, note = out / "base", out / "assembly.json"
+    base, note = out / BASE, out / "assembly.json"
     before = read_json(note) if note.exists() else None
     if isinstance(before, dict):
         before = {"inherit": False} | before

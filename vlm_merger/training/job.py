@@ -1,9 +1,13 @@
 """Everything about a stage that is known without loading weights."""
 
+import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from math import ceil, prod
 from pathlib import Path
-from typing import Any
+from statistics import mean
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,9 +19,8 @@ from vlm_merger.checkpoints.runs import as_begun, write_seen
 from vlm_merger.data.plan import Plan
 from vlm_merger.data.sample import TOO_LONG, BadRow
 from vlm_merger.data.store import Store
-from vlm_merger.engine.job import BaseJob, require_extra
-from vlm_merger.engine.optimizer import trainable
-from vlm_merger.engine.run_folder import identity_of, require_same
+from vlm_merger.engine.job import BaseJob, RankBatch, require_extra
+from vlm_merger.engine.ranks import GIB, SHARED_MEMORY, Ranks
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.support.files import digest, remember
@@ -25,75 +28,112 @@ from vlm_merger.support.terminal import log
 from vlm_merger.training import inputs
 from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.training.flops import blind_cost
-from vlm_merger.training.memory import Memory
+from vlm_merger.training.memory import MEMORY_ADVICE, Memory
+from vlm_merger.training.packs import Pack, Packer
 from vlm_merger.training.parts import choose_trainable
-from vlm_merger.training.sized_rows import SizedRows
+
+PREFETCHED_STEPS = 2  # by each of a DataLoader's workers
 
 
 class Job(BaseJob):
     config: StageConfig
+    memory_advice = MEMORY_ADVICE
+    identity_defaults: ClassVar[dict[str, Any]] = {"resolution": asdict(Resolution())}
+
+    @staticmethod
+    def prepare(config: StageConfig, ranks: int) -> None:
+        if config.assembly:
+            inputs.assemble_base(Path(config.out), config.assembly, retrofit=bool(config.teacher))
+        else:
+            inputs.keep_base(config)
 
     def __init__(
         self,
         config: StageConfig,
-        model: str | ModelSource,
         ranks: int,
+        source: ModelSource | None = None,
         store: Store | None = None,
         teacher: ModelSource | None = None,
     ) -> None:
         """A dry run gives stand-ins for the model, the rows and the teacher, where those are not there yet."""
-        self.config, self.ranks, self.out = config, ranks, Path(config.out)
-        self.copy, self.rows_are_own = inputs.kept_rows(config), store is None
-        self.store = Store(config.data, "train", config.media_root, self.copy) if store is None else store
-        self.source = inputs.source_of(config, model) if isinstance(model, str) else model
+        super().__init__(config, ranks)
+        self.max_skipped = config.max_skipped
+        self.kept_rows = inputs.kept_rows(config)
+        self.rows_are_real = store is None
+        self.store = Store(config.data, "train", config.media_root, self.kept_rows) if store is None else store
+        self.source = source or inputs.source_of(config)
         self.teacher = teacher
         if config.teacher and not teacher:
             self.teacher = ModelSource(as_begun(config.teacher, self.out), config.trust_remote_code)
         caps = config.resolution_for(self.source.shapes, self.source.pixels.resolution)
         self.preprocessing = self.source.preprocessing.at(**caps)
-        resolution, balance = self.preprocessing.pixels.resolution, config.balance
 
         def cost(row: int) -> float:
-            return blind_cost(self.store[row].sample, resolution, config.max_length)
+            return blind_cost(self.store[row].sample, self.preprocessing.pixels.resolution, config.max_length)
 
+        balance = config.balance
         self.plan = Plan(len(self.store), config.batch_size, config.seed, balance.window, balance.group, cost)
         self.steps = config.step_count(self.plan.steps_per_epoch)
 
     @cached_property
     def held_out(self) -> Store:
-        return Store(self.config.data, "held_out", self.config.media_root, self.copy)
+        return Store(self.config.data, "held_out", self.config.media_root, self.kept_rows)
 
     @cached_property
-    def scales(self) -> list[SizedRows]:
-        """The finest first."""
+    def packers(self) -> list[Packer]:
+        """One for each block size, the finest first."""
+        config, shapes = self.config, self.source.shapes
+        pack_tokens = config.pack_tokens if self.source.family.packs else 1
+        teacher = None
+        if self.teacher:
+            seen = self.preprocessing.at(shrink=self.teacher.pixels.resolution.shrink)
+            encoder = replace(seen, size=self.teacher.shapes.vision.spatial_merge_size).encoder()
+            teacher = Packer(config, self.store, encoder, self.teacher.shapes, pack_tokens)
+        packers = []
+        for size in self.preprocessing.sizes:
+            encoder = self.preprocessing.sized(size).encoder()
+            sized = shapes.with_merger(shapes.merger, size)
+            packers.append(Packer(config, self.store, encoder, sized, pack_tokens, teacher))
+        return packers
+
+    def packer_of(self, step: int) -> Packer:
+        return self.packers[step % len(self.packers)]
+
+    def batch(self, step: int, rank: int) -> RankBatch:
+        return self.packer_of(step).batch([self.store[row] for row in self.plan.rows_of(step)], rank, self.ranks)
+
+    def held_out_batch(self, rows: Sequence[int], packer: Packer, rank: int) -> RankBatch:
+        return packer.batch([self.held_out[row] for row in rows], rank, self.ranks)
+
+    def idle_pack(self) -> Pack:
+        return self.packers[0].pack([])
+
+    @cached_property
+    def memory(self) -> Memory:
         with torch.device("meta"):
             vlm = self.source.family.model_class(self.source.config)
             choose_trainable(vlm, self.config)
-        parameters, trained = (sum(p.numel() for p in part) for part in (vlm.parameters(), trainable(vlm).values()))
-        shapes, teacher = self.source.shapes, None
+        parameters = sum(parameter.numel() for parameter in vlm.parameters())
+        trainable = sum(parameter.numel() for parameter in vlm.parameters() if parameter.requires_grad)
         if self.teacher:
-            theirs = self.teacher.shapes
-            parameters += theirs.merger_parameters
-            seen = self.preprocessing.at(shrink=self.teacher.pixels.resolution.shrink)
-            encoder = replace(seen, size=theirs.vision.spatial_merge_size).encoder()
-            teacher = SizedRows(self.store, encoder, Memory(theirs, self.config, parameters, trained, self.ranks))
+            parameters += self.teacher.shapes.merger_parameters
+        return Memory(self.source.shapes, self.config, parameters, trainable, self.ranks)
 
-        def scale(size: int) -> SizedRows:
-            memory = Memory(shapes.with_merger(shapes.merger, size), self.config, parameters, trained, self.ranks)
-            return SizedRows(
-                self.store, self.preprocessing.sized(size).encoder(), memory, teacher, self.source.family.packs
-            )
+    def memory_at(self, packer: Packer) -> Memory:
+        return replace(self.memory, shapes=packer.shapes)
 
-        return [scale(size) for size in self.preprocessing.sizes]
-
-    def scale_of(self, step: int) -> SizedRows:
-        """Steps count from 0."""
-        return self.scales[step % len(self.scales)]
+    def memory_needed(self, capacity: float) -> tuple[float, int]:
+        """A rank's peak bytes at the dearest block size, and the layers that it then recomputes."""
+        samples = min(self.config.batch_size, len(self.store))
+        needs = []
+        for packer in self.packers:
+            longest = max(layout.tokens for layout in packer.surveyed_layouts)
+            needs.append(self.memory_at(packer).needs(longest, samples, packer.pack_tokens, capacity))
+        return max(needs)
 
     @property
-    def memory(self) -> Memory:
-        """For what no block size changes."""
-        return self.scales[0].memory
+    def disk_needed(self) -> float:
+        return self.config.checkpoint_disk(self.steps, self.memory.trainable)
 
     def check(self) -> None:
         config, earlier = self.config, self.source.checkpoint
@@ -109,50 +149,71 @@ class Job(BaseJob):
             raise UserError(f"{config.data} has no training rows.")
         self.store.require_answers()
         self.store.require_media()
-        if config.validate_every and self.rows_are_own and not len(self.held_out):
+        if config.validate_every and self.rows_are_real and not len(self.held_out):
             raise UserError(f"validate_every needs held-out rows. Prepare {config.data} with --held-out.")
-        unusable = [row for row, layout in self.scales[0].survey if layout is None]
-        if 2 * len(unusable) > len(self.scales[0].survey):
-            try:
-                self.scales[0].layout(unusable[0].sample)
-            except BadRow as fault:
-                if "positions" in str(fault):  # which no max_length would mend
-                    raise UserError(f"Most rows are too long for this model. {unusable[0].name}: {fault}.") from None
-                if fault.reason != TOO_LONG:
-                    raise UserError(f"Most rows cannot be used. {unusable[0].name}: {fault}") from None
-            raise UserError(
-                f"Most rows do not fit max_length={config.max_length}, {unusable[0].name} among them. Raise it."
-            )
-        for extra in [*config.report_to, *{config.video.backend} - {"pyav"}]:
-            require_extra(extra)
+        self.require_usable_rows()
+        super().check()
+        if config.video.backend != "pyav":
+            require_extra(config.video.backend)
 
-    def require_same_caps(self) -> None:
-        """A cap that a run's identity lacks was at its default."""
-        if (self.out / "run.json").exists() and (began := identity_of(self.out).get("resolution")):
-            now = asdict(self.preprocessing.pixels.resolution)
-            later = {key: value for key, value in asdict(Resolution()).items() if key not in began}
-            require_same(self.out, {"resolution": later}, {"resolution": now})
+    def require_usable_rows(self) -> None:
+        survey = self.packers[0].survey
+        unusable = [(row, fault) for row, fault in survey if isinstance(fault, BadRow)]
+        if 2 * len(unusable) <= len(survey):
+            return
+        row, fault = unusable[0]
+        if "positions" in str(fault):  # which no max_length would mend
+            raise UserError(f"Most rows are too long for this model. {row.name}: {fault}.")
+        if fault.reason != TOO_LONG:
+            raise UserError(f"Most rows cannot be used. {row.name}: {fault}")
+        raise UserError(f"Most rows do not fit max_length={self.config.max_length}, {row.name} among them. Raise it.")
+
+    def require_room(self, ranks: Ranks) -> None:
+        super().require_room(ranks)
+        self.require_shared_memory(ranks)
+        needed, _ = self.memory_needed(ranks.capacity)
+        if self.config.check_memory and needed > ranks.capacity:
+            raise UserError(
+                f"A rank would need about {needed / GIB:.0f} GiB of memory and has {ranks.capacity / GIB:.0f}. "
+                f"{MEMORY_ADVICE} To try all the same, set check_memory=false."
+            )
+
+    def require_shared_memory(self, ranks: Ranks) -> None:
+        """The loaders hand their packs over through it, and one that finds it full dies, maybe hours into the run."""
+        workers = ranks.loader_workers(self.config.workers)
+        if not workers or not SHARED_MEMORY.is_dir():
+            return
+        packer = self.packers[0]
+        patches = mean(sum(map(prod, layout.grids)) for layout in packer.surveyed_layouts)
+        sample_bytes = patches * 3 * packer.encoder.frames_per_patch * packer.encoder.patch**2
+        waiting = min(self.steps, workers * PREFETCHED_STEPS + 1) * ceil(self.config.batch_size / ranks.count)
+        needed = ranks.on_node * waiting * sample_bytes
+        total = shutil.disk_usage(SHARED_MEMORY).total
+        if needed > total:
+            raise UserError(
+                f"The loaders need about {needed / 1e9:.2f} GB in {SHARED_MEMORY}, which has {total / 1e9:.2f}. Start "
+                "the container with --shm-size or --ipc=host, or lower workers; workers=0 needs none."
+            )
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        recipe = self.config.model_dump(mode="json", include=set(Recipe.model_fields) - {"epochs"})
-        pixels = self.preprocessing.pixels
+        source, teacher, pixels = self.source, self.teacher, self.preprocessing.pixels
         return {
-            "merger": merger_name(self.source.config),
-            "model": self.source.whole_fingerprint,
-            "teacher": self.teacher and self.teacher.whole_fingerprint,
+            "merger": merger_name(source.config),
+            "model": source.whole_fingerprint,
+            "teacher": teacher and teacher.whole_fingerprint,
             **self.store.identity,
-            **recipe | {"steps": self.steps, "train": sorted(set(self.config.train))},
+            **self.recipe_identity(Recipe),
+            "train": sorted(set(self.config.train)),
             "resolution": pixels.resolution.stored(),
-            "inheritance": self.source.inheritance,
-            "merger_options": sorted(map(list, self.source.config.spec.options.items())),
-            "model_settings": digest(self.source.settings_fingerprint, pixels.mean, pixels.std),
-            "teacher_settings": self.teacher
-            and digest(self.teacher.settings_fingerprint, self.teacher.pixels.resolution.shrink),
+            "inheritance": source.inheritance,
+            "merger_options": sorted(map(list, source.config.spec.options.items())),
+            "model_settings": digest(source.settings_fingerprint, pixels.mean, pixels.std),
+            "teacher_settings": teacher and digest(teacher.settings_fingerprint, teacher.pixels.resolution.shrink),
         }
 
     def keep_inputs(self) -> None:
-        if self.copy:
+        if self.kept_rows:
             log.print(f"{self.config.data} has changed. The run goes on with the rows that it began with.")
         inputs.keep_rows(self.store, self.out)
         write_seen(self.out, np.union1d(self.source.seen, self.store.hashes))

@@ -1,12 +1,12 @@
 """An estimate of a rank's memory, and from it how many layers must recompute their activations."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from vlm_merger.engine.config import offloads
-from vlm_merger.engine.job import CHECKPOINT_BYTES
+from vlm_merger.engine.config import CHECKPOINT_BYTES
 from vlm_merger.engine.loss import CHUNK
-from vlm_merger.engine.single_device import SLICE
+from vlm_merger.engine.optimizer import SLICE
 from vlm_merger.families.shapes import Shapes
 from vlm_merger.training.config import StageConfig
 
@@ -29,21 +29,22 @@ class Memory:
 
     @property
     def width(self) -> int:
+        """Of one value."""
         return 4 if self.config.dtype == "float32" else 2
 
     @cached_property
     def updated(self) -> float:
         """The parameters whose optimizer is on this rank's device."""
-        return 0 if offloads(self.config, "optimizer") else self.trainable / self.ranks
+        return 0 if self.config.offloads("optimizer") else self.trainable / self.ranks
 
     @cached_property
     def states(self) -> float:
         """Weights, gradients, and the float32 master weights with Adam's two moments."""
         weights = self.width * self.parameters / (self.ranks if self.config.zero == 3 else 1)
-        if self.config.zero == 3 and offloads(self.config, "param"):
+        if self.config.zero == 3 and self.config.offloads("param"):
             weights = 0
         gradients = self.width * self.trainable / (self.ranks if self.config.zero >= 2 else 1)
-        return weights + gradients + 12 * self.updated
+        return weights + gradients + CHECKPOINT_BYTES * self.updated
 
     @property
     def layer_activations(self) -> int:
@@ -60,7 +61,9 @@ class Memory:
         """For a pack of `tokens` tokens, taken to be all visual."""
         text, vision = self.shapes.text, self.shapes.vision
         patch_values = tokens * vision.spatial_merge_size**2 * vision.hidden_size
-        kept_values = 2 * (1 + len(vision.deepstack_visual_indexes)) + vision.depth * ("vision" in self.config.train)
+        kept_values = 2 * (1 + len(vision.deepstack_visual_indexes))
+        if self.config.vision_trains:
+            kept_values += vision.depth
         tower = patch_values * (24 + 12 * self.width)  # one block at work
         layers = tokens * (
             (text.num_hidden_layers - recomputed + 1) * self.layer_activations
@@ -77,6 +80,12 @@ class Memory:
         if wanted == "auto":
             return next((n for n in range(layers) if self.peak(tokens, n) <= USABLE * capacity), layers)
         return layers if wanted == "all" else min(wanted, layers)
+
+    def needs(self, longest: int, samples: int, pack_tokens: int, capacity: float) -> tuple[float, int]:
+        """The peak of a step whose samples are all the `longest`, and the layers that it recomputes to fit."""
+        tokens = max(longest, min(pack_tokens, longest * math.ceil(samples / self.ranks)))
+        recomputed = self.layers_to_recompute(tokens, capacity)
+        return self.peak(tokens, recomputed), recomputed
 
     @property
     def model_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The model as training runs it: a pack in, its loss out."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,18 +9,14 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlm_merger.data.encoding import Grid, in_blocks_of, normalise
-from vlm_merger.engine.loss import HeadLoss
-from vlm_merger.engine.recompute import recompute
+from vlm_merger.engine.loss import HeadLoss, recompute
 from vlm_merger.families import family_of
 from vlm_merger.families.preprocessing import Pixels
 from vlm_merger.families.segments import Segments
 from vlm_merger.model.vlm import VLM
 from vlm_merger.training import attention
-from vlm_merger.training.computed import Computed
+from vlm_merger.training.layers import Needed, Routing, Shortcuts, recompute_routed
 from vlm_merger.training.packs import Pack
-from vlm_merger.training.routing import Routing, recompute_routed
-from vlm_merger.training.shortcuts import Needed, Shortcuts
-from vlm_merger.training.teacher import without_lora
 
 
 class PackedModel(nn.Module):
@@ -34,7 +31,9 @@ class PackedModel(nn.Module):
         router_loss: float | None = None,
     ) -> None:
         super().__init__()
-        self.vlm, self.pixels, self.backend = vlm, pixels, backend
+        self.vlm = vlm
+        self.pixels = pixels
+        self.backend = backend
         self.teacher = teacher  # its mergers
         self.family = family_of(vlm.config.model_type)
         self.head_loss = HeadLoss(vlm.lm_head)
@@ -42,7 +41,6 @@ class PackedModel(nn.Module):
         self.family.take_packs(vlm, attention.NAME)
         routers = [self.family.router_of(layer) for layer in vlm.lm.layers]
         self.routed = any(routers)
-        # A router's loss reads every row.
         self.shortcuts = Shortcuts(vlm.lm.layers) if self.family.packs and not self.routed else None
         self.frozen_lm = not any(p.requires_grad for part in (vlm.lm, vlm.lm_head) for p in part.parameters())
         own_weight = getattr(vlm.config.text_config, "router_aux_loss_coef", 0.0)
@@ -59,7 +57,6 @@ class PackedModel(nn.Module):
         for block in self.family.tower_blocks(vlm):
             if any(parameter.requires_grad for parameter in block.parameters()):
                 recompute(block, lambda: True)
-        self.computed = Computed(self)
 
     def vit_hints(self, grids: Sequence[Grid]) -> dict[str, Any]:
         frames = [h * w for t, h, w in grids for _ in range(t)]
@@ -77,17 +74,16 @@ class PackedModel(nn.Module):
         pixels = normalise(patches, self.pixels.mean, self.pixels.std)
         return self.family.unmerged(self.vlm, pixels, grids, size, **self.vit_hints(grids))
 
-    def teachers_features(self, pack: Pack, students: list[Tensor]) -> list[Tensor]:
-        """The ViT runs only for the media that the teacher sees otherwise than the student."""
-        seen = pack.teacher
-        assert seen
+    def teachers_features(self, pack: Pack, seen: Pack, students: list[Tensor]) -> list[Tensor]:
+        """`seen` is the teacher's pack. The ViT runs only for the media that it sees otherwise than the student."""
         if not any(seen.shared):
             return self.features(seen.patches, seen.grids, seen.size)
         own_grids = [grid for grid, shared in zip(seen.grids, seen.shared, strict=True) if not shared]
         own = by_item(self.features(seen.patches, own_grids, seen.size), own_grids) if own_grids else iter(())
-        orders = self.family.patch_order(pack.size), self.family.patch_order(seen.size)
+        students_order = self.family.patch_order(pack.size)
+        teachers_order = self.family.patch_order(seen.size)
         items = [
-            in_blocks_of(item, grid, *orders) if shared else next(own)
+            in_blocks_of(item, grid, students_order, teachers_order) if shared else next(own)
             for item, grid, shared in zip(by_item(students, pack.grids), pack.grids, seen.shared, strict=True)
         ]
         return list(torch.cat(items, dim=1))
@@ -103,8 +99,8 @@ class PackedModel(nn.Module):
         """[L,h], with other mergers than the model's if given. Only the rows that are `needed` mean anything."""
         vlm, family = self.vlm, self.family
         features = features or self.features(pack.patches, pack.grids, pack.size)
-        seen, *deepstack = family.merged(mergers or vlm.mergers, features, pack.grids, pack.size)
-        embeddings = vlm.lm.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), seen)
+        merged, *deepstack = family.merged(mergers or vlm.mergers, features, pack.grids, pack.size)
+        embeddings = vlm.lm.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), merged)
         ids, positions, visual = (self.in_rows(x, pack) for x in (pack.input_ids, pack.positions.T, pack.visual))
         inputs = family.lm_inputs(ids, positions.permute(2, 0, 1), visual, deepstack)
         if family.packs:
@@ -112,17 +108,12 @@ class PackedModel(nn.Module):
         if self.shortcuts:
             inputs["needed"] = needed or Needed()
         if self.routed:
-            inputs["routing"] = routing or Routing(self.owners(pack)[1])
+            inputs["routing"] = routing or self.new_routing(pack)
         rows = vlm.lm(inputs_embeds=self.in_rows(embeddings, pack), use_cache=False, **inputs).last_hidden_state
         return rows.squeeze(0) if family.packs else rows[self.in_rows(torch.ones_like(pack.visual), pack)]
 
-    def owners(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        """Which sample each token belongs to, as float32: [samples,L] in the pack, and as the LM's rows have them."""
-        lengths = torch.tensor(pack.lengths, device=pack.input_ids.device)
-        owners = torch.eye(len(lengths), device=lengths.device).repeat_interleave(
-            lengths, 0, output_size=len(pack.visual)
-        )
-        return owners.T, self.in_rows(owners, pack).flatten(0, 1).T
+    def new_routing(self, pack: Pack) -> Routing:
+        return Routing(self.in_rows(owners_of(pack), pack).flatten(0, 1).T)
 
     def predictions(self, pack: Pack, features: list[Tensor], **options: Any) -> Tensor:
         """[S,h]: the hidden states before the supervised tokens."""
@@ -131,20 +122,40 @@ class PackedModel(nn.Module):
 
     def forward(self, pack: Pack, scale: float = 1.0) -> Tensor:
         """`scale` × the loss summed over the supervised tokens. The routers' loss counts in training only."""
-        targets, features = pack.targets, self.features(pack.patches, pack.grids, pack.size)
+        features = self.features(pack.patches, pack.grids, pack.size)
+        targets = pack.targets
         if pack.teacher:
             with torch.no_grad(), without_lora(self.vlm):
-                mergers = list(self.teacher or ())
-                targets = self.predictions(pack.teacher, self.teachers_features(pack, features), mergers=mergers)
-        learning = pack.seeing_targets if self.frozen_lm else None
-        if not (self.routed and self.training):
-            return self.head_loss(self.predictions(pack, features), targets, scale, learning)
-        in_pack, in_rows = self.owners(pack)
-        hidden = self.predictions(pack, features, routing=(routing := Routing(in_rows)))
-        balance = (routing.losses() * in_pack[:, pack.predicting].sum(1)).sum()
-        return self.head_loss(hidden, targets, scale, learning) + scale * self.router_loss * balance
+                teachers = self.teachers_features(pack, pack.teacher, features)
+                targets = self.predictions(pack.teacher, teachers, mergers=list(self.teacher or ()))
+        routing = self.new_routing(pack) if self.routed and self.training else None
+        hidden = self.predictions(pack, features, routing=routing)
+        loss = self.head_loss(hidden, targets, scale, pack.seeing_targets if self.frozen_lm else None)
+        if routing:
+            supervised = owners_of(pack)[pack.predicting].sum(0)
+            loss = loss + scale * self.router_loss * (routing.losses() * supervised).sum()
+        return loss
+
+
+def owners_of(pack: Pack) -> Tensor:
+    """[L,samples] float32: 1 where the token belongs to the sample."""
+    lengths = torch.tensor(pack.lengths, device=pack.input_ids.device)
+    return torch.eye(len(lengths), device=lengths.device).repeat_interleave(lengths, 0, output_size=len(pack.visual))
 
 
 def by_item(features: list[Tensor], grids: Sequence[Grid]) -> Iterator[Tensor]:
     """Each merger's [N,d] → each media item's [mergers,n,d]."""
     return iter(torch.stack(features).split([t * h * w for t, h, w in grids], dim=1))
+
+
+@contextmanager
+def without_lora(vlm: nn.Module) -> Iterator[None]:
+    """The adapters still run, times zero, so that ZeRO sees the same modules and the same trainable weights."""
+    adapted: list[Any] = [module for module in vlm.modules() if hasattr(module, "lora_A")]
+    for module in adapted:
+        module.set_scale("default", 0)
+    try:
+        yield
+    finally:
+        for module in adapted:
+            module.set_scale("default", 1)
