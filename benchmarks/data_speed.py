@@ -16,12 +16,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.common import CLI, best_times, measured, photo, scratch, table
-from vlm_merger.checkpoints.tiny import small_tokenizer, write_random_qwen3_vl
+from vlm_merger.checkpoints.tiny import write_random_qwen3_vl
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.data.synthetic.scenes import WORDS
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.families.qwen.encoder import QwenEncoder
+from vlm_merger.families.qwen.tiny import small_tokenizer
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.training.config import load_config
 from vlm_merger.training.job import Job

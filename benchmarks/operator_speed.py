@@ -14,10 +14,8 @@ BURST = 20 if DEVICE.type == "cuda" else 1  # a single GPU call is too short to 
 
 
 def compare(size: int) -> list[dict[str, object]]:
-    compressor, grid = (
-        build_compressor("ttr_conv", 1024, size).to(DEVICE, torch.bfloat16),
-        torch.tensor(GRIDS, device=DEVICE),
-    )
+    compressor = build_compressor("ttr_conv", 1024, size).to(DEVICE, torch.bfloat16)
+    grid = torch.tensor(GRIDS, device=DEVICE)
     compressor.value_conv_weight.data += 0.1 * torch.randn_like(compressor.value_conv_weight)
     x = torch.randn(int(grid.prod(-1).sum()), 1024, device=DEVICE).bfloat16().requires_grad_()
     upstream, shared = torch.randn_like(x[:: size**2]), compressor.shared_inputs(grid, len(x))
@@ -35,7 +33,7 @@ def compare(size: int) -> list[dict[str, object]]:
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved.values()}
         return sum(storages.values()) / x.nbytes
 
-    kernels = ["reference", "fused", *["triton"] * (DEVICE.type == "cuda")]
+    kernels = ["reference", "fused", "triton"] if DEVICE.type == "cuda" else ["reference", "fused"]
     copy, expected = torch.empty_like(x), both_ways("reference").float()
     works = {kernel: partial(both_ways, kernel, BURST) for kernel in kernels}
     times = best_times(works | {"copy": lambda: [copy.copy_(x.detach()) for _ in range(BURST)]}, repeats=5)

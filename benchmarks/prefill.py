@@ -9,8 +9,8 @@ import torch
 from benchmarks.common import DEVICE, best_times, scaled_4b, table
 from vlm_merger.data.encoding import view_of
 from vlm_merger.data.sample import Media
-from vlm_merger.families.qwen3_vl.modeling import MergerVLConfig, MergerVLForConditionalGeneration
 from vlm_merger.model.merger import MergerSpec
+from vlm_merger.model.modeling import MergerVLConfig, MergerVLForConditionalGeneration
 from vlm_merger.model.sizing import Resolution
 
 SHAPES = scaled_4b(1, 1) if DEVICE.type == "cuda" else scaled_4b(4, 6)

@@ -37,8 +37,9 @@ MODELS: dict[str, dict[str, Any]] = {
 FLAGS = [
     "--dtype=bfloat16", "--max-model-len=8192", "--max-num-batched-tokens=8192", f"--max-num-seqs={TOGETHER}",
     "--served-model-name=model", "--worker-extension-cls=benchmarks.vllm_timers.Timers",
-    *["--enforce-eager"] * (not ON_GPU),
 ]  # fmt: skip
+if not ON_GPU:
+    FLAGS.append("--enforce-eager")
 
 
 def write_media(folder: Path) -> dict[str, list[dict[str, Any]]]:

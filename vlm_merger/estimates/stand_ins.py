@@ -17,8 +17,6 @@ from vlm_merger.data.store import Row, Store
 from vlm_merger.estimates.estimate import Unknowns
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Preprocessing
-from vlm_merger.families.qwen import joining, towers
-from vlm_merger.families.qwen.preprocessing import read_pixels
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.vlm import MergerConfig
 from vlm_merger.support.files import read_json
@@ -89,14 +87,11 @@ def outline_of(assembly: Assembly, retrofit: bool, unknowns: Unknowns) -> Outlin
     assembly.check()
     family: Family
     if assembly.llm:
-        family = towers.FAMILY
-        folder = files_of(assembly.vision, unknowns)
-        vision = towers.outline_vision(folder)
-        language = towers.outline_language(files_of(assembly.llm, unknowns))
-        joining.trim(vision, language, assembly.deepstack, assembly.llm_layers)
-        config = joining.joint_config(vision, language, assembly.spec(), assembly.size)
-        block = config.vision_config.patch_size * vision.config.get("spatial_merge_size", 2)
-        preprocessing: Preprocessing = family.rough_preprocessing(folder, config, read_pixels(folder, block))
+        joint = assembly.joint(files_of(assembly.vision, unknowns), files_of(assembly.llm, unknowns))
+        family = joint.family
+        folder = joint.vision
+        config = joint.config()
+        preprocessing: Preprocessing = family.rough_preprocessing(folder, config, joint.pixels())
         unknowns.assume(ROUGH_TOKENS)
     else:
         source = source_named(assembly.vision, assembly.trust_remote_code, unknowns)

@@ -9,10 +9,10 @@ from jinja2 import Template
 from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from vlm_merger.checkpoints.carried import carry
-from vlm_merger.checkpoints.hub import add_card, model_folder
+from vlm_merger.checkpoints.history import read_history, write_history
+from vlm_merger.checkpoints.hub import add_card, carry, model_folder
 from vlm_merger.checkpoints.record import Stage
-from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint, read_history, write_history
+from vlm_merger.checkpoints.runs import Checkpoint, find_checkpoint
 from vlm_merger.families.hub_code import LOAD_OPTIONS, without_code
 from vlm_merger.language.texts import open_tokenizer, vocabulary_fingerprint
 from vlm_merger.model.errors import UserError

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from vlm_merger.families.segments import Segments
+from vlm_merger.families.family import Segments
 from vlm_merger.model.errors import UserError
 
 NAME = "vlm_merger_segments"  # transformers would treat a name with "flash" in it specially

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 
 from vlm_merger.checkpoints.assemble import Assembly, assemble, inheriting_if_possible
-from vlm_merger.checkpoints.base import is_in
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.lora import plain_name
 from vlm_merger.checkpoints.record import Stage
@@ -57,7 +56,7 @@ def source_of(config: StageConfig) -> ModelSource:
         own = next(with_whole_weights(out), None)
         if own:
             source = Origin(str(own.folder), config.trust_remote_code)
-    is_kept = source.checkpoint and is_in(source.checkpoint.stage.base, out / BASE)
+    is_kept = source.checkpoint and source.checkpoint.stage.base.is_in(out / BASE)
     source.base_folder = config.base or (str(out / BASE) if is_kept else None)
     return source
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from vlm_merger.data.encoding import Grid, in_blocks_of, normalise
+from vlm_merger.data.encoding import Grid, in_blocks_of
 from vlm_merger.engine.loss import HeadLoss, recompute
 from vlm_merger.families import family_of
+from vlm_merger.families.family import Segments
 from vlm_merger.families.preprocessing import Pixels
-from vlm_merger.families.segments import Segments
 from vlm_merger.model.vlm import VLM
 from vlm_merger.training import attention
 from vlm_merger.training.layers import Needed, Routing, Shortcuts, recompute_routed
@@ -71,8 +71,7 @@ class PackedModel(nn.Module):
 
     def features(self, patches: Tensor, grids: Sequence[Grid], size: int) -> list[Tensor]:
         """uint8 [N,P] → the ViT's features for each merger, [N,d]."""
-        pixels = normalise(patches, self.pixels.mean, self.pixels.std)
-        return self.family.unmerged(self.vlm, pixels, grids, size, **self.vit_hints(grids))
+        return self.family.unmerged(self.vlm, self.pixels.normalised(patches), grids, size, **self.vit_hints(grids))
 
     def teachers_features(self, pack: Pack, seen: Pack, students: list[Tensor]) -> list[Tensor]:
         """`seen` is the teacher's pack. The ViT runs only for the media that it sees otherwise than the student."""
