@@ -25,7 +25,8 @@ def main(folder: str, count: str = "4", max_pixels: str = "") -> None:
     answerer = Answerer(ModelSource(MODEL), torch_dtype(fast_dtype()), **caps)
     files = [Path(folder, name) for name in media_names(Path(folder))[: int(count)]]
     samples = [question_about(f"{text} Give a very brief answer.", [file]) for file in files for text in QUESTIONS]
-    ask_all(answerer.at(max_pixels=512**2), [Question(samples[0], Roots(), 2)], 1)  # loads the model, and warms up
+    answerer.generate([answerer.at(max_pixels=512**2).encode(samples[0])], 2)  # warms up
+    ask_all(answerer, [], BATCH)  # hashes the weights, once
 
     began = time.perf_counter()
     batches = [samples[start : start + BATCH] for start in range(0, len(samples), BATCH)]

@@ -67,7 +67,7 @@ def test_a_model_that_is_not_assembled_is_planned_as_if_it_were(stock, mixed, tm
     before = plan("train", "stage2", f"data={mixed}", f"model={json.dumps(assembly)}")
     assemble(Assembly(**assembly), tmp_path / "runs/model")
     after = plan("train", "stage2", f"data={mixed}")
-    for key in ["parameters", "trainable_parameters", "visual_tokens", *["tokens"] * (not joined)]:
+    for key in ["parameters", "trainable_parameters", "visual_tokens", *([] if joined else ["tokens"])]:
         assert before[key] == after[key]
     assert not after["download_gb"] and after["assumed"][1:] == ["runs/stage1 is not there, and will train runs/model."]
 

@@ -1,8 +1,7 @@
 import pytest
 
+from tests.helpers import cli
 from vlm_merger.language.needles import essays
-from vlm_merger.language.recipe import load_config
-from vlm_merger.language.train import train
 
 
 @pytest.fixture(scope="session")
@@ -18,5 +17,5 @@ def lm_settings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def lm_run(lm_settings, tmp_path_factory):
     out = tmp_path_factory.mktemp("lm") / "run"
-    train(load_config("lm/tiny", [*lm_settings, f"out={out}", "save_every=1", "keep=9", "validate_every=5"]))
+    cli("lm", "train", "lm/tiny", *lm_settings, f"out={out}", "save_every=1", "keep=9", "validate_every=5")
     return out

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, cli, metrics, run, run_on_two_ranks
 from tests.training.test_train import assert_same_run, weights
 from vlm_merger.language.recipe import LMConfig, load_config
 from vlm_merger.language.source import LanguageSource
-from vlm_merger.language.train import LMJob, train
+from vlm_merger.language.train import LMJob
 from vlm_merger.model.lm_modeling import SparseLMForCausalLM
 from vlm_merger.support.settings import all_keys
 
@@ -87,8 +87,8 @@ def test_it_resumes_to_the_bit_and_only_as_the_same_run(lm_run, lm_settings, tmp
         (f"data={tmp_path}/other.txt", "data is another"),
     ]:
         with pytest.raises(ValueError, match=f"cannot be resumed: .*{message}"):
-            train(load_config("lm/tiny", [*lm_settings, f"out={out}", change]))
-    train(load_config("lm/tiny", [*lm_settings, f"out={out}", "workers=1", "checkpoint_layers=1"]))
+            cli("lm", "train", "lm/tiny", *lm_settings, f"out={out}", change)
+    cli("lm", "train", "lm/tiny", *lm_settings, f"out={out}", "workers=1", "checkpoint_layers=1")
     assert_same_run(lm_run, out)
 
 
@@ -122,7 +122,7 @@ def test_two_ranks_train_and_resume_under_every_zero_stage(lm_run, lm_settings, 
 )
 def test_a_mistake_is_named_before_the_first_step(lm_settings, tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
-        train(load_config("lm/tiny", [*lm_settings, f"out={tmp_path}", change]))
+        cli("lm", "train", "lm/tiny", *lm_settings, f"out={tmp_path}", change)
     assert not (tmp_path / "run.json").exists()
 
 

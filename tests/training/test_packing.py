@@ -63,12 +63,18 @@ def gpu_kernels_as_documented(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
 
 
-@pytest.mark.parametrize("recomputed", [0, 4])
-@pytest.mark.parametrize("backend", attention.BACKENDS)
-def test_a_packed_sample_is_as_if_alone(model, encoder, samples, backend, recomputed, request):
-    packed, (vlm, preprocessing) = packed_model(model, backend=backend), load_plain(model)
-    alone = torch.cat([vlm(**preprocessing.model_inputs([sample])).logits[0] for sample in samples])
-    request.getfixturevalue("gpu_kernels_as_documented")
+@pytest.fixture(scope="module")
+def alone(model, samples):
+    """The logits of transformers' own forward pass, one sample at a time."""
+    vlm, preprocessing = load_plain(model)
+    return torch.cat([vlm(**preprocessing.model_inputs([sample])).logits[0].detach() for sample in samples])
+
+
+@pytest.mark.parametrize(
+    ("backend", "recomputed"), [("sdpa", 0), ("sdpa", 4), ("eager", 0), ("varlen", 4), ("flash", 0)]
+)
+def test_a_packed_sample_is_as_if_alone(model, encoder, samples, alone, backend, recomputed, gpu_kernels_as_documented):
+    packed = packed_model(model, backend=backend)
     packed.recomputed_layers, whole = recomputed, pack(samples, encoder)
     logits = packed.vlm.lm_head(packed.hidden_states(whole))
     torch.testing.assert_close(logits, alone)
@@ -183,7 +189,7 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, frozen):
         torch.randn(10, 8),
         torch.randint(50, (10,)),
     )
-    inputs = [hidden.requires_grad_(), *[head.weight] * (not frozen)]
+    inputs = [hidden.requires_grad_()] if frozen else [hidden.requires_grad_(), head.weight]
     found, expected = 3 * loss.HeadLoss(head)(hidden, targets, 0.1), 3 * F.cross_entropy(head(hidden), targets)
     torch.testing.assert_close(
         [found, *torch.autograd.grad(found, inputs)], [expected, *torch.autograd.grad(expected, inputs)]

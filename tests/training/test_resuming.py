@@ -3,11 +3,14 @@
 import os
 import shutil
 import signal
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import vlm_merger
 from tests.helpers import chat, cli, metrics, noise, prepared, write_rows
 from tests.training.test_train import assert_same_run, poisoned, weights
 from vlm_merger.checkpoints.loading import ModelSource
@@ -17,37 +20,50 @@ from vlm_merger.engine.trainer import Trainer
 from vlm_merger.model.errors import UserError
 
 
+@contextmanager
+def ctrl_c_in_step_2():
+    record = Monitor.record
+
+    def interrupted(self, metrics):
+        record(self, metrics)
+        if metrics["step"] == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with patch.object(Monitor, "record", interrupted), pytest.raises(KeyboardInterrupt):
+        yield
+
+
 @pytest.fixture
-def stop(stage, monkeypatch):
-    """Runs a stage until Ctrl-C in its second step."""
-
-    def go(*changes, **options):
-        record = Monitor.record
-
-        def interrupted(self, metrics):
-            record(self, metrics)
-            if metrics["step"] == 1:
-                os.kill(os.getpid(), signal.SIGINT)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Monitor, "record", interrupted)
-            stage(*changes, **options)
-
-    return go
+def stop(stage):
+    return ctrl_c_in_step_2()(stage)
 
 
-def test_ctrl_c_saves_the_step(stage, stop, tmp_path, capsys):
+@pytest.fixture(scope="module")
+def stopped_once(settings, tmp_path_factory):
+    out = tmp_path_factory.mktemp("stopped") / "run"
+    with ctrl_c_in_step_2():
+        vlm_merger.train("stage2", settings, out=out, save_every=1)
+    return out
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    """A run with checkpoints 1 and 2, which `stage()` resumes."""
+    return shutil.copytree(stopped_once, tmp_path / "run")
+
+
+def test_ctrl_c_saves_the_step(stage, stop, unbroken, tmp_path, capsys):
     stop()
     assert "Saved step 2" in capsys.readouterr().err and find_checkpoint(tmp_path / "run").step == 2
     before = metrics(tmp_path / "run")
-    assert_same_run(stage(out="unbroken").out, stage().out)
+    assert_same_run(unbroken, stage().out)
     assert metrics(tmp_path / "run")[:2] == before
 
 
 @pytest.mark.parametrize("second", [["train=llm"], ["train=llm", "lora.rank=2"]])
 def test_the_earlier_stage_may_be_deleted_even_with_the_base_in_it(stage, stop, stock, tmp_path, second):
     stage("model=null", f"model.vision={stock}", "steps=1", name="stage1", out="one")
-    second = f"model={tmp_path / 'one'}", *second
+    second = f"model={tmp_path / 'one'}", "steps=3", *second
     stage(*second, out="unbroken")
     stop(*second)
     shutil.rmtree(tmp_path / "one")
@@ -81,8 +97,8 @@ def test_other_pictures_under_the_same_names_are_another_run(stage, tmp_path):
         stage(f"data={tmp_path / 'data'}", "steps=1")
 
 
-def test_a_run_without_optimizer_files_is_exported_and_never_restarted(stage, stop, tmp_path):
-    stop()
+def test_a_run_without_optimizer_files_is_exported_and_never_restarted(stage, stopped, tmp_path):
+    shutil.rmtree(stopped / "checkpoint-1")
     next((tmp_path / "run").glob("checkpoint-2/optimizer*")).unlink()
     before = weights(tmp_path / "run")
     with pytest.raises(
@@ -95,15 +111,14 @@ def test_a_run_without_optimizer_files_is_exported_and_never_restarted(stage, st
     assert find_checkpoint(stage(f"model={tmp_path / 'run/checkpoint-2'}", "steps=1", out="new").out).finished
 
 
-def test_a_changed_byte_is_named_and_the_advice_works(stage, stop, tmp_path):
-    stop("save_every=1")
+def test_a_changed_byte_is_named_and_the_advice_works(stage, stopped, unbroken, tmp_path):
     content = bytearray((file := next((tmp_path / "run").glob("checkpoint-2/weights*"))).read_bytes())
     content[-100] ^= 1
     file.write_bytes(content)
     with pytest.raises(UserError, match=r"checkpoint-2/weights.* is damaged.*move its checkpoint out"):
         stage()
     file.parent.rename(tmp_path / "elsewhere")
-    assert_same_run(stage(out="unbroken").out, stage().out)
+    assert_same_run(unbroken, stage().out)
 
 
 def test_a_damaged_last_checkpoint_is_not_replaced_by_an_earlier_one_in_silence(trained, tmp_path):
@@ -112,8 +127,7 @@ def test_a_damaged_last_checkpoint_is_not_replaced_by_an_earlier_one_in_silence(
         cli("export", tmp_path / "run", "--out", tmp_path / "export")
 
 
-def test_a_users_file_in_a_checkpoint_outlives_it(stage, stop, tmp_path):
-    stop()
+def test_a_users_file_in_a_checkpoint_outlives_it(stage, stopped, tmp_path):
     (tmp_path / "run/checkpoint-2/notes.txt").write_text("mine")
     stage("keep=1")
     assert [file.name for file in (tmp_path / "run/from-checkpoint-2").iterdir()] == ["notes.txt"]

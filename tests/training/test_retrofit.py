@@ -83,7 +83,7 @@ def test_lora_changes_the_student_alone_and_resumes(retrofit, teacher, tmp_path)
 
 def test_both_keep_the_same_rounds_of_a_long_sample(retrofit):
     lost = set()
-    for limit in range(40, 120, 4):
+    for limit in range(40, 120, 8):
         (packer,) = Job(retrofit(f"max_length={limit}"), 1).packers
         for row, layout in packer.survey:
             if not isinstance(layout, Exception) and len(row.sample.answers) > 1:

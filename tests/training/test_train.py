@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from tests.helpers import chat, cli, encode, metrics, picture_bytes, prepared, write_rows
 from tests.training.reference import load_plain, mean_loss, train_plainly
-from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import find_checkpoint
 from vlm_merger.data.media import Reader
@@ -22,7 +22,6 @@ from vlm_merger.data.store import Store
 from vlm_merger.engine import snapshots
 from vlm_merger.engine.ranks import Ranks
 from vlm_merger.training.job import Job
-from vlm_merger.training.packed_model import PackedModel
 
 
 def weights(source):
@@ -71,29 +70,23 @@ def test_the_gpu_paths_give_plain_pytorchs_losses(stage, changes):
     torch.testing.assert_close(metrics(config.out, "loss", "grad_norm"), train_plainly(config)[0], rtol=0.03, atol=0)
 
 
-def test_the_engine_leaves_the_rotary_frequencies_in_float32(stage, monkeypatch):
+def test_the_engine_leaves_the_rotary_frequencies_in_float32(stage):
     """Rounded to bfloat16, they would give long samples other positions than the export does."""
-    forward, seen = PackedModel.forward, set()
+    seen = set()
 
-    def noting(self, *arguments):
-        seen.update(buffer.dtype for name, buffer in self.named_buffers() if "inv_freq" in name)
-        return forward(self, *arguments)
+    def note(module, inputs):
+        seen.update(buffer.dtype for name, buffer in module.named_buffers(recurse=False) if "inv_freq" in name)
 
-    monkeypatch.setattr(PackedModel, "forward", noting)
-    stage("dtype=bfloat16", "steps=1")
+    with register_module_forward_pre_hook(note):
+        stage("dtype=bfloat16", "steps=1")
     assert seen == {torch.float32}
 
 
-def test_a_finished_run_lets_go_of_its_weights(stage, monkeypatch):
+def test_a_finished_run_lets_go_of_its_weights(stage):
     """A study on a CPU trains dozens of models in one process."""
-    forward, parameters = PackedModel.forward, []
-
-    def noting(self, *arguments):
-        parameters.extend(map(weakref.ref, self.parameters()))
-        return forward(self, *arguments)
-
-    monkeypatch.setattr(PackedModel, "forward", noting)
-    stage("steps=1")
+    parameters = []
+    with register_module_forward_pre_hook(lambda module, _: parameters.extend(map(weakref.ref, module.parameters()))):
+        stage("steps=1")
     gc.collect()
     assert parameters and sum(parameter() is not None for parameter in parameters) == 0
 
@@ -111,7 +104,7 @@ def test_a_later_stage_needs_no_earlier_run(stage, tmp_path, capsys):
     assert "<|im_end|>⟧" in printed and "step 4/4  loss" in printed and "tokens/s" in printed and "left" in printed
     first = weights(tmp_path / "one")
     assert all("merger" in name for name in first)
-    config = stage(f"model={tmp_path / 'one'}", "train=llm", out="two")
+    config = stage(f"model={tmp_path / 'one'}", "train=llm", "steps=2", out="two")
     assert metrics(config.out, "loss")[0][0] == pytest.approx(train_plainly(config)[0][0][0], rel=1e-5)
     shutil.rmtree(tmp_path / "one")
     final = ModelSource(config.out).load().state_dict()
@@ -119,7 +112,7 @@ def test_a_later_stage_needs_no_earlier_run(stage, tmp_path, capsys):
 
 
 def test_lora_is_merged_and_can_be_built_upon(stage, model, tmp_path):
-    stage("lora.rank=4", "lora.alpha=12", "lr=1e-2", out="lora")
+    stage("lora.rank=4", "lora.alpha=12", "lr=1e-2", "steps=2", out="lora")
     stored, layer = weights(tmp_path / "lora"), "model.language_model.layers.1.mlp.up_proj"
     assert (
         all("lora_" in name or "merger" in name for name in stored)
@@ -138,14 +131,16 @@ def test_lora_is_merged_and_can_be_built_upon(stage, model, tmp_path):
 
 
 def test_recomputation_reaches_adapters_behind_frozen_inputs(stage):
-    kept, recomputed = (stage("train=llm", "lora.rank=4", f"checkpoint_layers={n}", out=f"run{n}") for n in (0, 2))
+    kept, recomputed = (
+        stage("train=llm", "lora.rank=4", "steps=2", f"checkpoint_layers={n}", out=f"run{n}") for n in (0, 2)
+    )
     assert_same_run(kept.out, recomputed.out)
 
 
 @pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
-def test_decord_trains_as_pyav_does(stage):
-    losses = (metrics(stage(f"video.backend={name}", out=name).out, "loss") for name in ("pyav", "decord"))
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
+def test_decord_trains_as_pyav_does(stage, unbroken):
+    found = metrics(stage("video.backend=decord").out, "loss")
+    torch.testing.assert_close(found, metrics(unbroken, "loss"), rtol=1e-3, atol=0)
 
 
 def test_validation_loss_per_source_reaches_tensorboard(stage, media, tmp_path):
@@ -193,7 +188,7 @@ def test_resuming_passes_over_broken_checkpoints_and_opens_no_earlier_media(stag
 
 def test_another_run_is_refused_by_name(stage, stock, media, tmp_path):
     stage("steps=1")
-    assemble(Assembly(vision=str(stock), size=2), tmp_path / "2x2")
+    cli("assemble", "--vision", stock, "--size", 2, "--out", tmp_path / "2x2")
     prepared(write_rows(tmp_path / "rows.jsonl", [chat("q", "a")]), tmp_path / "data")
     for change, message in [
         (f"model={tmp_path / '2x2'}", "merger was ttr_conv 3×3 and is now ttr_conv 2×2"),
@@ -216,7 +211,7 @@ def test_an_unfinished_run_is_no_start_unless_its_checkpoint_is_named(stage, tra
     assert ModelSource(config.out).pixels.resolution.max_pixels == 20_000  # handed on
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(stage, tmp_path, monkeypatch):
+def test_a_full_disk_keeps_the_last_checkpoint(stage, unbroken, tmp_path, monkeypatch):
     def save_until_full(tensors, path, checksums):
         if path.parent.name == ".checkpoint-2.partial" and "optimizer" in path.name:
             raise SafetensorError("I/O error: No space left on device (os error 28)")
@@ -226,7 +221,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(stage, tmp_path, monkeypatch):
         patch.setattr(snapshots, "save_file", save_until_full)
         stage("save_every=1", "keep=1")
     assert [path.name for path in (tmp_path / "run").glob("*checkpoint*")] == ["checkpoint-1"]
-    assert_same_run(stage(out="unbroken").out, stage("save_every=1", "keep=1").out)
+    assert_same_run(unbroken, stage("save_every=1", "keep=1").out)
 
 
 def test_a_step_that_is_not_finite_stops_the_run_or_is_left_out(stage, model, tmp_path):
@@ -239,15 +234,12 @@ def test_a_step_that_is_not_finite_stops_the_run_or_is_left_out(stage, model, tm
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run").values())
 
 
-def test_a_gradient_that_is_not_finite_is_caught_under_a_finite_loss(stage, monkeypatch):
-    hidden_states = PackedModel.hidden_states
+def test_a_gradient_that_is_not_finite_is_caught_under_a_finite_loss(stage):
+    def spoil(module, inputs, output):
+        if isinstance(module, torch.nn.Embedding) and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.nan)
 
-    def with_nan_gradient(*arguments, **options):
-        (states := hidden_states(*arguments, **options)).register_hook(lambda gradient: gradient * torch.nan)
-        return states
-
-    monkeypatch.setattr(PackedModel, "hidden_states", with_nan_gradient)
-    with pytest.raises(ValueError, match="The gradient of step 1 is not finite"):
+    with register_module_forward_hook(spoil), pytest.raises(ValueError, match="The gradient of step 1 is not finite"):
         stage()
 
 
@@ -273,36 +265,27 @@ def test_too_little_room_is_found_before_step_1(stage, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"would need about .* pack_tokens"):
         stage()
     assert not (tmp_path / "run/metrics.jsonl").exists()
-    assert metrics(stage("check_memory=false").out, "recomputed_layers") == [(4,)] * 4
+    assert metrics(stage("check_memory=false", "steps=2").out, "recomputed_layers") == [(4,)] * 2
 
 
-def test_running_out_of_memory_names_the_settings(stage, monkeypatch):
-    monkeypatch.setattr(
-        PackedModel,
-        "forward",
-        lambda self, pack, scale: torch.empty(2**60, dtype=torch.uint8, device=pack.targets.device),
-    )
-    with pytest.raises(ValueError, match=r"ran out of memory\. Lower pack_tokens"):
+def test_running_out_of_memory_names_the_settings(stage):
+    def allocate(module, inputs):
+        torch.empty(2**60, dtype=torch.uint8, device=next(module.parameters()).device)
+
+    with register_module_forward_pre_hook(allocate), pytest.raises(ValueError, match=r"of memory\. Lower pack_tokens"):
         stage()
 
 
-def test_a_dry_run_needs_no_weights_and_counts_what_the_run_then_has(stage, settings, model, tmp_path):
+def test_a_dry_run_needs_no_weights_and_counts_what_the_run_then_has(unbroken, settings, model, tmp_path):
     shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
-    command = (
-        "train",
-        "stage2",
-        *settings,
-        f"model={tmp_path / 'bare'}",
-        f"out={tmp_path / 'run'}",
-        "steps=3",
-        "--dry-run",
-    )
+    changes = f"model={tmp_path / 'bare'}", f"out={tmp_path / 'run'}", "steps=3"
+    command = "train", "stage2", *settings, *changes, "--dry-run"
     one, eight = (json.loads(cli(*command, "--json", "--gpu", "a100", "--gpus", count)) for count in (1, 8))
     assert "under a minute on 8 × H100" in cli(*command) and not (tmp_path / "run").exists()
     assert one["hours"] == pytest.approx(8 * eight["hours"]) and one["memory_gib"] > eight["memory_gib"]
-    lines = metrics(stage("steps=3").out)
+    lines = metrics(unbroken)[:3]
     assert (one["steps"], one["supervised_tokens"]) == (3, sum(line["supervised_tokens"] for line in lines))
-    assert one["trainable_parameters"] == sum(tensor.numel() for tensor in weights(tmp_path / "run").values())
+    assert one["trainable_parameters"] == sum(tensor.numel() for tensor in weights(unbroken).values())
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-3)])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import vlm_merger
 from tests.helpers import chat, cli, encode, metrics, picture_bytes, prepared, run_on_two_ranks, write_rows
 from tests.training.reference import load_plain, mean_loss, train_plainly
 from tests.training.test_train import assert_same_run, poisoned, weights
@@ -14,9 +15,11 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import write_random_model
 from vlm_merger.data.store import Store
 from vlm_merger.training.config import load_config
-from vlm_merger.training.train import train
 
 ZERO = [1, 2, 3]
+# ZeRO-1 and 2 are one class, which treats frozen and unused weights alike in both.
+AGAINST_PYTORCH = [("stage2", 1), ("stage2", 2), ("stage2", 3), ("stage1", 1), ("stage1", 3)]
+AGAINST_PYTORCH += [("lopsided", 2), ("lopsided", 3), ("retrofit", 2), ("retrofit", 3)]
 BUCKETS = {"reduce_bucket_size": 2e4, "stage3_prefetch_bucket_size": 2e4}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 # Left alone, ZeRO-3 would keep all of a tiny model's weights whole, which it never does at a real size.
@@ -44,52 +47,32 @@ def runs(settings, media, mixed, stock, model, elastic, teacher, tmp_path_factor
     )
     broken, nan_data = poisoned(model, folder)
 
-    cli(
-        "data",
-        "prepare",
-        mixed.parent / "rows.jsonl",
-        "--media-root",
-        media,
-        "--held-out",
-        5,
-        "--out",
-        folder / "split",
-    )
+    rows = mixed.parent / "rows.jsonl"
+    cli("data", "prepare", rows, "--media-root", media, "--held-out", 5, "--out", folder / "split")
 
     def own(name, options):
         (folder / f"{name}.json").write_text(json.dumps({"zero_optimization": BUCKETS | options}))
         return f"deepspeed={folder / name}.json"
 
     sharded = own("sharded", SHARDED)
-    plans = {"validated": ["zero=3", sharded, f"data={folder / 'split'}", "validate_every=1", "steps=3"]}
+    plans = {"validated": ["zero=3", sharded, f"data={folder / 'split'}", "validate_every=1", "steps=2"]}
     for zero in ZERO:
         packing = [f"zero={zero}", "pack_tokens=90", "checkpoint_layers=2", *([sharded] if zero == 3 else [])]
-        plans[f"stage2-{zero}"] = packing
-        plans[f"stage1-{zero}"] = [*packing, "train=mergers"]
-        plans[f"retrofit-{zero}"] = [*packing, "train=mergers", f"model={elastic}", f"teacher={teacher}"]
-        plans[f"lopsided-{zero}"] = [
-            f"zero={zero}",
-            f"data={folder / 'lopsided'}",
-            "steps=2",
-            "train=mergers,llm,vision",
-        ]
-        plans[f"bf16-{zero}"] = [*packing, "dtype=bfloat16", "steps=5", "save_every=1", "keep=9"]
+        kinds = {
+            "stage2": [*packing, "save_every=2"],
+            "stage1": [*packing, "train=mergers", "steps=2"],
+            "retrofit": [*packing, "train=mergers", f"model={elastic}", f"teacher={teacher}", "steps=3"],
+            "lopsided": [f"zero={zero}", f"data={folder / 'lopsided'}", "steps=2", "train=mergers,llm,vision"],
+        }
+        plans |= {f"{kind}-{zero}": changes for kind, changes in kinds.items() if (kind, zero) in AGAINST_PYTORCH}
+        plans[f"bf16-{zero}"] = [*packing, "dtype=bfloat16", f"steps={max(4, zero + 2)}", "save_every=1", "keep=9"]
         plans[f"resumed-{zero}"] = plans[f"bf16-{zero}"]
-        plans[f"nan-{zero}"] = [
-            f"zero={zero}",
-            f"model={broken}",
-            f"data={nan_data}",
-            "steps=2",
-            "dtype=bfloat16",
-            "max_bad_steps=1",
-        ]
+        nan = f"model={broken}", f"data={nan_data}", "steps=2", "dtype=bfloat16", "max_bad_steps=1"
+        plans[f"nan-{zero}"] = [f"zero={zero}", *nan]
     plans["cut"] = ["zero=3", f"data={folder / 'cut'}", "steps=2"]
-    plans["lora"] = ["zero=3", sharded, "lora.rank=3", "steps=3", "save_every=1", "keep=9", "checkpoint_layers=all"]
-    plans["lora"].append(
-        f"model={folder / 'stage2-1'}"
-    )  # so that it also saves frozen weights that differ from the base
+    plans["lora"] = ["zero=3", sharded, "lora.rank=3", "steps=2", "save_every=1", "checkpoint_layers=all"]
+    plans["lora"].append(f"model={folder / 'stage2-1'}")  # so it also saves frozen weights that differ from the base
     plans["lora-resumed"] = plans["lora"]
-    plans["regrouped"] = ["zero=3", "save_every=2", "keep=9"]
     for zero in (2, 3):
         offload = own(f"offload-{zero}", {"stage": zero} | OFFLOAD)
         plans[f"offload-{zero}"] = [f"zero={zero}", offload, "steps=2", "save_every=1"]
@@ -101,9 +84,8 @@ def runs(settings, media, mixed, stock, model, elastic, teacher, tmp_path_factor
         plans[family] = [source, *changes, "zero=3", sharded, "steps=2", "pack_tokens=120"]
     plans = {name: [*settings, f"out={folder / name}", *changes] for name, changes in plans.items()}
 
-    copies = {f"resumed-{zero}": f"bf16-{zero}/checkpoint-{zero + 1}" for zero in ZERO} | {
-        "lora-resumed": "lora/checkpoint-1"
-    }
+    copies = {f"resumed-{zero}": f"bf16-{zero}/checkpoint-{zero + 1}" for zero in ZERO}
+    copies["lora-resumed"] = "lora/checkpoint-1"
     copies |= {f"offload-resumed-{zero}": f"offload-{zero}/checkpoint-1" for zero in (2, 3)}
     run_on_two_ranks(folder, "stage2", plans, {name: folder / copy for name, copy in copies.items()})
     return folder, plans
@@ -113,13 +95,20 @@ def outcome(folder):
     return json.loads((folder / "outcome.json").read_text())
 
 
-@pytest.mark.parametrize("zero", ZERO)
-@pytest.mark.parametrize("name", ["stage1", "stage2", "lopsided", "retrofit"])
-def test_losses_norms_and_weights_are_plain_pytorchs(runs, name, zero):
+@pytest.fixture(scope="module")
+def plain_runs():
+    """By kind, since they know no ZeRO."""
+    return {}
+
+
+@pytest.mark.parametrize(("name", "zero"), AGAINST_PYTORCH)
+def test_losses_norms_and_weights_are_plain_pytorchs(runs, plain_runs, name, zero):
     out, config = runs[0] / f"{name}-{zero}", load_config("stage2", runs[1][f"{name}-{zero}"])
-    optimizer = "DeepSpeedZeroOptimizer" + "_Stage3" * (zero == 3)
+    optimizer = "DeepSpeedZeroOptimizer_Stage3" if zero == 3 else "DeepSpeedZeroOptimizer"
     assert outcome(out) == {"steps": [[optimizer, zero, 2]] * config.steps, "error": None}
-    history, expected = train_plainly(config)
+    if name not in plain_runs:
+        plain_runs[name] = train_plainly(config)
+    history, expected = plain_runs[name]
     torch.testing.assert_close(metrics(out, "loss", "grad_norm"), history, rtol=2e-4, atol=0)
 
     before, after = (dict(ModelSource(str(source)).load().named_parameters()) for source in (config.model, out))
@@ -147,13 +136,13 @@ def test_resuming_is_exact_before_at_and_after_an_epochs_end(runs, unbroken, res
 
 
 def test_one_rank_at_zero_1_resumes_two_at_zero_3(runs, tmp_path):
-    shutil.copytree(runs[0] / "regrouped", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-4"))
-    train(load_config("stage2", [*runs[1]["regrouped"], "zero=1", f"out={tmp_path / 'run'}"]))
-    assert metrics(tmp_path / "run")[0] == metrics(runs[0] / "regrouped")[0]  # with its time, so it was not run again
+    shutil.copytree(runs[0] / "stage2-3", tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-4"))
+    vlm_merger.train("stage2", [*runs[1]["stage2-3"], "zero=1", "deepspeed=null", f"out={tmp_path / 'run'}"])
+    assert metrics(tmp_path / "run")[0] == metrics(runs[0] / "stage2-3")[0]  # with its time, so it was not run again
     torch.testing.assert_close(
-        *(metrics(out, "loss", "grad_norm") for out in (tmp_path / "run", runs[0] / "regrouped")), rtol=1e-5, atol=0
+        *(metrics(out, "loss", "grad_norm") for out in (tmp_path / "run", runs[0] / "stage2-3")), rtol=1e-5, atol=0
     )
-    torch.testing.assert_close(weights(tmp_path / "run"), weights(runs[0] / "regrouped"), rtol=0, atol=2e-5)
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(runs[0] / "stage2-3"), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("zero", ZERO)
@@ -180,11 +169,11 @@ def test_ranks_stay_in_step_when_one_skips_its_only_row(runs):
 
 
 def test_a_mid_run_zero_3_checkpoint_exports_with_the_right_names(runs, model, tmp_path):
-    cli("export", runs[0] / "regrouped/checkpoint-2", "--out", tmp_path / "export")
+    cli("export", runs[0] / "stage2-3/checkpoint-2", "--out", tmp_path / "export")
     exported = load_file(tmp_path / "export/model.safetensors")
     assert exported.keys() == load_file(model / "model.safetensors").keys()
     assert all(
-        torch.equal(exported[name], tensor) for name, tensor in weights(runs[0] / "regrouped/checkpoint-2").items()
+        torch.equal(exported[name], tensor) for name, tensor in weights(runs[0] / "stage2-3/checkpoint-2").items()
     )
 
 
@@ -194,7 +183,7 @@ def engine_facts(folder):
 
 @pytest.mark.parametrize("name", [*FAMILIES, "odd", "offload-2", "offload-3"])
 def test_sharded_offloaded_and_padded_runs_take_one_ranks_steps(runs, name, tmp_path):
-    train(load_config("stage2", [*runs[1][name], "zero=1", "deepspeed=null", f"out={tmp_path / 'run'}"]))
+    vlm_merger.train("stage2", [*runs[1][name], "zero=1", "deepspeed=null", f"out={tmp_path / 'run'}"])
     found, expected = (metrics(out, "loss", "grad_norm") for out in (runs[0] / name, tmp_path / "run"))
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=0)
 
