@@ -53,7 +53,7 @@ def socket_name(environment, prefixes):
 
 @contextmanager
 def servers(folder, environment):
-    """Each imports nothing until it is first asked, and ends when its standard input is closed."""
+    """Each imports nothing until it is first asked, and ends when its standard input is written to or closed."""
     with ExitStack() as running:
         for modules, prefixes in SERVERS:
             with socket.socket(socket.AF_UNIX) as listener:
@@ -68,7 +68,7 @@ def servers(folder, environment):
                     pass_fds=[listener.fileno()],
                     start_new_session=True,
                 )
-            running.enter_context(server)
+            running.callback(server.communicate, b".")  # a loader's worker may still hold the pipe open
         yield
 
 
