@@ -9,7 +9,6 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import summary
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import model_inputs
 from vlm_merger.families.qwen import chat as tokens
 from vlm_merger.families.qwen.encoder import QwenEncoder
 from vlm_merger.model.sizing import Resolution
@@ -34,7 +33,7 @@ def test_tensors_are_the_processors(model, mixed):
         ]
         expected = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
         sample, layout = encode(encoder, row), encoder.layout(row.sample)
-        torch.testing.assert_close(model_inputs([sample], source.preprocessing), dict(expected))
+        torch.testing.assert_close(source.preprocessing.model_inputs([sample]), dict(expected))
         assert torch.equal(sample.positions, vlm.model.get_rope_index(**expected)[0][:, 0])
         assert (layout.tokens, layout.supervised) == (len(sample.input_ids), sample.supervised.sum())
 

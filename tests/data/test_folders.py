@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import vlm_merger
-from tests.data.test_formats import write_tar
-from tests.data.test_tables import HEADER, workbook
+from tests.data.common import HEADER, workbook, write_tar
 from tests.helpers import chat, cli, noise, picture_bytes, prepared, write_clip
 from vlm_merger.reports.drawing import figure, save
 from vlm_merger.support.files import write_json
@@ -46,7 +45,7 @@ def test_a_table_of_some_pictures_hides_none_of_the_others(photos):
     found, left_out, _ = read(photos)
     assert found == labelled and list(left_out) == ["0.jpg", "3.jpg"] and "--prompt" in left_out["0.jpg"]
     assert "2 left out as a picture or video that no usable row names" in cli(
-        "data", "prepare", photos, "--out", photos.with_name("data")
+        "data", "prepare", photos, "--workers", 1, "--out", photos.with_name("data")
     )
 
 

@@ -1,20 +1,16 @@
 import base64
-import io
 import json
-import tarfile
-import zipfile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.data.common import llava, outcomes, pixels, texts, write_tar, write_zip
 from tests.helpers import chat, noise, picture_bytes, prepared, write_clip, write_rows
 from vlm_merger.data import limits
-from vlm_merger.data.media import Reader
 from vlm_merger.data.reading import json_rows
-from vlm_merger.data.reading.conversations import to_sample
-from vlm_merger.data.sample import BadRow, Turn
+from vlm_merger.data.sample import Turn
 
 Q, A = "What is this?", "一只猫 🐈"
 TURNS = [Turn("user", [None, Q]), Turn("assistant", [A], True)]
@@ -22,35 +18,8 @@ PICTURE = picture_bytes()
 URI = "data:image/png;base64," + base64.b64encode(PICTURE).decode()
 
 
-def llava(*texts, **media):
-    return {
-        "conversations": [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(texts)],
-        **media,
-    }
-
-
 def typed(*parts):
     return chat(list(parts), [{"type": "text", "text": A}])
-
-
-def pixels(row, item=0):
-    return Reader(row.roots).decode(row.sample.media[item], 1, lambda frame: frame)[0][0]
-
-
-def write_tar(path, members, mode="w"):
-    with tarfile.open(path, mode) as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return path
-
-
-def write_zip(path, members, method=zipfile.ZIP_DEFLATED):
-    with zipfile.ZipFile(path, "w", method) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return path
 
 
 TEXT_PART = {"type": "text", "text": Q}
@@ -174,58 +143,66 @@ def test_a_name_in_two_archives_is_not_guessed(tmp_path):
     assert report["kept"] == 1 and "ambiguous file" in report["rejected"][0]["reason"]
 
 
-def test_tags_history_and_loss_flags():
-    video, _ = to_sample(llava("<image>\nWhat?", "x", video="v.mp4"))
+def test_tags_history_and_loss_flags(folder):
+    write_clip(folder / "v.mp4")
+    muted = chat("1", "a", "2", "b", "<image>3", images=["unused.png"])
+    muted["messages"][1]["loss"] = False
+    rows = [
+        llava("<image>\nWhat?", "x", video="v.mp4"),
+        chat("<video>", "x", videos=[["a.png", "a.png"]]),
+        llava("Q\n<image>", "x", image="a.png"),
+        chat("Q", "Use <image> or <video>."),
+        llava("How many?", 6),
+        {"system": "S", "history": [["q", "a"]], "query": "Q", "response": "A"},
+        muted,
+        {"prompt": chat("1", "a", "2")["messages"], "completion": "b"},
+    ]
+    video, stills, tag_last, tag_in_answer, number, history, muted, completion = outcomes(folder, rows)
     assert [media.kind for media in video.media] == ["video"] and video.turns[0].parts == [None, "What?"]
-    assert to_sample(chat("<video>", "x", videos=[["1.jpg", "2.jpg"]]))[0].media[0].frames == 2
-    assert to_sample(llava("Q\n<image>", "x", image="a"))[0].turns[0].parts == ["Q", None]
-    assert to_sample(chat("Q", "Use <image> or <video>."))[0].turns[1].parts == ["Use <image> or <video>."]
-    assert to_sample(llava("How many?", 6))[0].turns[1].text == "6"
-
-    history, _ = to_sample({"system": "S", "history": [["q", "a"]], "query": "Q", "response": "A"})
-    assert [(turn.role, turn.text) for turn in history.turns][:3] == [
+    assert stills.media[0].frames == 2
+    assert tag_last.turns[0].parts == ["Q", None]
+    assert tag_in_answer.turns[1].parts == ["Use <image> or <video>."]
+    assert number.turns[1].text == "6"
+    assert [(turn.role, turn.text) for turn in history.turns[:3]] == [
         ("system", "S"),
         ("user", "q"),
         ("assistant", "a"),
     ]
-    muted = chat("1", "a", "2", "b", "<image>3", images=["unused.png"])
-    muted["messages"][1]["loss"] = False
-    sample, _ = to_sample(muted)
-    assert sample.answers == [3] and len(sample.turns) == 4 and not sample.media
-    assert to_sample({"prompt": chat("1", "a", "2")["messages"], "completion": "b"})[0].answers == [3]
+    assert muted.answers == [3] and len(muted.turns) == 4 and not muted.media
+    assert completion.answers == [3]
 
 
-@pytest.mark.parametrize(
-    "row, reason",
-    [
-        (llava("<image><image>", "x", image=list("abcd")), "2 <image> tags for 4 images"),
-        (chat("<image>", "x"), "1 <image> tags for 0 images"),
-        (chat("<video>", "x", images=["a"]), "1 <video> tags for 0 videos"),
-        (
-            {"conversations": [{"from": "gpt", "value": "x"}, *llava("q", "a")["conversations"]]},
-            "begins with the assistant",
-        ),
-        (chat("q"), "nothing to supervise"),
-        (chat("q", " \n"), "nothing to supervise"),
-        (chat("q", None), "turn 1 is empty"),
-        (chat(None, "a"), "expected text"),
-        (chat("q", "a", audios=["a.mp3"]), "audio"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "unsupported role"),
-        ({"messages": "text"}, "list of objects"),
-        ({"question": " ", "answer": "a"}, "empty question"),
-        ({"frage": "q"}, "unknown layout"),
-        ({"question": "q"}, "no answer among the keys question"),
-        (chat("q", "a", images=[7]), "expected a path"),
-        (chat("q", "a", images=[{"table": "x", "cell": [0]}]), "expected a path"),
-        (chat("q", "a", images=["a"] * 2000), "too many media"),
-        (chat("q" * 2_000_001, "a"), "too much text"),
-        (chat("q", "a", videos=[[]]), "bad frame list"),
-        ("text", "not an object"),
-    ],
-)
-def test_bad_rows_say_why(row, reason):
-    with pytest.raises(BadRow, match=reason):
-        to_sample(row)
+BAD_ROWS = [
+    (llava("<image><image>", "x", image=list("abcd")), "2 <image> tags for 4 images"),
+    (chat("<image>", "x"), "1 <image> tags for 0 images"),
+    (chat("<video>", "x", images=["a"]), "1 <video> tags for 0 videos"),
+    (
+        {"conversations": [{"from": "gpt", "value": "x"}, *llava("q", "a")["conversations"]]},
+        "begins with the assistant",
+    ),
+    (chat("q"), "nothing to supervise"),
+    (chat("q", " \n"), "nothing to supervise"),
+    (chat("q", None), "turn 1 is empty"),
+    (chat(None, "a"), "expected text"),
+    (chat("q", "a", audios=["a.mp3"]), "audio"),
+    ({"messages": [{"role": "tool", "content": "x"}]}, "unsupported role"),
+    ({"messages": "text"}, "list of objects"),
+    ({"question": " ", "answer": "a"}, "empty question"),
+    ({"frage": "q"}, "unknown layout"),
+    ({"question": "q"}, "no answer among the keys question"),
+    (chat("q", "a", images=[7]), "expected a path"),
+    (chat("q", "a", images=[{"table": "x", "cell": [0]}]), "expected a path"),
+    (chat("q", "a", images=["a"] * 2000), "too many media"),
+    (chat("q" * 2_000_001, "a"), "too much text"),
+    (chat("q", "a", videos=[[]]), "bad frame list"),
+    ("text", "not an object"),
+]
+
+
+def test_bad_rows_say_why(folder):
+    rows, reasons = zip(*BAD_ROWS, strict=True)
+    for outcome, reason in zip(outcomes(folder, rows), reasons, strict=True):
+        assert reason in outcome
 
 
 ROWS = [chat("Ünï\u2028кöд 文字 [,]", A, id="007"), chat('Line\r\nbreak \\ " }', "b", id=7), chat("c", "d", id=7)]
@@ -246,9 +223,8 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / "rows.json").write_bytes(SAVED[name].encode())
-    assert [row.sample for row in prepared(tmp_path / "rows.json", tmp_path / "out")[1]] == [
-        to_sample(row)[0] for row in ROWS
-    ]
+    rows = prepared(tmp_path / "rows.json", tmp_path / "out")[1]
+    assert texts(rows) == [[turn["content"] for turn in row["messages"]] for row in ROWS]
 
 
 @pytest.mark.parametrize("indent", [None, 2])

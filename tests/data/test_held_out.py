@@ -10,9 +10,8 @@ from PIL import Image
 
 from tests.helpers import chat, cli, noise, write_rows
 from vlm_merger.data.derived import split_in_two
-from vlm_merger.data.hashes import sampled_hash
+from vlm_merger.data.hashes import Hashes, sampled_hash
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sides import Hashes
 from vlm_merger.data.store import Store
 from vlm_merger.model.errors import UserError
 
@@ -74,8 +73,7 @@ def test_groups_are_the_rows_that_shared_media_link(seed):
     linked = [set(row) for row in rows]
     for _ in rows:
         linked = [set().union(*(other for other in linked if other & own)) for own in linked]
-    marks = Hashes(np.array([mark for row in rows for mark in row], np.uint64), np.array(list(map(len, rows))))
-    assert marks.groups().tolist() == list(map(min, linked))
+    assert Hashes.of_rows(rows).groups().tolist() == list(map(min, linked))
 
 
 def make_set(folder, seed, out="."):
@@ -134,8 +132,8 @@ def test_large_scans_that_differ_in_one_dot_are_told_apart(tmp_path):
     first, second = Store(tmp_path / "data")
     (media,), reader = first.sample.media, Reader(first.roots)
     assert media.content_hash != second.sample.media[0].content_hash
-    # A set of format 2 has the sampled mark, and a run on one remembers it.
-    older = replace(media, mark=sampled_hash(str(tmp_path / "a.tif")))
+    # A set of format 2 has the sampled hash, and a run on one remembers it.
+    older = replace(media, content_hash=sampled_hash(str(tmp_path / "a.tif")))
     assert older.content_hash != media.content_hash and reader.decode(older, 1, np.min)[0] == [0]
     assert Store(tmp_path / "data").among(np.array([older.content_hash], np.uint64), [0]).all()
     write_form("a.tif", 32)

@@ -8,12 +8,10 @@ import pytest
 from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
+from tests.data.common import outcomes
 from tests.helpers import chat, cli, encode, frame_number, noise, numbered_frame, write_clip, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media import Reader
-from vlm_merger.data.reading.conversations import read_row
-from vlm_merger.data.reading.keys import Reading
-from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.support.files import read_json
 
@@ -52,8 +50,9 @@ def read(tmp_path):
         {"question": "<image 1>What?", "image_1": "a.png", "image_2": None, "answer": "A kettle."},
     ],
 )
-def test_a_picture_under_another_key_is_read(row):
-    sample, _, notes = read_row(row, Reading())
+def test_a_picture_under_another_key_is_read(read, row):
+    report, (found,) = read([row])
+    sample, notes = found.sample, report["notes"]
     assert [turn.parts for turn in sample.turns] == [[None, "What?"], ["A kettle."]] and not notes
     assert [media.places for media in sample.media] == [[{"path": "a.png"}]]
 
@@ -96,19 +95,18 @@ def test_other_keys_are_reported_with_a_count_and_an_example(read):
 
 
 @pytest.mark.parametrize("keys", [{"weight": 0}, {"loss": "False"}, {"train": False}, {"loss_scale": 0.0}])
-def test_a_turn_that_is_switched_off_is_not_supervised(keys):
-    assert read_row(with_answer(**keys), Reading())[0].answers == [3]
+def test_a_turn_that_is_switched_off_is_not_supervised(folder, keys):
+    assert outcomes(folder, [with_answer(**keys)])[0].answers == [3]
 
 
-def test_a_row_that_is_labelled_undesirable_is_left_out():
-    assert read_row(PLAIN | {"label": True}, Reading())[0].answers == [1]
-    with pytest.raises(BadRow, match="not to learn"):
-        read_row(PLAIN | {"label": False}, Reading())
+def test_a_row_that_is_labelled_undesirable_is_left_out(folder):
+    desirable, undesirable = outcomes(folder, [PLAIN | {"label": True}, PLAIN | {"label": False}])
+    assert desirable.answers == [1] and "not to learn" in undesirable
 
 
-def test_a_system_prompt_and_an_input_of_zero_are_used():
+def test_a_system_prompt_and_an_input_of_zero_are_used(folder):
     row = {"system_prompt": "Be brief.", "instruction": "Add one.", "input": 0, "output": 1}
-    assert [turn.text for turn in read_row(row, Reading())[0].turns] == ["Be brief.", "Add one.\n0", "1"]
+    assert [turn.text for turn in outcomes(folder, [row])[0].turns] == ["Be brief.", "Add one.\n0", "1"]
 
 
 @pytest.mark.parametrize(
@@ -122,15 +120,14 @@ def test_a_system_prompt_and_an_input_of_zero_are_used():
         ({"A": "pot", "B": "mug", "C": None, "answer": "mug"}, "B", ["B", "B. mug", "mug"]),
     ],
 )
-def test_answers_that_are_not_one_text(keys, trained, references):
-    question, answer = read_row({"question": "What?", **keys}, Reading())[0].turns
+def test_answers_that_are_not_one_text(folder, keys, trained, references):
+    question, answer = outcomes(folder, [{"question": "What?", **keys}])[0].turns
     assert (answer.text, list(answer.references)) == (trained, references)
     assert ("\nA. pot\nB. mug\n" in question.text) == (trained in "AB")
 
 
-def test_a_choice_that_could_mean_two_options_is_not_guessed():
-    with pytest.raises(BadRow, match="could mean A or B"):
-        read_row({"question": "How many?", "options": [1, 2], "answer": 1}, Reading())
+def test_a_choice_that_could_mean_two_options_is_not_guessed(folder):
+    assert "could mean A or B" in outcomes(folder, [{"question": "How many?", "options": [1, 2], "answer": 1}])[0]
 
 
 def test_boxes_are_filled_in_from_0_to_1000(read):

@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 
 from tests.helpers import SAMPLES, frame_number, needs_samples, noise, numbered_frame, write_clip
 from vlm_merger.data import media as reading
-from vlm_merger.data.media import Reader, kind_of
+from vlm_merger.data.media import Reader
+from vlm_merger.data.probing import kind_of
 from vlm_merger.data.sample import BadRow, Media
 from vlm_merger.evaluation.answering import question_about
 from vlm_merger.model.pictures import viewable
@@ -22,7 +23,7 @@ from vlm_merger.model.video import Video
 
 def read(path, kind="video", count=1, **settings):
     reader = Reader(**settings)
-    media = reader.measure(Media(kind, [{"path": str(path)}]))
+    (media,) = reader.contents(Media(kind, [{"path": str(path)}]))
     frames, times = reader.decode(media, count, lambda frame: frame)
     assert frames[0].shape == (media.height, media.width, 3)
     return media, frames, times
@@ -186,16 +187,16 @@ def test_a_screen_recording_is_read_by_time(tmp_path, name, codec):
     assert list(map(frame_number, frames)) == [bisect_right(milliseconds, 1000 * time + 1) - 1 for time in times]
     assert set(range(50, 56)) <= set(map(frame_number, frames))
     for start, end, numbers in [(10, 20, {51, 52, 53}), (12, 18, {51, 52}), (11, 13, {51})]:
-        segment = Reader().measure(Media("video", media.places, start=start, end=end))
+        (segment,) = Reader().contents(Media("video", media.places, start=start, end=end))
         seen, times = Reader().decode(segment, 8, frame_number)
         assert set(seen) == numbers and times[0] == start and times[-1] <= end
     with pytest.raises(BadRow, match=r"no frame from 40 s to the end. Its last is at 30 s"):
-        Reader().measure(Media("video", media.places, start=40))
+        Reader().contents(Media("video", media.places, start=40))
 
 
 def test_a_segment_of_evenly_spaced_slides_begins_with_the_one_on_screen(tmp_path):
     path = write_clip(tmp_path / "a.mkv", 6, milliseconds=list(range(0, 30_000, 5000)))
-    segment = Reader().measure(Media("video", [{"path": str(path)}], start=7, end=16))
+    (segment,) = Reader().contents(Media("video", [{"path": str(path)}], start=7, end=16))
     assert Reader().decode(segment, 8, frame_number) == ([1, 2, 3], [7, 10, 15])
 
 

@@ -14,7 +14,8 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from tests.helpers import chat, noise, prepared, write_clip, write_rows
-from vlm_merger.data.media import Reader, kind_of
+from vlm_merger.data.media import Reader
+from vlm_merger.data.probing import kind_of
 from vlm_merger.data.sample import BadRow, Media
 
 GREYS = [40, 120, 200]

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 from collections import Counter
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.test_formats import llava, pixels, write_zip
+from tests.data.common import llava, pixels, write_zip
 from tests.helpers import (
     ROOT,
     SAMPLES,
@@ -17,14 +18,15 @@ from tests.helpers import (
     cli,
     encode,
     needs_samples,
+    noise,
     picture_bytes,
     prepared,
     run,
     write_clip,
     write_rows,
 )
+from vlm_merger.data import scan
 from vlm_merger.data.mixture import read_mixture
-from vlm_merger.data.reading import scan
 from vlm_merger.data.store import Store
 from vlm_merger.support.settings import CONFIGS, merge
 
@@ -58,7 +60,7 @@ def test_the_report_names_each_bad_file(pictures, tmp_path):
     (folder / "3.jpg").write_text("<html>404</html>")
     (folder / "4.jpg").write_bytes((folder / "4.jpg").read_bytes()[:2000])
     (folder / "5.jpg").write_bytes(b"P6 20000 20000 255\n")
-    printed = cli("data", "prepare", pictures, "--out", tmp_path / "out")
+    printed = cli("data", "prepare", pictures, "--workers", 1, "--out", tmp_path / "out")
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert (report["rows"], report["kept"], [entry["row"] for entry in report["rejected"]]) == (8, 4, [1, 2, 3, 5])
     assert report["sources"][0]["reasons"] == {"unreadable file": 2, "missing file": 1, "too many pixels": 1}
@@ -67,13 +69,8 @@ def test_the_report_names_each_bad_file(pictures, tmp_path):
     ]
     assert "row 1 (line 2): missing file: 1.jpg" in " ".join(printed.split())
 
-    assert [entry["row"] for entry in prepared(pictures, tmp_path / "out", check="decode")[0]["rejected"]] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-    ]
+    report, _ = prepared(pictures, tmp_path / "out", check="decode")
+    assert [entry["row"] for entry in report["rejected"]] == [1, 2, 3, 4, 5]
     with pytest.raises(ValueError, match=r"rows.jsonl, row 1 \(line 2\): missing file"):
         prepared(pictures, tmp_path / "out", strict=True)
     with pytest.raises(ValueError, match="Only 4 of the 8 rows"):
@@ -105,6 +102,30 @@ def test_only_what_changed_is_scanned_again(pictures, tmp_path, monkeypatch):
     write_rows(pictures, [chat("new", "1")])
     prepared(pictures, out)
     assert answers(out) == [("new", 1)] and len(list(out.glob("parts/*.arrow"))) == 1
+
+
+def test_a_file_that_is_replaced_by_one_of_the_same_size_and_time_is_noticed(folder):
+    def replace(file, write):
+        before = file.stat()
+        write(file)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert file.stat().st_size == before.st_size
+
+    noise().save(folder / "a.bmp")
+    file = write_rows(folder / "rows.jsonl", [chat("<image>", "1", images=["a.bmp"])])
+    prepared(file, folder / "data")
+    replace(folder / "a.bmp", noise(seed=1).save)
+    assert (pixels(prepared(file, folder / "data")[1][0]) == noise(seed=1)).all()
+    replace(file, lambda path: write_rows(path, [chat("<image>", "2", images=["a.bmp"])]))
+    assert prepared(file, folder / "data")[1][0].sample.turns[1].text == "2"
+
+
+def test_several_workers_make_the_same_set(pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(scan, "PART_ROWS", 1)
+    (pictures.parent / "3.jpg").unlink()
+    reports = [prepared(pictures, tmp_path / str(workers), workers=workers)[0] for workers in (1, 2)]
+    assert reports[0] == reports[1] and reports[0]["kept"] == 7
+    assert Store(tmp_path / "1").identity == Store(tmp_path / "2").identity
 
 
 def test_an_interrupted_scan_resumes(pictures, tmp_path, monkeypatch):
@@ -157,7 +178,7 @@ def test_a_mixture_draws_shuffles_and_holds_out(tmp_path):
     text = "\ufeff" + "\r\n".join([*lines, "- {path: 数据.jsonl, share: 50%}"])
     (mixture := tmp_path / "MIX.YAML").write_bytes(text.encode())
     for out, seed in [("one", []), ("two", []), ("other", ["--seed", 4])]:
-        cli("data", "prepare", mixture, "--out", tmp_path / out, *seed)
+        cli("data", "prepare", mixture, "--workers", 1, "--out", tmp_path / out, *seed)
     rows, held = answers(tmp_path / "one"), answers(tmp_path / "one", "held_out")
     assert Counter(name for name, _ in rows) == {"a": 30, "数据": 25} and len(set(rows + held)) == 60
     assert {name for name, _ in rows[:15]} == {"a", "数据"}

@@ -7,27 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.data.common import pixels, texts
 from tests.helpers import chat, noise, picture_bytes, prepared, write_clip, write_rows
-from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import BadRow
 from vlm_merger.model.errors import UserError
 
 TABLE = 'image,question,answer\na.png,"What, then?",007\na.png,Größe?,"two\nlines"\n'
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "in").mkdir()
-    noise().save(tmp_path / "in/a.png")
-    return tmp_path / "in"
-
-
-def texts(rows):
-    return [[turn.text for turn in row.sample.turns] for row in rows]
-
-
-def pixels(row):
-    return Reader(row.roots).decode(row.sample.media[0], 1, np.array)[0][0]
 
 
 @pytest.mark.parametrize(

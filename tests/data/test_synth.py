@@ -8,7 +8,11 @@ from tests.helpers import cli
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.data.synthetic import scenes
-from vlm_merger.data.synthetic import scenes as fashion
+
+
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0}, raising=False)  # so that no workers are started
 
 
 @pytest.mark.parametrize(
@@ -49,5 +53,5 @@ def test_sheets_name_their_items_and_hold_out_the_test_set(tmp_path, monkeypatch
         for row in Store(tmp_path / "set", split):
             (picture,), _ = Reader(row.roots).decode(row.sample.media[0], 1, np.asarray)
             labels = [(245 - int(shade)) // 10 for shade in picture[48, 32::64, 0]]
-            assert row.sample.turns[1].text.split() == [fashion.NAMES[label] for label in labels]
+            assert row.sample.turns[1].text.split() == [scenes.NAMES[label] for label in labels]
             assert all((label >= 5) == held_out for label in labels)

@@ -6,31 +6,11 @@ import datetime
 import zipfile
 
 import numpy as np
-import openpyxl
 import pytest
 
-from tests.data.test_simple_inputs import pixels, texts
+from tests.data.common import HEADER, pixels, texts, workbook
 from tests.helpers import noise, picture_bytes, prepared, write_rows
 from vlm_merger.model.errors import UserError
-
-HEADER = ["image", "question", "answer"]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "in").mkdir()
-    noise().save(tmp_path / "in/a.png")
-    return tmp_path / "in"
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for name, rows in sheets.items():
-        sheet = book.create_sheet(name)
-        for row in rows:
-            sheet.append(row)
-    return book
 
 
 def answers(file, **options):
@@ -157,7 +137,7 @@ def test_a_file_that_is_not_utf8_is_refused_whole(folder, name, text, encoding, 
 
 
 def test_a_picture_is_found_by_the_index_of_the_row_that_holds_it(folder, monkeypatch):
-    monkeypatch.setattr("vlm_merger.data.reading.scan.PART_ROWS", 2)
+    monkeypatch.setattr("vlm_merger.data.scan.PART_ROWS", 2)
     first, second = (base64.b64encode(picture_bytes(seed=seed)).decode() for seed in (1, 2))
     images = {"1000007": "7.0", "0": first, "x_1": "0", "9": "8", "7": second}
     with (folder / "rows.tsv").open("w", newline="") as file:

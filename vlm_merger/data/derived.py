@@ -1,20 +1,17 @@
 """Prepared sets that are made from another: with other splits, or with rewritten parts."""
 
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vlm_merger.data.pixel_hashes import PixelHashes
-from vlm_merger.data.prepare import count_unanswered, describe_splits
-from vlm_merger.data.sides import Hashes, hold_out
-from vlm_merger.data.store import FORMAT_VERSION, Split, Store
+from vlm_merger.data.hashes import Hashes
+from vlm_merger.data.media import pixel_hash
+from vlm_merger.data.splitting import hold_out
+from vlm_merger.data.store import Indices, Store, read_part, write_indices
 from vlm_merger.support.files import atomic_file, link_or_copy, remember, write_json
 from vlm_merger.support.ownership import ANY_SET, claimed
-
-Indices = Mapping[Split, np.ndarray]  # (part, offset) pairs [rows,2]
 
 
 def write_manifest(store: Store, parts: list[Path], splits: Indices, out: Path, **facts: Any) -> None:
@@ -27,13 +24,8 @@ def write_manifest(store: Store, parts: list[Path], splits: Indices, out: Path, 
         | {"media_root": remember(roots.media, out)}
         for file, roots in zip(store.files, store.roots, strict=True)
     ]
-    changes = {
-        "format_version": FORMAT_VERSION,
-        "parts": [part | {"name": path.name} for part, path in zip(store.parts, parts, strict=True)],
-        "files": files,
-        "splits": describe_splits(parts, splits, out),
-        "unanswered": count_unanswered(parts, splits),
-    }
+    named = [part | {"name": path.name} for part, path in zip(store.parts, parts, strict=True)]
+    changes = write_indices(list(map(read_part, parts)), splits, out) | {"parts": named, "files": files}
     write_json(out / "manifest.json", store.manifest | changes | facts)
 
 
@@ -51,17 +43,17 @@ def rearranged(store: Store, splits: Indices, out: Path) -> None:
 
 def split_in_two(store: Store, amount: float, seed: int) -> Indices:
     """By the rule of `data prepare --held-out`, for all sources together."""
-    hashes, pixels, counts = [], [], []
-    pixel_hashes = PixelHashes()
+    hashes, pixel_hashes = [], []
+    known_pixels: dict[int | None, int] = {}
     for position in range(len(store)):
-        row, found = store[position], store.hashes_of(position)
-        own = found[:-1] or found  # the last is the whole row's
-        by_media = len(own) == len(row.sample.media)  # not so for text, or where a file of format 1 is gone
-        hashes += own
-        pixels += [pixel_hashes.of(media, row.roots) for media in row.sample.media] if by_media else own
-        counts.append(len(own))
-    every = Hashes(np.array(hashes, np.uint64), np.array(counts))
-    groups = every.with_copies_alike(np.array(pixels, np.uint64)).groups()
+        row = store[position]
+        *own, whole_row = store.hashes_of(position)
+        hashes.append(own or [whole_row])
+        if len(hashes[-1]) == len(row.sample.media):  # not so for text, or where a file of format 1 is gone
+            pixel_hashes += [pixel_hash(media, row.roots, known_pixels) for media in row.sample.media]
+        else:
+            pixel_hashes += hashes[-1]
+    groups = Hashes.of_rows(hashes).merged_by(np.array(pixel_hashes, np.uint64)).groups()
     none = np.zeros(len(store), bool)
-    held = np.isin(groups, hold_out(groups, amount, seed, ~none, none, str(store.folder)))
+    held = np.isin(groups, hold_out(groups, amount, seed, free=~none, held=none, label=str(store.folder)))
     return {"train": store.index[~held], "held_out": store.index[held]}

@@ -16,6 +16,9 @@ from vlm_merger.data.sample import Kind, Media, Sample
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
 Grid = tuple[int, int, int]  # patches along time, height and width
+TEXT, IMAGE, VIDEO = 0, 1, 2  # transformers' mm_token_type_ids
+SHRINK = 0.85  # of the pixel cap or the frames, at each try
+LEAST_PIXELS = 65_536  # below this a video loses frames instead
 
 
 @dataclass(frozen=True)
@@ -38,18 +41,17 @@ def view_of(media: Media, resolution: Resolution, block: int) -> View:
     return View(frames, *resolution.frame_size(frames, media.height, media.width, block))
 
 
-SHRINK = 0.85  # of the pixel cap or the frames, at each try
-LEAST_PIXELS = 65_536  # below this a video loses frames instead
-
-
 def smaller(resolution: Resolution, views: list[View]) -> Resolution | None:
     """The next try for a sample that is too long: fewer pixels, then fewer frames, then fewer pixels again."""
-    pixels, frames = max(view.height * view.width for view in views), max(view.frames for view in views)
+    frames = max(view.frames for view in views)
+    pixels = max(view.height * view.width for view in views)
     pixels = min(round(pixels * resolution.shrink**2), max(resolution.max_pixels, resolution.max_frame_pixels))
     if pixels > LEAST_PIXELS or frames <= FRAMES_PER_PATCH:
         cap = int(pixels * SHRINK)
-        images, videos = min(cap, resolution.max_pixels), min(cap, resolution.max_frame_pixels)
-        return replace(resolution, max_pixels=images, max_frame_pixels=videos) if cap >= 256 else None
+        if cap < 256:
+            return None
+        frame_cap = min(cap, resolution.max_frame_pixels)
+        return replace(resolution, max_pixels=min(cap, resolution.max_pixels), max_frame_pixels=frame_cap)
     return replace(resolution, max_frames=max(FRAMES_PER_PATCH, int(frames * SHRINK) // 2 * 2))
 
 
@@ -67,12 +69,9 @@ def in_blocks_of(x: Tensor, grid: Grid, size: int, new_size: int) -> Tensor:
     return x if size == new_size else to_blocks(to_raster(x, grid, size), new_size)
 
 
-TEXT, IMAGE, VIDEO = 0, 1, 2  # transformers' mm_token_type_ids
-
-
 @dataclass
 class Layout:
-    """A sample's share of a step, known without decoding. `tokens` may exceed the final count by a few digits."""
+    """What a sample adds to a step, known without decoding. `tokens` may exceed the final count by a few digits."""
 
     sample: Sample
     views: list[View]

@@ -1,15 +1,16 @@
 """Which sources make a data set, and how much of each."""
 
-import math
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, field_validator, model_validator
 
+from vlm_merger.data.sample import Split
 from vlm_merger.model.errors import UserError
-from vlm_merger.support.settings import Settings, Words, read_yaml, validate
+from vlm_merger.support.settings import CONFIGS, Settings, Words, find_config, read_yaml, validate
 
 Overlap = Literal["refuse", "drop", "allow"]
 
@@ -23,7 +24,7 @@ class Source(Settings):
     pick: Literal["random", "first", "end"] = "random"
     exact: bool = True  # whether fewer usable rows than `count` is an error
     held_out: float | None = Field(default=None, ge=0)  # rows, or a share if below 1
-    split: Literal["train", "held_out"] = "train"
+    split: Split = "train"
     ignore: Annotated[list[str], Words] = []  # keys
     columns: dict[str, str] = {}  # by role, a key
     prompt: str | None = None  # for rows without a question
@@ -43,30 +44,6 @@ class Source(Settings):
     def label(self) -> str:
         return self.name or self.path
 
-    def amount(self, default: float) -> float:
-        """To hold out."""
-        return 0 if self.split == "held_out" else default if self.held_out is None else self.held_out
-
-    def draw(self, usable: int, held_out: float, random: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
-        """Positions among the usable rows, for training and held out, as format 1 drew them."""
-        order, amount = random.permutation(usable), self.amount(held_out)
-        aside = math.ceil(round(amount * usable, 6) if amount < 1 else amount)
-        if aside and aside >= usable:
-            raise UserError(f"{self.label} has {usable:,} usable rows, too few to hold out {aside:,}.")
-        return self.take(order[:aside], order[aside:])
-
-    def take(self, held: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Its training rows and its held-out ones. `rest` is in random order."""
-        wanted = math.ceil(round((self.share or 1) * len(rest), 6)) if self.count is None else self.count
-        if wanted > len(rest) and self.exact:
-            raise UserError(
-                f"{self.label} has {len(rest):,} usable rows, and its count is {wanted:,}. To take the rows that there "
-                "are, give the source `exact: false`. For a part of the paper's data, run data_prep/rehearsal.sh."
-            )
-        ranked = {"random": rest, "first": np.sort(rest), "end": np.sort(rest)[::-1]}[self.pick]
-        chosen = np.sort(ranked[:wanted])
-        return (held, chosen) if self.split == "held_out" else (chosen, np.sort(held))
-
 
 class Mixture(Settings):
     sources: list[Source] = Field(min_length=1)
@@ -74,6 +51,30 @@ class Mixture(Settings):
     held_out: float = Field(default=0, ge=0)  # for each source that does not say
     shuffle: bool = True
     overlap: Overlap = "refuse"  # what becomes of training rows about a held-out picture
+
+    def amount_held_out(self, source: Source) -> float:
+        """Rows or a share, to be chosen by us."""
+        if source.split == "held_out":
+            return 0
+        return self.held_out if source.held_out is None else source.held_out
+
+    @property
+    def keeps_pictures_apart(self) -> bool:
+        """Whether some rows are held out, and training must not see their pictures."""
+        holds_out = any(source.split == "held_out" or self.amount_held_out(source) for source in self.sources)
+        return holds_out and self.overlap != "allow"
+
+
+def mixture_of(inputs: Sequence[str], root: Path | None = None) -> tuple[Mixture, Path]:
+    """A mixture file or plain sources, and the folder that their relative paths start from."""
+    shipped = {path.stem for path in (CONFIGS / "data").glob("*.yaml") if not os.path.exists(path.stem)}
+    files = [name for name in inputs if name.lower().endswith((".yaml", ".yml")) or name in shipped]
+    if not files:
+        return Mixture(sources=[Source(path=name) for name in dict.fromkeys(inputs)], shuffle=False), root or Path()
+    if len(inputs) > 1:
+        raise UserError(f"{files[0]} is a mixture, so it must be the only input. List the others in it.")
+    path = find_config(files[0], "data")
+    return read_mixture(path), root or (Path() if files[0] in shipped else path.parent)
 
 
 def read_mixture(path: Path) -> Mixture:
@@ -88,8 +89,10 @@ def from_llava_next(path: Path, entry: Any) -> Any:
         return entry
     source = {("path" if key == "json_path" else key): value for key, value in entry.items()}
     strategy = str(source.pop("sampling_strategy", "all")).replace(" ", "")
-    if match := re.fullmatch(r"(first|end|random):([\d.]+)(%?)", strategy):
-        return source | {"pick": match[1], "exact": False, "share" if match[3] else "count": match[2] + match[3]}
-    if strategy != "all":
+    if strategy == "all":
+        return source
+    match = re.fullmatch(r"(first|end|random):([\d.]+%?)", strategy)
+    if not match:
         raise UserError(f"{path}: sampling_strategy {strategy!r} is not all, or first, end or random with :N or :N%.")
-    return source
+    pick, amount = match.groups()
+    return source | {"pick": pick, "exact": False, "share" if amount.endswith("%") else "count": amount}

@@ -2,25 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
-
-from vlm_merger.data.encoding import view_of
-from vlm_merger.data.sample import Sample
-from vlm_merger.families.shapes import Shapes
-from vlm_merger.model.sizing import Resolution
-
-CHARACTERS_PER_TOKEN = 4
-STOCK_4B = Shapes()
-
-
-def blind_cost(sample: Sample, resolution: Resolution, max_length: int) -> float:
-    """What the sample would cost stock Qwen3-VL-4B, whatever the merger and tokenizer are."""
-    grids = [view_of(media, replace(resolution, shrink=1), block=32).grid(patch=16) for media in sample.media]
-    tokens = min(max_length, STOCK_4B.visual_tokens(grids) + sample.characters // CHARACTERS_PER_TOKEN)
-    return STOCK_4B.flops(grids, tokens, 0).training(llm_trains=True, vision_trains=False)
 
 
 class Plan:
@@ -66,14 +50,14 @@ class Plan:
         return np.concatenate([band[random.permutation(len(steps))] for band in bands], axis=1)
 
 
-def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
-    """The largest first, each to the hand that holds the least."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [0.0] * hands
+def deal(costs: Sequence[float], bins: int) -> list[list[int]]:
+    """The largest first, each to the bin that holds the least."""
+    dealt: list[list[int]] = [[] for _ in range(bins)]
+    loads = [0.0] * bins
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        hand = loads.index(min(loads))
-        dealt[hand].append(item)
-        loads[hand] += costs[item]
+        lightest = loads.index(min(loads))
+        dealt[lightest].append(item)
+        loads[lightest] += costs[item]
     return dealt
 
 
@@ -82,10 +66,14 @@ def spread_step(costs: Sequence[float], tokens: Sequence[int], ranks: int, limit
 
     A pack exceeds `limit` tokens only when it is one sample that does.
     """
-    hands = deal(costs, ranks)
-    packs = max(1, max(math.ceil(sum(min(tokens[item], limit) for item in hand) / limit) for hand in hands))
+    by_rank = deal(costs, ranks)
+    most_tokens = max(sum(min(tokens[item], limit) for item in items) for items in by_rank)
+    packs = max(1, math.ceil(most_tokens / limit))
     while True:
-        spread = [[[hand[i] for i in pack] for pack in deal([tokens[item] for item in hand], packs)] for hand in hands]
+        spread = []
+        for items in by_rank:
+            dealt = deal([tokens[item] for item in items], packs)
+            spread.append([[items[position] for position in pack] for pack in dealt])
         if all(len(pack) == 1 or sum(tokens[item] for item in pack) <= limit for rank in spread for pack in rank):
             return spread
         packs += 1

@@ -2,15 +2,15 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 from typing import Final, TypedDict
 
 import numpy as np
+import pyarrow as pa
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from vlm_merger.data.store import read_part, row_name
+from vlm_merger.data.store import Indices, Part, positions_of, row_name
 
 FORMAT_VERSION = 2  # 1 lacks `left_out`
 SHOWN_REJECTIONS, SHOWN_NOTES, SHOWN_FILES = 10, 20, 5
@@ -24,23 +24,14 @@ class Rejection(TypedDict):
     source: str
 
 
-class Counts(TypedDict):
+class SourceCounts(TypedDict):
+    name: str
     rows: int
     kept: int
     train: int
     held_out: int
-
-
-class SourceCounts(Counts):
-    name: str
     rejected: int
     reasons: dict[str, int]
-
-
-class Contents(TypedDict):
-    untagged: int
-    modalities: dict[str, dict[str, float]]  # each one's rows and share
-    lengths: list[dict[str, int]]
 
 
 class Note(TypedDict):
@@ -61,28 +52,89 @@ class LeftOut(TypedDict):
     files: list[str]  # below the folder; a folder stands for all that it holds
 
 
-class Report(Counts, Contents):
+class Report(TypedDict):
     format_version: int
+    rows: int
+    kept: int
+    train: int
+    held_out: int
     sources: list[SourceCounts]
+    untagged: int
+    modalities: dict[str, dict[str, float]]  # each one's rows and share
+    lengths: list[dict[str, int]]
     notes: list[Note]
     advice: list[str]
     left_out: list[LeftOut]
     rejected: list[Rejection]
 
 
-def rejections_in(part: Path, file: str, source: str) -> list[Rejection]:
-    rejected = read_part(part).select(["row", "line", "reason"])
-    rejected = rejected.filter(rejected["reason"].is_valid())
+def rejections_in(part: Part) -> list[Rejection]:
+    rejected = part.table.select(["row", "line", "reason"]).filter(part.table["reason"].is_valid())
     return [
-        Rejection(file=file, row=entry["row"], line=entry["line"], reason=entry["reason"], source=source)
+        Rejection(file=part.file_name, row=entry["row"], line=entry["line"], reason=entry["reason"], source=part.label)
         for entry in rejected.to_pylist()
     ]
 
 
-def add_notes(notes: dict[tuple[str, str], Note], part: Path, file: str, source: str) -> None:
-    for subject, (rows, row, example) in json.loads(read_part(part).schema.metadata[b"notes"]).items():
-        first = Note(source=source, subject=subject, rows=0, first=row_name(file, row, None), example=example)
-        notes.setdefault((source, subject), first)["rows"] += rows
+def notes_in(parts: list[Part]) -> list[Note]:
+    notes: dict[tuple[str, str], Note] = {}
+    for part in parts:
+        for subject, (rows, row, example) in json.loads(part.table.schema.metadata[b"notes"]).items():
+            first = row_name(part.file_name, row, None)
+            note = Note(source=part.label, subject=subject, rows=0, first=first, example=example)
+            notes.setdefault((part.label, subject), note)["rows"] += rows
+    return list(notes.values())
+
+
+def count_sources(labels: list[str], parts: list[Part]) -> list[SourceCounts]:
+    """Before the rows are split."""
+    counts = []
+    for number, label in enumerate(labels):
+        tables = [part.table for part in parts if part.source == number]
+        reasons = [reason.partition(":")[0] for table in tables for reason in table["reason"].drop_null().to_pylist()]
+        rows = sum(map(len, tables))
+        counts.append(
+            SourceCounts(
+                name=label,
+                rows=rows,
+                kept=rows - len(reasons),
+                train=0,
+                held_out=0,
+                rejected=len(reasons),
+                reasons=dict(Counter(reasons).most_common()),
+            )
+        )
+    return counts
+
+
+def report_of(
+    parts: list[Part], sources: list[SourceCounts], splits: Indices, advice: list[str], left_out: list[LeftOut]
+) -> Report:
+    """Also counts each source's rows in each split."""
+    source_of_part = np.array([part.source for part in parts])
+    for split, index in splits.items():
+        rows = np.bincount(source_of_part[index[:, 0]], minlength=len(sources))
+        for source, count in zip(sources, rows.tolist(), strict=True):
+            source[split] = count
+    tables = [part.table.select(["modality", "characters", "untagged"]) for part in parts]
+    used = pa.concat_tables(tables).take(np.sort(positions_of(np.concatenate(list(splits.values())), tables)))
+    modalities = Counter(used["modality"].to_pylist())
+    lengths = Counter(1 << max(5, (length - 1).bit_length()) for length in used["characters"].to_pylist())
+    return {
+        "format_version": FORMAT_VERSION,
+        "rows": sum(source["rows"] for source in sources),
+        "kept": sum(source["kept"] for source in sources),
+        "train": len(splits["train"]),
+        "held_out": len(splits["held_out"]),
+        "sources": sources,
+        "untagged": sum(used["untagged"].to_pylist()),
+        "modalities": {name: {"rows": rows, "share": rows / len(used)} for name, rows in modalities.most_common()},
+        "lengths": [{"characters_up_to": bound, "rows": lengths[bound]} for bound in sorted(lengths)],
+        "notes": notes_in(parts),
+        "advice": advice,
+        "left_out": left_out,
+        "rejected": [entry for part in parts for entry in rejections_in(part)],
+    }
 
 
 def describe_rejection(entry: Rejection) -> str:
@@ -93,30 +145,6 @@ def describe_left_out(entry: LeftOut) -> str:
     files = entry["files"]
     more = f" and {len(files) - SHOWN_FILES:,} more" if len(files) > SHOWN_FILES else ""
     return f"{entry['folder']}: {len(files):,} left out as {entry['reason']}: {', '.join(files[:SHOWN_FILES])}{more}"
-
-
-def count_reasons(rejected: list[Rejection]) -> dict[str, int]:
-    return dict(Counter(entry["reason"].partition(":")[0] for entry in rejected).most_common())
-
-
-def describe_rows(parts: list[Path], index: np.ndarray) -> Contents:
-    """Modalities and text lengths of the rows at `index` [rows,2]."""
-    modalities: Counter[str] = Counter()
-    lengths: Counter[int] = Counter()
-    untagged = 0
-    index = index[np.argsort(index[:, 0], kind="stable")]
-    for part, offsets in zip(
-        parts, np.split(index[:, 1], np.searchsorted(index[:, 0], range(1, len(parts)))), strict=True
-    ):
-        table = read_part(part).select(["modality", "characters", "untagged"]).take(offsets)
-        modalities.update(table["modality"].to_pylist())
-        lengths.update(1 << max(5, (length - 1).bit_length()) for length in table["characters"].to_pylist())
-        untagged += sum(table["untagged"].to_pylist())
-    return {
-        "untagged": untagged,
-        "modalities": {name: {"rows": rows, "share": rows / len(index)} for name, rows in modalities.most_common()},
-        "lengths": [{"characters_up_to": bound, "rows": lengths[bound]} for bound in sorted(lengths)],
-    }
 
 
 def render(report: Report) -> RenderableType:
@@ -132,9 +160,8 @@ def render(report: Report) -> RenderableType:
     if len(report["rejected"]) > SHOWN_REJECTIONS:
         lines.append(f"  ... and {len(report['rejected']) - SHOWN_REJECTIONS:,} more in report.json")
     notes = report.get("notes", [])
-    lines += [
-        "{source}: in {rows:,} rows {subject}, such as {example} in {first}".format(**n) for n in notes[:SHOWN_NOTES]
-    ]
+    for note in notes[:SHOWN_NOTES]:
+        lines.append("{source}: in {rows:,} rows {subject}, such as {example} in {first}".format(**note))
     if len(notes) > SHOWN_NOTES:
         lines.append(f"... and {len(notes) - SHOWN_NOTES:,} more such notes in report.json")
     lines += map(describe_left_out, report.get("left_out", []))
@@ -146,7 +173,6 @@ def render(report: Report) -> RenderableType:
         lines.append("Characters of text a row:")
         most = max(bar["rows"] for bar in report["lengths"])
         for bar in report["lengths"]:
-            lines.append(
-                f"  ≤ {bar['characters_up_to']:>9,} {'█' * round(30 * bar['rows'] / most):<30} {bar['rows']:,}"
-            )
+            blocks = "█" * round(30 * bar["rows"] / most)
+            lines.append(f"  ≤ {bar['characters_up_to']:>9,} {blocks:<30} {bar['rows']:,}")
     return Group(sources, *(Text(line) for line in lines))

@@ -9,7 +9,9 @@ from vlm_merger.model.errors import UserError
 
 Kind = Literal["image", "video"]
 Role = Literal["system", "user", "assistant"]
-TOO_LONG = "too long"  # a reason
+Split = Literal["train", "held_out"]
+SPLITS: tuple[Split, ...] = ("train", "held_out")
+TOO_LONG = "too long"  # a `BadRow`'s reason
 VOTERS = 10  # so many right answers are votes, as in VQA
 compact = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
@@ -85,7 +87,9 @@ class Turn:
 
     def stored(self) -> tuple[Any, ...]:
         plain = self.role, self.parts, self.supervised
-        return (*plain, self.references, self.by_model, self.cut_at) if self.references or self.by_model else plain
+        if self.references or self.by_model or self.cut_at:
+            return *plain, self.references, self.by_model, self.cut_at
+        return plain
 
     @property
     def text(self) -> str:
@@ -102,7 +106,9 @@ class Sample:
     def modality(self) -> str:
         if any(item.kind == "video" for item in self.media):
             return "video"
-        return ("text", "image", "multi-image")[min(len(self.media), 2)]
+        if len(self.media) > 1:
+            return "multi-image"
+        return "image" if self.media else "text"
 
     @property
     def characters(self) -> int:

@@ -1,17 +1,21 @@
 """Files and folders that appear whole or not at all, and fingerprints that tell whether they changed."""
 
+import csv
 import hashlib
+import io
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.locks import reserved
+
+FORMULA_SIGNS = tuple("=+-@＝＋－＠")
 
 
 def sync(path: Path) -> None:
@@ -98,20 +102,33 @@ def read_versioned(path: Path, newest: int, *keys: str) -> dict[str, Any]:
     return stored
 
 
+def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
+    """A spreadsheet would run a text that begins like a formula, so such a text gets an apostrophe first."""
+
+    def as_text(cell: object) -> object:
+        risky = isinstance(cell, str) and (cell.startswith(("\t", "\r")) or cell.lstrip().startswith(FORMULA_SIGNS))
+        return f"'{cell}" if risky else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(as_text, row) for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
 def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:24]
 
 
-def stamp(path: str | Path) -> tuple[int, int] | None:
+def stamp(path: str | Path) -> tuple[int, int, int] | None:
+    """Its size and times. They change with the content, even where a copy has put the old modification time back."""
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def remember(path: Path, home: Path) -> dict[str, str]:
-    """A path that `recall` finds again after `home` has moved, with it or without it."""
+    """A path that `candidates` finds again after `home` has moved, with it or without it."""
     return {
         "absolute": os.path.abspath(path),
         "relative": os.path.relpath(path.parent.resolve() / path.name, home.resolve()),
@@ -128,7 +145,3 @@ def candidates(saved: dict[str, str], home: Path, levels: int = 0) -> list[Path]
     places = [Path(saved["absolute"]), Path(os.path.normpath(home.resolve() / saved["relative"]))]
     found = [place for place in (places[::-1] if is_own(saved, levels) else places) if os.path.exists(place)]
     return found[:1] if len(found) == 2 and found[0].samefile(found[1]) else found or places[:1]
-
-
-def recall(saved: dict[str, str], home: Path) -> Path:
-    return candidates(saved, home)[0]

@@ -1,11 +1,15 @@
-"""One writer for each place. Forked workers do not inherit this kind of lock, so it ends with its process."""
+"""One writer for each place. Forked workers do not inherit this kind of lock, so it ends with its process.
+
+filelock's `FileLock` is not used, since lmms-eval replaces it, for the whole process, by one that lets a second writer
+of the same thread in.
+"""
 
 import errno
 import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import get_ident
 from typing import IO
@@ -83,5 +87,4 @@ def reserved(place: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            with suppress(FileNotFoundError):
-                lock.unlink()
+            lock.unlink(missing_ok=True)

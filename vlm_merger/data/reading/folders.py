@@ -1,19 +1,25 @@
-"""What a folder holds. Each file is read, or is left out for a reason that the user is told."""
+"""What a folder holds. Each file is read, or is left out for a reason that the user is told.
 
+What vlm-merger has written among a user's files, whole or in part, is never read as data.
+"""
+
+import fnmatch
+import glob
 import os
+import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vlm_merger.data.media import kind_of
-from vlm_merger.data.reading.media_entries import PICTURE, VIDEO
-from vlm_merger.data.reading.outputs import is_model, is_our_figure, outputs_in
-from vlm_merger.data.reading.text_files import open_text
-from vlm_merger.data.reading.webdataset import natural_order
+from vlm_merger.data.probing import kind_of
+from vlm_merger.data.reading.json_rows import open_text
+from vlm_merger.data.reading.media_entries import named_kind, natural_order
 from vlm_merger.data.report import LeftOut, describe_left_out
 from vlm_merger.data.sample import Kind
+from vlm_merger.data.store import PART_NAME
+from vlm_merger.support import ownership
 from vlm_merger.support.files import digest, stamp
 from vlm_merger.support.terminal import log
 
@@ -24,9 +30,16 @@ MODEL = "the folder of a model or a tokenizer"
 REPEATED = "a link to a folder that is read already, or that holds this one"
 UNOPENED = "a broken link, a device, or not permitted to be read"
 NOT_MEDIA = "neither a picture nor a video"
-LONE_TEXT = "a text file without a picture or video of its name"
 
 HIDDEN_PREFIXES = (".", "~$")  # Excel keeps ~$NAME beside an open workbook
+
+# How our own files are known.
+END = 2**15  # bytes at either end of a file, where its signs are
+RECORD = re.compile(rb'\{\n(.*\n)*?  "format_version": \d')
+ANSWERS = re.compile(rb'(\xef\xbb\xbf)?file.answer.cut.error\s|\{"file": ".*", "answer": ["n]')  # of `ask --each`
+EXPORTED_ROWS = re.compile(rb'\{"messages": \[.*\], "source": ".*", "split": "(train|held_out)"(, "ignore": .*)?\}\n')
+RELATIVE_MEDIA = re.compile(rb'"(image|video)": \[?"[^/]')  # `data export` writes absolute paths
+LONGEST_EXPORTED_ROW = 2**20  # bytes
 
 
 @dataclass
@@ -38,7 +51,8 @@ class Listing:
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by reason
 
     def leave_out(self, names: Iterable[str], reason: str) -> None:
-        if gone := set(names):
+        gone = set(names)
+        if gone:
             self.left_out[reason] += gone
             self.files = [name for name in self.files if name not in gone]
 
@@ -64,11 +78,13 @@ class Listing:
 
 def list_folder(folder: Path) -> Listing:
     """At any depth and through links, but each folder once. It opens no picture, so that it is quick."""
-    listing, top = Listing(folder), folder.resolve()
-    waiting, seen = deque([""]), set(top.parents)
+    listing = Listing(folder)
+    waiting = deque([""])
+    seen = set(folder.resolve().parents)
     while waiting:
         below = waiting.popleft()
-        if (real := (folder / below).resolve()) in seen:
+        real = (folder / below).resolve()
+        if real in seen:
             listing.left_out[REPEATED].append(below)
             continue
         seen.add(real)
@@ -96,13 +112,6 @@ def list_folder(folder: Path) -> Listing:
     return listing
 
 
-def named_kind(name: str) -> Kind | None:
-    """What its name claims. A file that does not live up to that is a damaged picture or video, and no other file."""
-    if PICTURE.search(name):
-        return "image"
-    return "video" if VIDEO.search(name) else None
-
-
 def media_kind(file: Path) -> Kind:
     return kind_of(file) or named_kind(file.name) or "image"
 
@@ -121,12 +130,6 @@ def captions_in(listing: Listing, media: Iterable[str]) -> set[str]:
 def caption_names(name: str) -> list[str]:
     stem = os.path.splitext(name)[0]
     return [caption for caption in (f"{stem}.txt", f"{stem}.TXT") if caption != name]
-
-
-def leave_out_the_rest(listing: Listing, read: Iterable[str]) -> None:
-    rest = set(listing.files).difference(read)
-    listing.leave_out([name for name in rest if name.lower().endswith(".txt")], LONE_TEXT)
-    listing.leave_out(rest.intersection(listing.files), NOT_MEDIA)
 
 
 def media_names(folder: Path) -> list[str]:
@@ -151,7 +154,59 @@ def read_folder_rows(folder: Path, files: Sequence[str] | None = None) -> Iterat
     listing.tell()
 
 
-def folder_stamp(folder: Path) -> str:
-    """Of its captions. A part knows the names of its rows' files, and watches those itself."""
+def captions_stamp(folder: Path) -> str:
+    """A part knows the names of its rows' files, and watches those itself."""
     captions = (name for name in list_folder(folder).files if name.lower().endswith(".txt"))
     return digest([(name, stamp(folder / name)) for name in captions])
+
+
+def outputs_in(folder: Path, names: Collection[str]) -> set[str]:
+    """Those of a folder's entries that are parts of a run, a study, a report, a prepared set or the like."""
+    patterns = []
+    for kind in (ownership.RUN, ownership.COMPARISON, ownership.STUDY, ownership.SWEEP, ownership.RETROFIT):
+        record, is_ours = next(iter(kind.files.items()))
+        if record in names and (folder / record).is_file() and is_ours(folder / record):
+            patterns += [*kind.files, *kind.entries]
+    found = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+    if folder.name == "parts":
+        found |= set(filter(PART_NAME.fullmatch, names))
+    if "downloads" in names and "parts" in names and (".lock" in names or "manifest.json" in names):
+        found.add("downloads")
+    for name in (name for name in names if name.endswith("-media")):
+        rows = f"{name.removesuffix('-media')}.jsonl"
+        unfinished = fnmatch.filter(names, f".{glob.escape(rows)}.*.partial")
+        if unfinished or (rows in names and is_exported(folder / rows)):
+            found.add(name)
+    return found
+
+
+def is_model(names: Collection[str]) -> bool:
+    """Of a folder's entries. A tokenizer's vocabulary has keys such as `question`, as a row has."""
+    has_weights = any(name.endswith(".safetensors") for name in names)
+    return "tokenizer_config.json" in names or ("config.json" in names and has_weights)
+
+
+def is_exported(file: Path) -> bool:
+    with file.open("rb") as opened:
+        line = opened.readline(LONGEST_EXPORTED_ROW)
+    return bool(EXPORTED_ROWS.match(line)) and b'"type": "' in line and not RELATIVE_MEDIA.search(line)
+
+
+def is_our_table(file: Path) -> bool:
+    """A record, the answers of `ask --each`, or the rows of `data export`."""
+    with file.open("rb") as opened:
+        head = opened.read(END)
+    return bool(RECORD.match(head) or ANSWERS.match(head)) or (head.startswith(b'{"messages"') and is_exported(file))
+
+
+def is_our_figure(file: Path) -> bool:
+    """A PNG is signed near its start, and a PDF near its end."""
+    if file.suffix.lower() not in (".png", ".pdf", ".svg"):
+        return False
+    try:
+        with file.open("rb") as opened:
+            if file.suffix.lower() == ".pdf":
+                opened.seek(max(0, os.path.getsize(file) - END))
+            return ownership.SIGNATURE.encode() in opened.read(END)
+    except OSError:  # reading it as a picture will say why
+        return False

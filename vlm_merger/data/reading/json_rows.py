@@ -1,25 +1,50 @@
-"""Rows of a JSON array or of JSON Lines, read in constant memory."""
+"""Rows of a JSON array or of JSON Lines, read in constant memory, and each with its line."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from vlm_merger.data import limits
-from vlm_merger.data.reading.text_files import open_text
 from vlm_merger.data.sample import BadRow
 from vlm_merger.model.errors import UserError
 
-PIECE = 2**20
+PIECE = 2**20  # characters
 SPACE = re.compile(r"[\s\ufeff]*")
 BETWEEN_ROWS = re.compile(r"[\s,]*")
 DECODER = json.JSONDecoder()
 
-LineAndRow = tuple[int, Any]  # a row that does not parse is a BadRow
+Rows = Iterator[tuple[Any, Any]]  # each after its line, or after None. A row that cannot be read is a `BadRow`
 
 
-def read_json_rows(path: Path) -> Iterator[LineAndRow]:
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """A file that is not UTF-8 is refused whole, since the rows that decode are no fair sample."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise UserError(
+            f"{path}, line {first_bad_line(path)}: this is not UTF-8 text, so the file is not read. Save it as UTF-8. "
+            'From Excel, save as "CSV UTF-8", or give the workbook itself.'
+        ) from None
+
+
+def first_bad_line(path: Path) -> int:
+    line = 1
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        while text := file.read(PIECE):
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                return line + text.count("\n", 0, error.start)
+            line += text.count("\n")
+    return line
+
+
+def read_json_rows(path: Path) -> Rows:
     with open_text(path) as file:
         head = file.read(PIECE).lstrip()
         file.seek(0)
@@ -34,14 +59,16 @@ def read_json_rows(path: Path) -> Iterator[LineAndRow]:
             yield from read_lines(file)
 
 
-def read_lines(file: TextIO) -> Iterator[LineAndRow]:
+def read_lines(file: TextIO) -> Rows:
     limit = limits.MAX_ROW_CHARACTERS
     for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), start=1):
         if len(line) > limit:
             while line and not line.endswith("\n"):
                 line = file.readline(PIECE)
             yield number, BadRow("row too large", f"the limit is {limit:,} characters")
-        elif text := line.strip().lstrip("\ufeff"):  # joined files keep their byte-order marks
+            continue
+        text = line.strip().lstrip("\ufeff")  # joined files keep their byte-order marks
+        if text:
             try:
                 yield number, json.loads(text)
             except ValueError as error:
@@ -50,7 +77,7 @@ def read_lines(file: TextIO) -> Iterator[LineAndRow]:
                 yield number, too_deep()
 
 
-def stream_values(path: Path, file: TextIO, in_array: bool) -> Iterator[LineAndRow]:
+def stream_values(path: Path, file: TextIO, in_array: bool) -> Rows:
     """There is no finding the next row after a broken one, so a fault here ends the file with an error."""
     text, position, line, row = "", 0, 1, 0
 
@@ -94,9 +121,10 @@ def stream_values(path: Path, file: TextIO, in_array: bool) -> Iterator[LineAndR
         yield line, value
         advance(end)
         row += 1
-    if in_array and not next_character(SPACE):
-        raise fault("invalid JSON: the file ends before the array does. Was its download cut short?")
-    advance(position + in_array)
+    if in_array:
+        if not next_character(SPACE):
+            raise fault("invalid JSON: the file ends before the array does. Was its download cut short?")
+        advance(position + 1)
     if next_character(SPACE):
         raise fault("invalid JSON: there is more text after the last row")
 
@@ -105,11 +133,11 @@ def too_deep() -> BadRow:
     return BadRow("nested too deeply", f"the limit is {limits.MAX_NESTING} levels")
 
 
-def depth_exceeds(value: Any, levels: int = limits.MAX_NESTING) -> bool:
+def require_shallow(value: Any) -> None:
     layer = [value]
-    for _ in range(levels + 1):
+    for _ in range(limits.MAX_NESTING + 1):
         containers = [item.values() if type(item) is dict else item for item in layer if type(item) in (dict, list)]
         if not containers:
-            return False
+            return
         layer = [child for container in containers for child in container]
-    return True
+    raise too_deep()

@@ -7,7 +7,7 @@ from functools import lru_cache
 from posixpath import basename
 from typing import Any
 
-from vlm_merger.data.sample import BadRow, Media
+from vlm_merger.data.sample import SPLITS, BadRow, Media
 from vlm_merger.model.errors import UserError
 
 # The keys that serve each role, the preferred one first.
@@ -27,9 +27,8 @@ ROLES = {
     "end": ("video_end", "end_time"),
     "fps": ("sample_fps", "fps"),
 }  # fmt: skip
-OTHER_SPLITS = re.compile(
-    r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)"
-)  # in a path or a sheet's name
+# In a path, or in a sheet's name.
+OTHER_SPLITS = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|held_out)([/_.-]|$)")
 HARMLESS = re.compile(r"(.*_)?(id|idx|uid|uuid)|index|(data_)?source|dataset|split|licen[sc]e|width|height")
 # These describe a row, whatever else their names hold.
 DESCRIBES = re.compile(r".*_(type|count|score|ratings?|min|max|width|height|size|version|length)|(num|n|has)_.*")
@@ -45,6 +44,7 @@ MEDIA_FILE = re.compile(
     r"\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf]|avif|mp4|mkv|webm|avi|mov|wav|mp3|flac)(\?\S*)?$", re.I
 )
 INLINE_PICTURE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{40}")  # JPEG, PNG, GIF and WebP in base64
+NAMES_MEDIA, STEERS = "name media", "change what is learned"  # what an unread key may do
 
 
 class Located(dict[str, Any]):
@@ -72,9 +72,19 @@ class Reading:
         self.columns = {role_named(role): plain(key) for role, key in sorted(self.columns.items())}
 
 
+def column_keys(keys: str) -> list[str]:
+    """Of `--column image=front, back`, which `plain` has made front,_back."""
+    return [key.strip("_") for key in keys.split(",")]
+
+
 def lacking_column(role: str, key: str) -> str:
     """The subject of a note."""
     return f"there is no {key!r} for the {role}"
+
+
+def is_exported_row(content: Mapping[Any, Any]) -> bool:
+    """Whether it has the keys of `data export`. In other rows, a source, a split or references may mean anything."""
+    return "split" in content and content["split"] in SPLITS and "messages" in content
 
 
 def role_named(name: str) -> str:
@@ -91,28 +101,26 @@ class Fields(dict[str, Any]):
         self.reading = reading
         self.notes: dict[str, Any] = {} if row is None else row.notes  # what to report, each with an example
         self.inner: list[Fields] = [] if row is None else row.inner
+        self.is_exported = is_exported_row(entry) if row is None else row.is_exported
         for key, value in entry.items():
-            if value is not None and (name := plain(key)) not in reading.ignore:
+            name = plain(key)
+            if value is not None and name not in reading.ignore:
                 self[name if name not in self else f"{key} (again)"] = value
         if row is not None:
             self.inner.append(self)
         elif reading.columns:
             self.rename()
 
-    @classmethod
-    def of(cls, row: Mapping[Any, Any] | None) -> "Fields":
-        return row if isinstance(row, cls) else cls(row or {}, Reading())
-
     def within(self, entry: Mapping[Any, Any]) -> "Fields":
         return Fields(entry, self.reading, self)
 
     def rename(self) -> None:
+        """Gives the keys of `--column` their roles."""
         chosen = {}
         for role, keys in self.reading.columns.items():
-            names = (
-                [key.strip("_") for key in keys.split(",")] if role in ("image", "video") and "," in keys else [keys]
-            )
-            if values := [self.pop(name) for name in names if name in self]:
+            names = column_keys(keys) if role in ("image", "video") and "," in keys else [keys]
+            values = [self.pop(name) for name in names if name in self]
+            if values:
                 chosen[role] = values[0] if len(values) == 1 else values
             else:
                 self.notes[lacking_column(role, keys)] = list(self)
@@ -123,8 +131,10 @@ class Fields(dict[str, Any]):
     def take(self, *keys: str) -> Any:
         """The first that holds anything."""
         for key in keys:
-            if key in self and not is_empty(value := self.pop(key)):
-                return value
+            if key in self:
+                value = self.pop(key)
+                if not is_empty(value):
+                    return value
         return None
 
     def settle(self, media: Sequence[Media]) -> None:
@@ -133,8 +143,9 @@ class Fields(dict[str, Any]):
             for key, value in fields.items():
                 if is_empty(value):
                     continue
-                if risk := risk_of(key, value, media):
-                    way_out = f"--column image={key} or --column video={key} reads it. " * (risk == "name media")
+                risk = risk_of(key, value, media)
+                if risk:
+                    way_out = f"--column image={key} or --column video={key} reads it. " if risk == NAMES_MEDIA else ""
                     raise BadRow("unread key", f"{key!r} may {risk}. {way_out}--ignore {key} leaves it out")
                 if not HARMLESS.fullmatch(key):
                     self.notes[f"the key {key!r} is not read"] = value
@@ -152,15 +163,15 @@ def words_of(key: str) -> frozenset[str]:
 def risk_of(key: str, value: Any, media: Sequence[Media]) -> str | None:
     words = words_of(key)
     if not media and words & MEDIA_WORDS:
-        return "name media"
+        return NAMES_MEDIA
     if HARMLESS.fullmatch(key):
         return None
     if not all(is_among(file, media) for file in files_in(value)):
-        return "name media"
+        return NAMES_MEDIA
     if isinstance(value, dict):
         return next(filter(None, (risk_of(plain(k), v, media) for k, v in value.items() if not is_empty(v))), None)
     if words & STEERING_WORDS or (words & TIME_WORDS and any(item.kind == "video" for item in media)):
-        return "change what is learned"
+        return STEERS
     return None
 
 

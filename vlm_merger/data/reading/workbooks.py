@@ -3,7 +3,6 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
 from datetime import timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
@@ -11,17 +10,100 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
-from vlm_merger.data.reading.headers import TITLE_LINES, filled, header_among, keyed_rows, known_headings, report_title
+from vlm_merger.data.reading.csv_rows import TITLE_LINES, filled, find_header, keyed_rows, known_headings
+from vlm_merger.data.reading.json_rows import Rows
 from vlm_merger.data.reading.keys import MEDIA_FILE, OTHER_SPLITS, plain
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import log
 
+SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+COMPOUND_FILE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # .xls, and any Excel workbook with a password
+XLSX_MEMBER = "xl/workbook.xml"
 MAX_CELLS = 50_000_000  # of a sheet, with the empty ones
 DIGITS = 15  # that a spreadsheet keeps of a number
 LITERAL = r'(?:"[^"]*"|\\.|[_*].|\[[^\]]*\]|[^0#?"\\\[_*/@A-Za-z])*'
 # Digits with text around them, such as 000, 0.0% and "$"#,##0.00. Fractions and exponents are not of this form.
 NUMBER_FORMAT = re.compile(rf"({LITERAL})([#0][#0,]*(?<!,))(?:\.(0*)(#*))?((?![,.]){LITERAL})")
 ESCAPE = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|[_*].|\[[^\]]*\]')
+
+Sheet = list[list[str]]  # from its first row and column, also where those are empty
+
+
+def members_of(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            return zipped.namelist()
+    except zipfile.BadZipFile:
+        return []
+
+
+def is_workbook(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"PK\x03\x04"):
+        return head.startswith(COMPOUND_FILE)
+    members = {XLSX_MEMBER, "xl/workbook.bin", "content.xml"}
+    return path.suffix.lower() in SUFFIXES or not members.isdisjoint(members_of(path))
+
+
+def read_workbook_rows(path: Path) -> Rows:
+    """A row's line is its number in its sheet."""
+    sheets = without_notes(read_sheets(path), path)
+    if any(member.startswith(("xl/media/", "Pictures/")) for member in members_of(path)):
+        log.print(f"{path}: the pictures inside the workbook are not read. A row names its picture's file.")
+    first = 0
+    for name, sheet in sheets.items():
+        where = f"{path}, sheet {name!r}"
+        above = find_header(sheet[: TITLE_LINES + 1], where)
+        rows = list(keyed_rows(enumerate(sheet[above:], start=above + 1), where))
+        if len(sheets) > 1:
+            log.print(f"{where}: {len(rows):,} rows, from row {first:,}.")
+        first += len(rows)
+        yield from rows
+
+
+def read_sheets(path: Path) -> dict[str, Sheet]:
+    """Those that are visible and not empty."""
+    sheets = {}
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            formats = number_formats(path) if XLSX_MEMBER in members_of(path) else {}
+            for about in book.sheets_metadata:
+                if about.visible != SheetVisibleEnum.Visible:
+                    log.print(f"{path}: the sheet {about.name!r} is not read, since it is hidden.")
+                    continue
+                sheet = texts_of(book.get_sheet_by_name(about.name), formats.get(about.name, {}))
+                if any(map(filled, sheet)):
+                    sheets[about.name] = sheet
+    except CalamineError as error:
+        raise UserError(f"{path} cannot be read as a workbook: {error}. Is it damaged, or has it a password?") from None
+    return sheets
+
+
+def texts_of(sheet: CalamineSheet, formats: dict[tuple[int, int], str]) -> Sheet:
+    texts = [
+        [shown(value, formats.get((row, column), "")) for column, value in enumerate(values)]
+        for row, values in enumerate(sheet.to_python(skip_empty_area=False))
+    ]
+    # A cell that is merged downwards, such as a picture's name beside its questions, belongs to each of its rows.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        for cells in texts[top + 1 : bottom + 1]:
+            cells[left : left + 1] = texts[top][left : left + 1]
+    return texts
+
+
+def without_notes(sheets: dict[str, Sheet], path: Path) -> dict[str, Sheet]:
+    """Leaves out the sheets that hold no rows to train on, unless those are all that there are."""
+    tables = {name: sheet for name, sheet in sheets.items() if holds_rows(sheet)} or sheets
+    chosen = {name: sheet for name, sheet in tables.items() if not OTHER_SPLITS.search(plain(name))} or tables
+    for name in sheets:
+        if name not in chosen:
+            cause = "it is a test or validation split" if name in tables else "it names no question, answer or picture"
+            log.print(f"{path}: the sheet {name!r} is not read, since {cause}. To read it, save it as its own file.")
+    return chosen
+
+
+def holds_rows(sheet: Sheet) -> bool:
+    head = sheet[: TITLE_LINES + 1]
+    return any(known_headings(cells) or any(map(MEDIA_FILE.search, filled(cells))) for cells in head)
 
 
 def number_formats(path: Path) -> dict[str, dict[tuple[int, int], str]]:
@@ -76,88 +158,3 @@ def number_text(number: Decimal, number_format: str) -> str:
     sign = "-" if number < 0 and size and not has_own_section else ""
     text = f"{whole}.{fraction}" if fraction else whole
     return (sign + ESCAPE.sub(r"\1\2\3", before) + text + ESCAPE.sub(r"\1\2\3", after)).strip()
-
-
-SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-COMPOUND_FILE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # .xls, and any Excel workbook with a password
-XLSX_MEMBER = "xl/workbook.xml"
-
-Sheet = list[list[str]]  # from its first row and column, also where those are empty
-
-
-def members_of(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as zipped:
-            return zipped.namelist()
-    except zipfile.BadZipFile:
-        return []
-
-
-def is_workbook(path: Path, head: bytes) -> bool:
-    if not head.startswith(b"PK\x03\x04"):
-        return head.startswith(COMPOUND_FILE)
-    members = {XLSX_MEMBER, "xl/workbook.bin", "content.xml"}
-    return path.suffix.lower() in SUFFIXES or not members.isdisjoint(members_of(path))
-
-
-def read_workbook_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    """A row's line is its number in its sheet."""
-    sheets = without_notes(read_sheets(path), path)
-    if any(member.startswith(("xl/media/", "Pictures/")) for member in members_of(path)):
-        log.print(f"{path}: the pictures inside the workbook are not read. A row names its picture's file.")
-    first = 0
-    for name, sheet in sheets.items():
-        where = f"{path}, sheet {name!r}"
-        above = header_among(sheet[: TITLE_LINES + 1])
-        report_title(sheet[:above], where)
-        rows = list(keyed_rows(enumerate(sheet[above:], start=above + 1), where))
-        if len(sheets) > 1:
-            log.print(f"{where}: {len(rows):,} rows, from row {first:,}.")
-        first += len(rows)
-        yield from rows
-
-
-def read_sheets(path: Path) -> dict[str, Sheet]:
-    """Those that are visible and not empty."""
-    sheets, is_xlsx = {}, XLSX_MEMBER in members_of(path)
-    try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            formats = number_formats(path) if is_xlsx else {}
-            for about in book.sheets_metadata:
-                if about.visible != SheetVisibleEnum.Visible:
-                    log.print(f"{path}: the sheet {about.name!r} is not read, since it is hidden.")
-                    continue
-                sheet = texts_of(book.get_sheet_by_name(about.name), formats.get(about.name, {}))
-                if any(map(filled, sheet)):
-                    sheets[about.name] = sheet
-    except CalamineError as error:
-        raise UserError(f"{path} cannot be read as a workbook: {error}. Is it damaged, or has it a password?") from None
-    return sheets
-
-
-def texts_of(sheet: CalamineSheet, formats: dict[tuple[int, int], str]) -> Sheet:
-    texts = [
-        [shown(value, formats.get((row, column), "")) for column, value in enumerate(values)]
-        for row, values in enumerate(sheet.to_python(skip_empty_area=False))
-    ]
-    # A cell that is merged downwards, such as a picture's name beside its questions, belongs to each of its rows.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
-        for cells in texts[top + 1 : bottom + 1]:
-            cells[left : left + 1] = texts[top][left : left + 1]
-    return texts
-
-
-def without_notes(sheets: dict[str, Sheet], path: Path) -> dict[str, Sheet]:
-    """Leaves out the sheets that hold no rows to train on, unless those are all that there are."""
-    tables = {name: sheet for name, sheet in sheets.items() if holds_rows(sheet)} or sheets
-    chosen = {name: sheet for name, sheet in tables.items() if not OTHER_SPLITS.search(plain(name))} or tables
-    for name in sheets:
-        if name not in chosen:
-            cause = "it is a test or validation split" if name in tables else "it names no question, answer or picture"
-            log.print(f"{path}: the sheet {name!r} is not read, since {cause}. To read it, save it as its own file.")
-    return chosen
-
-
-def holds_rows(sheet: Sheet) -> bool:
-    head = sheet[: TITLE_LINES + 1]
-    return any(known_headings(cells) or any(map(MEDIA_FILE.search, filled(cells))) for cells in head)

@@ -54,8 +54,8 @@ def write_row(scene: Scene, rounds: Rounds, folder: Path, name: str) -> str:
     return json.dumps({"messages": messages, f"{tag}s": files}) + "\n"
 
 
-def sources_of(folder: Path, name: str, **amount: Any) -> list[Source]:
-    train = Source(path=str(folder / "train.jsonl"), name=name, **amount)
+def sources_of(folder: Path, name: str) -> list[Source]:
+    train = Source(path=str(folder / "train.jsonl"), name=name)
     return [train, Source(path=str(folder / "held_out.jsonl"), name=name, split="held_out")]
 
 
@@ -88,7 +88,8 @@ def synthesise_mixture(
     """Prepares several kinds as one set. Each kind is written once, beside `out`."""
     sources = []
     for kind, count in rows.items():
-        folder, wanted = out.with_name(f"{out.name}-{kind}"), [count, held_out[kind], seed, captions]
+        folder = out.with_name(f"{out.name}-{kind}")
+        wanted = [count, held_out[kind], seed, captions]
         if not folder.exists():
             write_json(folder.with_suffix(".json"), wanted)
             synthesise(kind, count, folder, held_out[kind], seed, captions)
