@@ -69,6 +69,15 @@ def no_setting_up_again():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def short_timings():
+    """An evaluation would answer 24 times only to time a model, whose speed means nothing here."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vlm_merger.evaluation.prefill.TIMED_PROMPTS", 2)
+        patch.setattr("vlm_merger.evaluation.prefill.REPEATS", 2)
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def no_walking_old_objects():
     """Libraries go on being imported, and a study collects garbage after each of its steps."""

@@ -15,6 +15,7 @@ from tests.startup import fork_server
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="nothing is forked here")
 FACTS = """
 import atexit, json, os, sys
+sys.stdout.reconfigure(errors="backslashreplace")
 atexit.register(print, "ended", file=sys.stderr)
 print(json.dumps([__name__, sys.argv[1:], os.getcwd(), os.environ["WORD"], "vlm_merger" in sys.modules]))
 sys.exit(3)
@@ -29,6 +30,12 @@ def test_a_fork_does_what_a_new_process_does(program, tmp_path):
         done = run(sys.executable, *program, "-x", check=False, cwd=tmp_path, fresh=fresh, WORD="é")
         assert (done.returncode, done.stderr) == (3, "ended\n")
         assert json.loads(done.stdout) == ["__main__", ["-x"], str(tmp_path), "é", False]
+
+
+@pytest.mark.parametrize("ending", ["exit()", "exit(-1)", "exit('No.')", "1 / 0", "raise KeyboardInterrupt"])
+def test_a_fork_ends_as_a_new_process_does(ending):
+    new, fork = (run(sys.executable, "-c", ending, check=False, fresh=fresh) for fresh in (True, False))
+    assert fork.returncode == new.returncode and fork.stderr.splitlines()[-1:] == new.stderr.splitlines()[-1:]
 
 
 def test_no_library_is_imported_before_a_variable_that_it_reads_is_set(tmp_path):

@@ -8,6 +8,7 @@ A server's socket is named after the variables that its libraries read as they a
 differ finds no server, and runs as it is.
 """
 
+import atexit
 import fcntl
 import gc
 import importlib
@@ -31,6 +32,9 @@ TRANSFORMERS = [
     "transformers.models.qwen3_vl.processing_qwen3_vl",
     "transformers.models.idefics3.modeling_idefics3",
     "transformers.models.auto.processing_auto",
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl",
+    "av",
+    "pyarrow",
     "peft",
     "deepspeed",
 ]
@@ -170,7 +174,10 @@ def adopt(job, files):
     for file, number in zip(spare, job["files"], strict=True):
         os.dup2(file, number)
         os.close(file)
-    sys.stdout.reconfigure(line_buffering="-u" in job["options"])
+    # The server's streams remember what kind of file they had.
+    by_line = "-u" in job["options"] or os.isatty(1)
+    sys.stdout = open(1, "w", 1 if by_line else -1, errors=sys.stdout.errors, closefd=False)  # noqa: SIM115
+    sys.stderr = open(2, "w", 1, errors=sys.stderr.errors, closefd=False)  # noqa: SIM115
     os.chdir(job["cwd"])
     os.environ.clear()
     os.environ.update(job["environment"])
@@ -202,10 +209,32 @@ def run(options, program):
         runpy.run_path(first, run_name="__main__")
 
 
-if __name__ == "__main__":
+def main():
     import sitecustomize
+
+    status = 1
+
+    @atexit.register  # before any other handler, so it runs after them
+    def skip_teardown():
+        """Freeing the libraries would take five times as long as the rest of an empty program."""
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            stream.flush()
+        end_with(status)
 
     job, files = serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
     adopt(job, files)
     sitecustomize.pretend_gpu_if_asked()
-    run(job["options"], job["program"])
+    try:
+        run(job["options"], job["program"])
+        status = 0
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            status = (ending.code or 0) % 256
+        raise
+    except KeyboardInterrupt:
+        status = -signal.SIGINT
+        raise
+
+
+if __name__ == "__main__":
+    main()
