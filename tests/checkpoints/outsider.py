@@ -3,7 +3,8 @@
 import json
 import sys
 
-sys.modules["vlm_merger"] = None  # importing it now fails
+for name in ("vlm_merger", "av", "pypdfium2"):
+    sys.modules[name] = None  # importing it now fails
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
@@ -19,6 +20,8 @@ for name, case in cases.items():
     pipe = transformers.pipeline("image-text-to-text", model=case["folder"], **trust)
     facts[name] = {"class": type(model).__name__, "answers": []}
     for number, messages in enumerate(case["conversations"]):
+        if any(part["type"] == "video" for part in messages[0]["content"]) and not sys.modules.get("av", True):
+            del sys.modules["av"]  # only now is it needed
         inputs = processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )

@@ -12,6 +12,7 @@ from PIL import Image
 from qwen_vl_utils import process_vision_info
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from transformers.dynamic_module_utils import get_imports
 from transformers.video_utils import load_video
 
 from tests.helpers import OLDEST, ROOT, cli, noise, run, write_clip
@@ -119,6 +120,13 @@ def test_exports_give_the_training_logits_without_our_package(runs, exports, pro
     for name in ("ttr", "custom"):
         assert facts[name]["base"] == "Merger" and "trust_remote_code=True" in facts[name]["stock"]
     assert ModelSource(f"{file}-ttr").pixels == ModelSource(str(runs["ttr"])).pixels  # saved again by transformers
+
+
+def test_an_export_on_the_hub_demands_only_what_transformers_models_need():
+    """There transformers checks the imports of every file in advance, also of those that never run."""
+    allowed = {"torch", "torchvision", "transformers", "numpy", "PIL", *sys.stdlib_module_names}
+    demanded = {file.name: set(get_imports(file)) - allowed for file in (ROOT / "vlm_merger/model").glob("*.py")}
+    assert "ttr_triton.py" in demanded and not any(demanded.values()), demanded
 
 
 def test_the_stock_processor_gives_our_video_tensors(exports, media):

@@ -3,8 +3,7 @@
 import json
 import sys
 
-for name in ("vlm_merger", "pypdfium2"):
-    sys.modules[name] = None  # importing it now fails
+sys.modules["vlm_merger"] = None  # importing it now fails
 
 import torch  # noqa: E402
 import transformers  # noqa: E402

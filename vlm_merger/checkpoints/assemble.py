@@ -131,7 +131,8 @@ def with_other_lm(assembly: Assembly, llm: str) -> tuple[VLM, Preprocessing]:
 
 def config_of(assembly: Assembly, source: ModelSource) -> MergerConfig:
     """Of the model that keeps the source's LM."""
-    family, spec = source.family, assembly.spec()
+    family = source.family
+    spec = assembly.spec()
     config = deepcopy(source.config)
     config.merger = spec.stored()
     config.set_block_size(assembly.size)
@@ -151,7 +152,8 @@ def config_of(assembly: Assembly, source: ModelSource) -> MergerConfig:
 
 def with_own_lm(assembly: Assembly) -> tuple[VLM, Preprocessing]:
     source = source_of(assembly)
-    family, config = source.family, config_of(assembly, source)
+    family = source.family
+    config = config_of(assembly, source)
     preprocessing = replace(source.preprocessing, size=assembly.size, elastic_sizes=config.spec.elastic_sizes)
 
     model = source.load()

@@ -41,7 +41,8 @@ def register(reference: str) -> str:
     if not hasattr(sys.modules[module_name], name):
         raise UserError(f"{path} defines no {name}.")
     kind = f"{module_name}:{name}"
-    COMPRESSORS[kind], sources[kind] = getattr(sys.modules[module_name], name), code
+    COMPRESSORS[kind] = getattr(sys.modules[module_name], name)
+    sources[kind] = code
     return kind
 
 
@@ -73,7 +74,8 @@ def register_carried(kind: str, folder: Path, trusted: bool) -> None:
             "(for train: trust_remote_code=true)."
         )
     loaded = register(f"{folder / FILE_NAME}:{kind.partition(':')[2]}")
-    COMPRESSORS[kind], sources[kind] = COMPRESSORS[loaded], sources[loaded]
+    COMPRESSORS[kind] = COMPRESSORS[loaded]
+    sources[kind] = sources[loaded]
 
 
 def write_entry(kind: str, classes: Sequence[str], folder: Path) -> str:

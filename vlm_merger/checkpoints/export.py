@@ -133,7 +133,7 @@ def model_card(
         remote_code=layout == "code",
         authors=layout == "authors",
         custom=custom.is_custom(model.config.spec.kind),
-        frames=None if family.tiled else frames,  # vLLM's own SmolVLM takes no video
+        frames=frames if family.vllm_takes_video else None,
     )
 
 

@@ -50,8 +50,12 @@ class CachedViT:
     """Stands in for a tower's `unmerged`. `hints` gives the ViT's keyword arguments for some grids."""
 
     def __init__(self, tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]]) -> None:
-        self.tower, self.compute, self.hints, self.cache = tower, tower.unmerged, hints, cache
-        self.root, self.limit = Path(cache.folder).expanduser(), cache.max_gb * 1e9
+        self.tower = tower
+        self.compute = tower.unmerged
+        self.hints = hints
+        self.cache = cache
+        self.root = Path(cache.folder).expanduser()
+        self.limit = cache.max_gb * 1e9
         self.folder = self.root / tower_key(tower)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.full = False
@@ -92,7 +96,8 @@ class CachedViT:
         """A run goes on without an entry that cannot be stored."""
         if self.full:
             return
-        content, scratch = save({"features": features.cpu().contiguous()}), path.with_suffix(f".{os.getpid()}")
+        content = save({"features": features.cpu().contiguous()})
+        scratch = path.with_suffix(f".{os.getpid()}")
         with suppress(OSError):
             if not path.exists() and not self.reserve(len(content)):
                 self.full = True
@@ -120,10 +125,6 @@ def cache_features(
     tower: Tower, cache: FeatureCache, hints: Callable[[Sequence[Grid]], dict[str, Any]] = lambda grids: {}
 ) -> None:
     tower.unmerged = CachedViT(tower, cache, hints)  # type: ignore[assignment]
-
-
-def cache_of(tower: Tower) -> FeatureCache | None:
-    return tower.unmerged.cache if isinstance(tower.unmerged, CachedViT) else None
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from pathlib import Path
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.support.files import digest, read_versioned, write_json
 
-FILE, FORMAT_VERSION = "training.json", 1
+FILE = "training.json"
+FORMAT_VERSION = 1
 PRIVATE_SETTINGS = ("data", "media")
 
 

@@ -12,7 +12,8 @@ from vlm_merger.model.merger import MergerSpec
 from vlm_merger.model.vlm import VLM, MergerConfig
 from vlm_merger.support.files import read_versioned, write_json
 
-FILE, FORMAT_VERSION = "inheritance.json", 1
+FILE = "inheritance.json"
+FORMAT_VERSION = 1
 USUAL_SCALE = 0.1  # inherited weights of this size learn at `lr`, so at 1e-3 a step is 1% of their size
 
 
@@ -37,12 +38,14 @@ def hidden_width(config: MergerConfig) -> int | None:
 
 def inheriting_spec(config: MergerConfig, source: MergerConfig) -> MergerSpec:
     """The merger of `config`, with room for that of `source`."""
-    spec, theirs = config.spec, source.spec
+    spec = config.spec
+    theirs = source.spec
     if not theirs.concatenates:
         raise CannotInherit(f"Only an mlp merger can be inherited, and the source has {theirs.kind}.")
     if not spec.concatenates:
         return replace(spec, stock={"size": source.block_size, "projector_width": theirs.projector_width})
-    width, least = hidden_width(config), hidden_width(source)
+    width = hidden_width(config)
+    least = hidden_width(source)
     if width and not least:
         raise CannotInherit("The source's merger is one linear, which two layers cannot inherit. Drop projector_width.")
     if not least or (width or 0) >= least:

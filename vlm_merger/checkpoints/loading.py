@@ -196,7 +196,9 @@ def apply_checkpoint(model: VLM, checkpoint: Checkpoint) -> set[str]:
     lora = checkpoint.stage.lora
     adapters = add_lora(model, lora.rank, lora.alpha) if lora else None
     parameters = dict(model.named_parameters())
-    stored, unused, ill_shaped = set(), [], []
+    stored = set()
+    unused = []
+    ill_shaped = []
     for name, tensor in checkpoint.tensors("weights"):
         stored.add(name)
         if name not in parameters:

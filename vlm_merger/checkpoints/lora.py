@@ -92,7 +92,8 @@ def merge_adapter(model: VLM, folder: Path, name: str) -> None:
         raise UserError(f"{name} has no {WEIGHTS}. Pickled weights (.bin, .pt) are never loaded.")
     try:
         config = LoraConfig.from_peft_type(**read_json(folder / JOINED_CONFIG))
-        tuned, weights = PeftModel(model, config), load_file(folder / WEIGHTS)
+        tuned = PeftModel(model, config)
+        weights = load_file(folder / WEIGHTS)
         missing = get_peft_model_state_dict(tuned, save_embedding_layers=False).keys() - weights.keys()
         unused = set_peft_model_state_dict(tuned, weights).unexpected_keys
     except (ValueError, RuntimeError, KeyError, SafetensorError) as error:

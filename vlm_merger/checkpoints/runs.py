@@ -179,7 +179,8 @@ def as_begun(name: str, run: Path) -> str:
 
 
 def set_aside(folder: Path, prefix: str) -> Path:
-    name, number = f"{prefix}-{folder.name}", 0
+    name = f"{prefix}-{folder.name}"
+    number = 0
     aside = folder.with_name(name)
     while aside.exists():
         number += 1

@@ -41,7 +41,10 @@ class Encoder(ABC):
         size: int,
         video_size: int | None = None,
     ) -> None:
-        self.tokenizer, self.resolution, self.patch, self.size = tokenizer, resolution, patch, size
+        self.tokenizer = tokenizer
+        self.resolution = resolution
+        self.patch = patch
+        self.size = size
         self.show: Show = viewable  # how the picture files of questions become RGB
         self.size_of: dict[Kind, int] = {"image": size, "video": video_size or size}
         self.template = Template(tokenizer, self.chat)
@@ -53,7 +56,8 @@ class Encoder(ABC):
         plain.encode_special_tokens = True
         plain.no_truncation()
         plain.no_padding()
-        self.plain, self.text = plain, lru_cache(maxsize=4096)(self._text)
+        self.plain = plain
+        self.text = lru_cache(maxsize=4096)(self._text)
         self.grounding = {token: n for token, n in self.ids.items() if GROUNDING.fullmatch(token)}
         control = re.compile(f"({'|'.join(map(re.escape, sorted(self.ids, key=len, reverse=True)))})")
         self.split_at_control_tokens = lru_cache(maxsize=4096)(control.split)
@@ -154,7 +158,8 @@ class Encoder(ABC):
         self, sample: Sample, decoded: list[Decoded], prompt: bool, views: list[View] | None = None
     ) -> Encoded:
         """Without `views`, no picture is split into tiles."""
-        grids, times = [grid for _, grid, _ in decoded], [times for _, _, times in decoded]
+        grids = [grid for _, grid, _ in decoded]
+        times = [times for _, _, times in decoded]
         views = views or [View(t, h * self.patch, w * self.patch) for t, h, w in grids]
         spans = self._spans(sample, views, grids, times, prompt)
         lengths = [len(span.ids) for span in spans]

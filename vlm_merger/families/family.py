@@ -53,7 +53,7 @@ class Family(ABC):
     tower_prefix: ClassVar[str]  # of its weights' names
     merger_prefixes: ClassVar[tuple[str, ...]]
     lora_targets: ClassVar[str]  # a pattern for the LM's linear layers
-    tiled: ClassVar[bool] = False  # whether the ViT takes pictures of one size only
+    vllm_takes_video: ClassVar[bool] = True  # in vLLM's own class, without our plugin
     needs_grid: ClassVar[bool] = True  # whether the positions assume a token for every block
     packs = True  # whether the LM can run samples end to end, each as if alone. If not, each gets a row
 
@@ -147,7 +147,8 @@ class Family(ABC):
 
     def keep_layers(self, config: MergerConfig, layers: int) -> None:
         """Cuts the LM down to its first layers."""
-        deepstack, depth = len(self.deepstack_layers(config)), config.text_config.num_hidden_layers
+        deepstack = len(self.deepstack_layers(config))
+        depth = config.text_config.num_hidden_layers
         if not deepstack <= layers <= depth:
             least = f"{deepstack}, one for each DeepStack merger," if deepstack else "1"
             raise UserError(f"llm_layers must be from {least} to {depth}.")

@@ -91,7 +91,8 @@ class Shapes:
     @cached_property
     def layers(self) -> Layers:
         text = self.text
-        queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
+        queries = text.num_attention_heads * text.head_dim
+        keys = text.num_key_value_heads * text.head_dim
         per_token = text.hidden_size * (2 * queries + 2 * keys + 3 * text.intermediate_size)
         return self.unusual_layers or Layers(text.num_hidden_layers * per_token, text.num_hidden_layers)
 
@@ -115,7 +116,8 @@ class Shapes:
     def flops(self, grids: Sequence[Grid], tokens: int, logits: int) -> Flops:
         """One sample of `tokens` tokens, visual ones included, with logits at `logits` positions."""
         vision, text = self.vision, self.text
-        d, patches = vision.hidden_size, sum(t * h * w for t, h, w in grids)
+        d = vision.hidden_size
+        patches = sum(t * h * w for t, h, w in grids)
         pixels = 3 * self.frames_per_patch * vision.patch_size**2
         per_patch = pixels * d + vision.depth * (4 * d * d + 2 * d * vision.intermediate_size)
         pairs = sum(t * (h * w) ** 2 for t, h, w in grids)  # the ViT attends within a frame or tile

@@ -39,7 +39,8 @@ class Template:
 
         An answer is one part. It takes a space that precedes it, and its markup lacks the end of its turn.
         """
-        kinds, turns = (media.kind for media in sample.media), [self._parts(turn) for turn in sample.turns]
+        kinds = (media.kind for media in sample.media)
+        turns = [self._parts(turn) for turn in sample.turns]
         structure = tuple(
             (turn.role, tuple(next(kinds) if part is None else "text" for part in parts))
             for turn, parts in zip(sample.turns, turns, strict=True)
@@ -51,7 +52,8 @@ class Template:
                 place = len(rendered)
                 if turn.role == "assistant":
                     if markup[place].endswith(" "):
-                        markup[place], part = markup[place][:-1], f" {part}"
+                        markup[place] = markup[place][:-1]
+                        part = f" {part}"
                     markup[place + 1] = markup[place + 1].removeprefix(self.chat.turn_end)
                 rendered.append((turn, part))
         return markup[0], [(turn, part, after) for (turn, part), after in zip(rendered, markup[1:], strict=True)]

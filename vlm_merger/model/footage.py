@@ -15,6 +15,8 @@ from .pictures import File, is_animation, open_picture, turn_pages, upright_size
 MAX_FRAMES = 2_000_000
 TICK_RATES = 10, 240  # the least and the most ticks a second, for a variable frame rate
 ROUNDING = 1e-3  # seconds. Matroska stores whole milliseconds
+SHORTEST_DELAY = 10  # milliseconds. Browsers show an animation's frame with no longer a delay than this
+USUAL_DELAY = 100  # for this long
 
 
 class Footage(ABC):
@@ -32,13 +34,15 @@ class Footage(ABC):
 
     def set_times(self, starts: list[float], last_length: float, stated_fps: float) -> None:
         """`starts` begin at 0, and the last frame stays for `last_length` seconds."""
-        self.starts, count = starts, len(starts)
+        self.starts = starts
+        count = len(starts)
         period = starts[-1] / (count - 1) if starts[-1] else 1 / stated_fps
         is_even = np.abs(starts - np.arange(count) * period).max() < period / 2
         if not starts[-1] or (is_even and last_length < 2.5 * period):
             # A header's rate is the more exact, where it is about right.
             self.fps = stated_fps if abs(count / stated_fps - count * period) < 1.5 * period else 1 / period
-            self.times, self.shown = starts, range(count)
+            self.times = starts
+            self.shown = range(count)
             return
         end = starts[-1] + last_length
         usual = 1 / max(float(np.median(np.diff(starts))), ROUNDING)
@@ -64,27 +68,26 @@ class Footage(ABC):
         return markers
 
 
-SHORTEST, USUAL = 10, 100  # milliseconds. Browsers show a frame with no longer a delay than the first for the second
-
-
 class Animation(Footage):
     """A still picture is one frame."""
 
     def __init__(self, file: File) -> None:
-        self.file, lengths = file, []
+        self.file = file
+        lengths = []
         with open_picture(file) as image:
-            self.size, self.moves = upright_size(image), is_animation(image)
+            self.size = upright_size(image)
+            self.moves = is_animation(image)
             self.first = int(image.info.get("default_image", False))  # an APNG's stand-in for viewers that cannot play
             if self.moves:
                 for frame in islice(ImageSequence.Iterator(image), self.first, MAX_FRAMES + 1):
                     frame.load()  # WebP and AVIF state the delay only then
                     delay = frame.info.get("duration", 0)
-                    lengths.append(delay if delay > SHORTEST else USUAL)
+                    lengths.append(delay if delay > SHORTEST_DELAY else USUAL_DELAY)
             elif len(list(islice(turn_pages(image), 2))) > 1:
                 raise UserError("it has several pages. Give it as a picture")
         if len(lengths) > MAX_FRAMES:
             raise UserError(f"it has over {MAX_FRAMES:,} frames")
-        lengths = lengths or [USUAL]
+        lengths = lengths or [USUAL_DELAY]
         starts = [start / 1000 for start in accumulate(lengths[:-1], initial=0)]
         self.set_times(starts, lengths[-1] / 1000, 1000 * len(lengths) / sum(lengths))
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from .lm_summaries import INITIAL_STD, AttentionSpec, build_summary, frequencies, rotate
 from .ridge import solve_dtype
 
-SPARE = 1.125
+SPARE = 1.125  # how much room a growing tensor takes, as a multiple of what it needs
+SPAN = 1024  # queries that are sorted together, and recomputed together in the backward pass
+STRIP = 128  # queries whose windows are one product
+GPU_STRIP = 512  # there, more launches would cost more than a longer strip's masked products
+TILE = 32  # the most readers of a block in one attention
+CPU_PIECE = 2**19  # elements of the queries that are gathered at a time
 
 
 @dataclass
@@ -65,13 +69,6 @@ class Memory:
         return Memory(**grown, pending=None if self.pending is None else self.pending[sequences])
 
 
-SPAN = 1024  # queries that are sorted together, and recomputed together in the backward pass
-STRIP = 128  # queries whose windows are one product
-GPU_STRIP = 512  # there, more launches would cost more than a longer strip's masked products
-TILE = 32  # the most readers of a block in one attention
-CPU_PIECE = 2**19  # elements of the queries that are gathered at a time
-
-
 class Past(NamedTuple):
     """A `Memory` as it stands now."""
 
@@ -115,15 +112,19 @@ def attend_strip(
         products = (queries * q.shape[-1] ** -0.5).flatten(1, 2) @ keys.mT
         return products.unflatten(1, q.shape[1:3]).to(solve_dtype(q))
 
-    first, end = spec.far_blocks(start) * spec.block, start + q.shape[1]
-    t, j = torch.arange(start, end, device=q.device).view(-1, 1, 1), torch.arange(first, end, device=q.device)
+    first = spec.far_blocks(start) * spec.block
+    end = start + q.shape[1]
+    t = torch.arange(start, end, device=q.device).view(-1, 1, 1)
+    j = torch.arange(first, end, device=q.device)
     far = ((t - spec.window + 1) // spec.block).clamp_min(0)
     z = scores(q, past.keys[:, first:end]).masked_fill_((j < far * spec.block) | (j > t), -torch.inf)
-    within, (highest, place) = z.softmax(-1), z.max(-1, keepdim=True)
+    within = z.softmax(-1)
+    highest, place = z.max(-1, keepdim=True)
     log_z = highest - within.gather(-1, place).log()  # spares logsumexp's second exp
     near = (within.to(q.dtype).flatten(1, 2) @ past.values[:, first:end]).view_as(q)
 
-    s, chosen = z[..., :0], t.new_empty(*q.shape[:2], 0)
+    s = z[..., :0]
+    chosen = t.new_empty(*q.shape[:2], 0)
     if blocks:
         s = scores(r, past.block_keys[:, :blocks]).add_(past.block_biases[:, :blocks].mT.unsqueeze(1))
         s.masked_fill_(torch.arange(blocks, device=q.device) >= far, -torch.inf)
@@ -185,21 +186,25 @@ class SparseAttention(nn.Module):
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__()
-        self.spec, d, e = spec, spec.width, spec.head_width
-        self.q_proj, self.o_proj = nn.Linear(d, spec.heads * e, bias=False), nn.Linear(spec.heads * e, d, bias=False)
+        self.spec = spec
+        d = spec.width
+        e = spec.head_width
+        self.q_proj = nn.Linear(d, spec.heads * e, bias=False)
+        self.o_proj = nn.Linear(spec.heads * e, d, bias=False)
         self.k_proj, self.v_proj = (nn.Linear(d, spec.kv_heads * e, bias=False) for _ in range(2))
         self.q_norm, self.k_norm = (nn.RMSNorm(e, eps=1e-6) for _ in range(2))
         if spec.retrieves:
             self.calibration_down = nn.Linear(d, spec.calibration_rank, bias=False)
             self.calibration_up = nn.Linear(spec.calibration_rank, spec.heads * e, bias=False)
-            self.r_norm, self.summary = nn.RMSNorm(e, eps=1e-6), build_summary(spec)
+            self.r_norm = nn.RMSNorm(e, eps=1e-6)
+            self.summary = build_summary(spec)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=INITIAL_STD)
 
     def by_group(self, x: Tensor) -> Tensor:
         """[B,L,heads·e] → [Z,L,h,e]."""
-        return rearrange(x, "b l (g h e) -> (b g) l h e", g=self.spec.kv_heads, e=self.spec.head_width)
+        return x.unflatten(-1, (self.spec.kv_heads, -1, self.spec.head_width)).transpose(1, 2).flatten(0, 1)
 
     def keys_of(self, x: Tensor) -> Tensor:
         """[B,L,d] → [Z,L,e], not rotated."""
@@ -208,7 +213,8 @@ class SparseAttention(nn.Module):
     def take_in(self, x: Tensor, memory: Memory, shift: int = 0) -> tuple[Tensor, Tensor]:
         """Adds x [B,L,d] to `memory`, and returns its queries and retrieval queries, [Z,L,h,e] each."""
         positions = torch.arange(x.shape[1], device=x.device) + memory.keys.length + shift
-        omega, projected = frequencies(self.spec, x), self.q_proj(x)
+        omega = frequencies(self.spec, x)
+        projected = self.q_proj(x)
         memory.keys.append(rotate(self.keys_of(x), positions, omega))
         memory.values.append(self.by_group(self.v_proj(x)).squeeze(2))
         q = rotate(self.q_norm(self.by_group(projected)), positions, omega)
@@ -217,7 +223,8 @@ class SparseAttention(nn.Module):
         calibrated = projected + self.calibration_up(self.calibration_down(x))
         r = rotate(self.r_norm(self.by_group(calibrated)), positions, omega)
 
-        size, waiting = self.spec.block, x if memory.pending is None else torch.cat([memory.pending, x], dim=1)
+        size = self.spec.block
+        waiting = x if memory.pending is None else torch.cat([memory.pending, x], dim=1)
         finished = waiting.shape[1] // size
         memory.pending = waiting[:, finished * size :].clone()  # a view would keep all of x
         if finished:
@@ -235,12 +242,13 @@ class SparseAttention(nn.Module):
         memory = memory or Memory()
         q, r = self.take_in(x, memory, shift)
         output = attend_fully(q, memory) if self.spec.kind == "full" else attend(q, r, memory, self.spec)
-        return self.o_proj(rearrange(output, "(b g) l h e -> b l (g h e)", b=len(x)))
+        return self.o_proj(output.unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2))
 
 
 def attend_fully(q: Tensor, memory: Memory) -> Tensor:
     """Plain causal attention. q [Z,L,h,e] → [Z,L,h,e]."""
-    k, v = memory.keys.all.unsqueeze(1), memory.values.all.unsqueeze(1)
+    k = memory.keys.all.unsqueeze(1)
+    v = memory.values.all.unsqueeze(1)
     if q.shape[1] == 1:  # a group's heads read its keys together
         return F.scaled_dot_product_attention(q, k, v)
     first = q.shape[1] == k.shape[2]  # then no mask: even an unused one allocates 2×L×L floats

@@ -43,7 +43,10 @@ class MemoryLayer(DynamicLayer):
 
     def __init__(self, batch: int, groups: int) -> None:
         super().__init__()
-        self.batch, self.groups, self.memories, self.length = batch, groups, [Memory()], 0
+        self.batch = batch
+        self.groups = groups
+        self.memories = [Memory()]
+        self.length = 0
 
     @classmethod
     def of(cls, cache: Any, number: int, batch: int, groups: int) -> "MemoryLayer":
@@ -79,7 +82,8 @@ class MemoryLayer(DynamicLayer):
         self.batch_select_indices(torch.arange(self.batch).repeat_interleave(repeats))
 
     def reset(self) -> None:
-        self.memories, self.length = [Memory()], 0
+        self.memories = [Memory()]
+        self.length = 0
 
     def crop(self, tokens: int) -> None:
         raise UserError("A summarised block cannot be taken back, so this cache cannot be cropped.")
@@ -96,7 +100,8 @@ class DecoderAttention(SparseAttention):
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, None]:
         """hidden_states [B,L,d], attention_mask [B,past+L] or None where these L tokens have no padding."""
-        (batch, length, _), groups = hidden_states.shape, self.spec.kv_heads
+        batch, length, _ = hidden_states.shape
+        groups = self.spec.kv_heads
         cache = kwargs.get("cache", kwargs.get("past_key_values"))  # its older name
         kept = MemoryLayer(batch, groups) if cache is None else MemoryLayer.of(cache, self.number, batch, groups)
         kept.length += length
@@ -106,7 +111,8 @@ class DecoderAttention(SparseAttention):
         output = torch.zeros_like(hidden_states)
         for row, memory in enumerate(kept.by_row()):
             real = slice(None) if attention_mask is None else attention_mask[row, -length:].bool()
-            if len(x := hidden_states[row, real]):
+            x = hidden_states[row, real]
+            if len(x):
                 output[row, real] = super().forward(x.unsqueeze(0), memory).squeeze(0).to(output.dtype)
         return output, None
 
@@ -134,6 +140,7 @@ class SparseLMForCausalLM(ExactLoading, Qwen3ForCausalLM):
 
     def __init__(self, config: SparseLMConfig) -> None:
         Qwen3PreTrainedModel.__init__(self, config)
-        self.model, self.vocab_size = SparseLMModel(config), config.vocab_size
+        self.model = SparseLMModel(config)
+        self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from einops import reduce
 from torch import Tensor, nn
 
 from .errors import UserError
 from .ridge import full_precision, initial_rho, ridge_compress, solve_dtype
 
 KINDS = ("full", "window", "mean", "concat", "attention", "ttr", "ttr_conv")
+INITIAL_STD = 0.02
+TAPS = 5
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,7 @@ def rotate(x: Tensor, positions: Tensor, omega: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-INITIAL_STD = 0.02
-TAPS = 5
-
-
-class Summary(nn.Module):
+class BlockSummary(nn.Module):
     def summarise(self, blocks: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -82,12 +79,12 @@ class Summary(nn.Module):
         return self.summarise(blocks), r.new_zeros(r.shape[:-1])
 
 
-class Mean(Summary):
+class MeanSummary(BlockSummary):
     def summarise(self, blocks: Tensor) -> Tensor:
         return blocks.mean(-2)
 
 
-class Concat(Summary):
+class ConcatSummary(BlockSummary):
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__()
         self.proj = nn.Linear(spec.block * spec.width, spec.width, bias=False)
@@ -96,23 +93,25 @@ class Concat(Summary):
         return self.proj(blocks.flatten(-2))
 
 
-class AttentionPool(nn.Module):
+class AttentionSummary(nn.Module):
     """The last token reads the others. The bias is the entropy of its attention."""
 
     def forward(self, blocks: Tensor, r: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         log_pi = (r @ k[:, :, :-1].mT / r.shape[-1] ** 0.5).log_softmax(-1, dtype=solve_dtype(r))
         pi = log_pi.exp()
-        weights = reduce(pi, "(b g) c h s -> b c 1 s", "mean", b=len(blocks)).to(blocks.dtype)
+        weights = pi.unflatten(0, (len(blocks), -1)).mean((1, 3)).unsqueeze(2).to(blocks.dtype)  # [B,C,1,S−1]
         return (weights @ blocks[:, :, :-1]).squeeze(-2), -(pi * log_pi).sum(-1).to(r.dtype)
 
 
-class Regression(Summary):
+class RegressionSummary(BlockSummary):
     """TTR. The convolution is zero-padded inside each block, so a summary never sees a later token."""
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__()
-        self.floor, self.initial_rho = spec.ridge_floor, initial_rho(spec.ridge_floor, spec.ridge_init)
-        self.value_weight, self.ridge_rho = nn.Parameter(torch.empty(spec.width)), nn.Parameter(torch.empty(spec.width))
+        self.floor = spec.ridge_floor
+        self.initial_rho = initial_rho(spec.ridge_floor, spec.ridge_init)
+        self.value_weight = nn.Parameter(torch.empty(spec.width))
+        self.ridge_rho = nn.Parameter(torch.empty(spec.width))
         self.value_conv_weight = nn.Parameter(torch.empty(spec.width, 1, TAPS)) if spec.kind == "ttr_conv" else None
         self.reset_parameters()
 
@@ -125,7 +124,8 @@ class Regression(Summary):
     def summarise(self, blocks: Tensor) -> Tensor:
         with full_precision(blocks.device):
             X = blocks.flatten(0, 1).to(solve_dtype(blocks))
-            a, ridge = self.value_weight.to(X.dtype), self.floor + F.softplus(self.ridge_rho.to(X.dtype))
+            a = self.value_weight.to(X.dtype)
+            ridge = self.floor + F.softplus(self.ridge_rho.to(X.dtype))
             if self.value_conv_weight is None:
                 v = X @ a
             else:  # a folds into the taps
@@ -137,9 +137,9 @@ class Regression(Summary):
 def build_summary(spec: AttentionSpec) -> nn.Module:
     match spec.kind:
         case "mean":
-            return Mean()
+            return MeanSummary()
         case "concat":
-            return Concat(spec)
+            return ConcatSummary(spec)
         case "attention":
-            return AttentionPool()
-    return Regression(spec)
+            return AttentionSummary()
+    return RegressionSummary(spec)

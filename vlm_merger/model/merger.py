@@ -64,7 +64,8 @@ class Merger(nn.Module):
         self, spec: MergerSpec, dim: int, size: int, out_dim: int, deepstack: bool, stock: nn.Module | None = None
     ) -> None:
         super().__init__()
-        self.size, self.stock = size, stock
+        self.size = size
+        self.stock = stock
         self.pooled = not spec.concatenates
         self.norm_width = dim * size * size if deepstack and not spec.sizes else dim
         if self.pooled:
@@ -129,19 +130,25 @@ class Merger(nn.Module):
         if self.stock is not None:
             self.stock.load_state_dict(stock.state_dict())
             return
-        weight, bias = stock.linear_fc1.weight.float(), stock.linear_fc1.bias.float()
+        weight = stock.linear_fc1.weight.float()
+        bias = stock.linear_fc1.bias.float()
         if self.norm_width == stock.norm_width:
             self.norm.load_state_dict(stock.norm.state_dict())
         else:  # it spans the block, so its scale and shift belong to the resampled cells
-            weight, bias = weight * stock.norm.weight, bias + weight @ stock.norm.bias.float()
+            bias = bias + weight @ stock.norm.bias.float()
+            weight = weight * stock.norm.weight
         units = len(weight)
-        self.linear_fc1.weight[:units], self.linear_fc1.bias[:units] = folded(weight, self.size, stock.size), bias
-        self.linear_fc2.weight[:, :units], self.linear_fc2.bias[:] = stock.linear_fc2.weight, stock.linear_fc2.bias
+        self.linear_fc1.weight[:units] = folded(weight, self.size, stock.size)
+        self.linear_fc1.bias[:units] = bias
+        self.linear_fc2.weight[:, :units] = stock.linear_fc2.weight
+        self.linear_fc2.bias[:] = stock.linear_fc2.bias
 
 
 def build_mergers(spec: MergerSpec, vision: Any) -> list[Merger]:
     """The main merger, then one for each DeepStack layer. `vision` has the widths, as in a Qwen vision config."""
-    dim, size, out_dim = vision.hidden_size, vision.spatial_merge_size, vision.out_hidden_size
+    dim = vision.hidden_size
+    size = vision.spatial_merge_size
+    out_dim = vision.out_hidden_size
 
     def build(deepstack: bool) -> Merger:
         stock = Merger(spec.stock_spec, dim, spec.stock["size"], out_dim, deepstack) if spec.stock else None

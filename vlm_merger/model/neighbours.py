@@ -35,7 +35,8 @@ def own_table(patches: int, device: torch.device) -> Tensor:
 
 def depthwise_conv(x: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     """x [N,d], weight [d,1,3,3], table [N,9] → [N,d]."""
-    padded, taps = F.pad(x, (0, 0, 0, 1)), weight.flatten(1).T
+    padded = F.pad(x, (0, 0, 0, 1))
+    taps = weight.flatten(1).T
     return sum(padded.index_select(0, neighbours) * tap for neighbours, tap in zip(table.T, taps, strict=True))  # type: ignore[return-value]
 
 

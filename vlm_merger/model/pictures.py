@@ -27,6 +27,26 @@ TURNS = {
 SIDEWAYS = (5, 6, 7, 8)
 MOST_STRETCH = 4  # resolutions that differ by more are a mistake in the file
 
+PDF_SCALE = 2.0  # pixels to a point, which is 144 to the inch
+PDF_LONGEST_SIDE = 5_000  # pixels
+PDF_LOCK = threading.Lock()  # PDFium must not be called from two threads at once
+
+File = str | IO[bytes]
+Show = Callable[[Image.Image], Image.Image]  # turns an opened picture into RGB
+
+MAX_PAGES = 1_024
+MAX_PIXELS = 178_956_970  # Pillow's own limit
+RUN_A_PROGRAM = {"EPS", "IPTC"}  # Pillow hands EPS to Ghostscript, also from inside an IPTC file
+ONLY_RECOGNISED = {"BUFR", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow has no decoder for these
+# In the other formats, further "frames" are layers, previews, depth maps or an icon's sizes.
+PAGED = {"TIFF", "HEIF", "DCX", "MIC", "SPIDER", "IM"}
+ANIMATED = {"GIF", "PNG", "WEBP", "AVIF", "FLI"}
+THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF page's NewSubfileType
+START_CODE = b"\0\0\1"  # of a raw MPEG or H.26x stream, which can pass for TGA
+
+
+# Showing an opened picture.
+
 
 def orientation(image: Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
@@ -41,7 +61,8 @@ def orientation(image: Image.Image) -> int:
 def stretched_size(image: Image.Image) -> tuple[int, int]:
     """Width and height in square pixels. A fax has twice as many dots to the inch across as down."""
     tags = getattr(image, "tag_v2", {})
-    across, down = tags.get(ExifTags.Base.XResolution), tags.get(ExifTags.Base.YResolution)
+    across = tags.get(ExifTags.Base.XResolution)
+    down = tags.get(ExifTags.Base.YResolution)
     if not isinstance(across, Real) or not isinstance(down, Real) or not across or not down:
         return image.size
     ratio = float(across) / float(down)
@@ -59,7 +80,8 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def viewable(image: Image.Image) -> Image.Image:
-    turn, size = TURNS.get(orientation(image)), stretched_size(image)
+    turn = TURNS.get(orientation(image))
+    size = stretched_size(image)
     stretched = size != image.size
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = eight_bit(image)
@@ -70,7 +92,8 @@ def viewable(image: Image.Image) -> Image.Image:
         image = image.resize(size)
     if turn is not None:
         image = image.transpose(turn)
-    image.info, image._exif = {}, None  # or a second call would turn it again
+    image.info = {}  # or a second call would turn it again
+    image._exif = None
     return image
 
 
@@ -85,9 +108,7 @@ def eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey.astype(np.uint8))
 
 
-SCALE = 2.0  # pixels to a point, which is 144 to the inch
-LONGEST_SIDE = 5_000  # pixels
-ONE_AT_A_TIME = threading.Lock()  # PDFium must not be called from two threads at once
+# PDFs.
 
 
 @contextmanager
@@ -99,7 +120,7 @@ def open_pdf(content: IO[bytes]) -> Iterator[Any]:
     content.seek(max(0, content.seek(0, os.SEEK_END) - 2**16))
     if b"%%EOF" not in content.read():  # PDFium would show the lost pages blank
         raise UserError("it is a PDF that is cut short")
-    with ONE_AT_A_TIME:
+    with PDF_LOCK:
         try:
             with closing(pypdfium2.PdfDocument(content)) as document:
                 document.init_forms()  # or what was typed into a form is not drawn
@@ -112,19 +133,21 @@ def open_pdf(content: IO[bytes]) -> Iterator[Any]:
 
 def scale_of(page: Any) -> float:
     """Pixels to a point. A scan, which is one picture that fills the page, keeps its own resolution."""
-    scale, (width, height) = SCALE, page.get_size()
+    scale = PDF_SCALE
+    width, height = page.get_size()
     objects = list(islice(page.get_objects(max_depth=1), 2))
     if len(objects) == 1 and hasattr(objects[0], "get_px_size"):
         left, bottom, right, top = objects[0].get_bounds()
         area = (right - left) * (top - bottom)
         if area > 0.9 * width * height:
             scale = math.sqrt(math.prod(objects[0].get_px_size()) / area)
-    return min(scale, LONGEST_SIDE / max(width, height)) * (1 - 1e-6)  # since the sides are rounded up
+    return min(scale, PDF_LONGEST_SIDE / max(width, height)) * (1 - 1e-6)  # since the sides are rounded up
 
 
 def page_size(page: Any) -> tuple[int, int]:
     """Height and width in pixels, after the page's own rotation."""
-    scale, (width, height) = scale_of(page), page.get_size()
+    scale = scale_of(page)
+    width, height = page.get_size()
     return math.ceil(height * scale), math.ceil(width * scale)
 
 
@@ -133,18 +156,7 @@ def rendered(page: Any) -> Image.Image:
         return bitmap.to_pil().convert("RGB")
 
 
-File = str | IO[bytes]
-Show = Callable[[Image.Image], Image.Image]  # turns an opened picture into RGB
-
-MAX_PAGES = 1_024
-MAX_PIXELS = 178_956_970  # Pillow's own limit
-RUN_A_PROGRAM = {"EPS", "IPTC"}  # Pillow hands EPS to Ghostscript, also from inside an IPTC file
-ONLY_RECOGNISED = {"BUFR", "GRIB", "HDF5", "MPEG", "WMF"}  # Pillow has no decoder for these
-# In the other formats, further "frames" are layers, previews, depth maps or an icon's sizes.
-PAGED = {"TIFF", "HEIF", "DCX", "MIC", "SPIDER", "IM"}
-ANIMATED = {"GIF", "PNG", "WEBP", "AVIF", "FLI"}
-THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF page's NewSubfileType
-START_CODE = b"\0\0\1"  # of a raw MPEG or H.26x stream, which can pass for TGA
+# Files and their pages.
 
 
 @contextmanager
@@ -176,7 +188,8 @@ def known_formats() -> list[str]:
 def open_picture(file: File) -> Iterator[Image.Image]:
     ImageFile.LOAD_TRUNCATED_IMAGES = False  # importing lmms-eval turns it on, and half a picture would pass for whole
     with opened(file) as content:
-        formats, head = known_formats(), content.read(16)
+        formats = known_formats()
+        head = content.read(16)
         if head.startswith(START_CODE):
             formats = ["ICO"]
         elif not head.startswith(b"Image type:"):  # IM is deprecated, and Pillow warns whenever it tries it

@@ -13,7 +13,7 @@ from transformers.vision_utils import get_vision_interpolation_indices_and_weigh
 from .blocks import from_elastic, in_patches
 from .compressors import require_size
 from .merger import Merger, MergerSpec, build_mergers, merge
-from .vlm import VLM, Body, MergerConfig, Tower, features_of, keep_initial_values, stock_base
+from .vlm import VLM, Body, MergerConfig, Tower, features_of, keep_initial_values
 
 
 class PatchProjection(nn.Conv3d):
@@ -125,11 +125,6 @@ class QwenBody(Body):
             for layer in self.language_model.layers:
                 remove_qk_norm(layer)
 
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
-        """transformers reads the class's own file for this, and would leave the experts in their slow loop."""
-        return stock_base(cls)._can_set_experts_implementation()
-
     @property
     def rope_deltas(self) -> Tensor | None:
         """The stock code keeps these on the model from a prompt to its later tokens, so each thread has its own."""
@@ -165,10 +160,6 @@ class QwenBody(Body):
 
 
 class QwenVLM(VLM):
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
-        return stock_base(cls)._can_set_experts_implementation()
-
     @property
     def tower(self) -> QwenTower:
         return self.model.visual
@@ -185,6 +176,7 @@ class QwenVLM(VLM):
         # Without the token types, the stock model gives pictures 1D positions and says nothing.
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         if ids is not None and kwargs.get("mm_token_type_ids") is None:
-            is_image, is_video = ids == self.config.image_token_id, ids == self.config.video_token_id
+            is_image = ids == self.config.image_token_id
+            is_video = ids == self.config.video_token_id
             kwargs["mm_token_type_ids"] = is_image + 2 * is_video
         return super().generate(*args, **kwargs)

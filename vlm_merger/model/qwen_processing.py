@@ -85,7 +85,8 @@ class Qwen3VLVideoProcessor(ProcessorPart, transformers.Qwen3VLVideoProcessor):
         metadata = VideoMetadata(total_num_frames=total, fps=video.fps)
         indices = list(sample_indices_fn(metadata=metadata) if sample_indices_fn else range(total))
         # The processor writes index / fps into the prompt; this makes that the true time at any frame rate.
-        metadata.fps, metadata.frames_indices = 1.0, video.markers(indices)
+        metadata.fps = 1.0
+        metadata.frames_indices = video.markers(indices)
         return torch.from_numpy(np.stack(list(video.frames(indices)))).permute(0, 3, 1, 2), metadata
 
     def resolution(self, size: Any, block: int, options: dict[str, Any]) -> Resolution:

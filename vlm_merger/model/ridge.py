@@ -29,12 +29,15 @@ class WithoutTF32:
     """The setting is the process's, so the first thread to enter turns TF32 off and the last to leave restores it."""
 
     def __init__(self, matmul: Any) -> None:
-        self.matmul, self.lock, self.inside = matmul, threading.Lock(), 0
+        self.matmul = matmul
+        self.lock = threading.Lock()
+        self.inside = 0
 
     def __enter__(self) -> None:
         with self.lock:
             if not self.inside:
-                self.before, self.matmul.fp32_precision = self.matmul.fp32_precision, "ieee"
+                self.before = self.matmul.fp32_precision
+                self.matmul.fp32_precision = "ieee"
             self.inside += 1
 
     def __exit__(self, *error: object) -> None:
@@ -44,7 +47,8 @@ class WithoutTF32:
                 self.matmul.fp32_precision = self.before
 
 
-ON_GPU, ON_CPU = WithoutTF32(torch.backends.cuda.matmul), WithoutTF32(torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+ON_GPU = WithoutTF32(torch.backends.cuda.matmul)
+ON_CPU = WithoutTF32(torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
 
 
 @contextmanager

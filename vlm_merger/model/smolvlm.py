@@ -33,7 +33,8 @@ def to_tiles(patches: Tensor, side: int, patch: int) -> Tensor:
 
 def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], stock: Tensor) -> Tensor:
     """A hook. For a shrunk tile the stock code skips rows of the position table, which reads worse than resizing it."""
-    tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
+    tiles = kwargs["pixel_values"]
+    full = embeddings.num_patches_per_side
     side = tiles.shape[-1] // embeddings.patch_size
     if side >= full or tiles.shape[-1] != tiles.shape[-2]:
         return stock
@@ -44,7 +45,8 @@ def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], st
 
 def with_exact_positions(embeddings: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A pre-hook for vLLM, which finds a patch's row and column by rounding, and misses one of each at a side of 27."""
-    tiles, full = kwargs["pixel_values"], embeddings.num_patches_per_side
+    tiles = kwargs["pixel_values"]
+    full = embeddings.num_patches_per_side
     if [side // embeddings.patch_size for side in tiles.shape[-2:]] != [full, full]:
         return args, kwargs
     return args, kwargs | {"position_ids": torch.arange(full**2, device=tiles.device).expand(len(tiles), -1)}
@@ -144,7 +146,8 @@ class SmolBody(Body):
 class SmolVLM(VLM):
     def __init__(self, config: SmolConfig) -> None:
         super().__init__(config)
-        self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
+        self.image_token_id = config.image_token_id
+        self.vocab_size = config.text_config.vocab_size
 
     @property
     def tower(self) -> SmolTower:

@@ -16,7 +16,8 @@ class LinearMerger(nn.Module):
 
     def __init__(self, spec: MergerSpec, dim: int, size: int, out_dim: int) -> None:
         super().__init__()
-        self.size, self.width = size, dim * size * size
+        self.size = size
+        self.width = dim * size * size
         linear = nn.Linear(self.width, out_dim, bias=False)
         if spec.projector_init != "torch":
             nn.init.normal_(linear.weight, std=self.width**-0.5)
@@ -57,7 +58,8 @@ def connector_of(spec: MergerSpec, config: Any) -> nn.Module:
 
 def tile_tokens(connector: nn.Module, features: Tensor, size: int) -> Tensor:
     """[tiles,s²,d] → [tiles,B,out]. Each tile is an item, as no engine says which tiles are one picture's."""
-    tiles, side = len(features), math.isqrt(features.shape[1])
+    tiles = len(features)
+    side = math.isqrt(features.shape[1])
     order = 1 if getattr(connector, "takes_rows", False) else size
     x, side = tiles_in_blocks(features.unflatten(1, (side, side)), order)
     grid_thw = torch.tensor([[1, side, side]] * tiles, device=x.device)

@@ -38,14 +38,16 @@ class Tiling:
 
     def edge(self, min_pixels: int, max_pixels: int) -> int:
         """What every picture's longer side becomes: the usual length, where the bounds allow it."""
-        usual, most = min(max(self.usual_edge, math.isqrt(min_pixels)), LONGEST_EDGE), math.isqrt(max_pixels)
+        usual = min(max(self.usual_edge, math.isqrt(min_pixels)), LONGEST_EDGE)
+        most = math.isqrt(max_pixels)
         return usual if most >= usual or not self.split else min(usual, max(1, most // self.tile) * self.tile)
 
     def rows_and_columns(self, height: int, width: int, edge: int) -> tuple[int, int]:
         if not self.split:
             return 1, 1
         height, width = scaled(height, width, edge)
-        along, ratio = math.ceil(edge / self.tile), width / height
+        along = math.ceil(edge / self.tile)
+        ratio = width / height
         across = int(along * self.tile / ratio) if width >= height else int(along * self.tile * ratio)
         across = max(1, math.ceil(across / self.tile))
         return (across, along) if width >= height else (along, across)
@@ -215,8 +217,10 @@ class MergerSmolProcessor(Idefics3Processor):
     def video(self, file: Any, options: dict[str, Any]) -> Tiled:
         if not isinstance(file, str):
             raise UserError("This processor reads a video from its file. Give its path, its URL or a list of pictures.")
-        video, sampling = fetch_video(file), self.image_processor.video_sampling
-        fps, most = options.get("fps") or sampling["fps"], options.get("num_frames") or sampling["max_frames"]
+        video = fetch_video(file)
+        sampling = self.image_processor.video_sampling
+        fps = options.get("fps") or sampling["fps"]
+        most = options.get("num_frames") or sampling["max_frames"]
         total = len(video.times)
         indices = chosen_frames(total, video.fps, fps, sampling["min_frames"], most)
         return self.clip(video.frames(indices), video.markers(indices), total / video.fps, options)

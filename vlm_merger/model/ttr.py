@@ -42,7 +42,10 @@ class TTR(nn.Module):
             raise UserError(f"ridge_init must be above 0, not {ridge_init}.")
         if conv and targets == "constant":
             raise UserError("Constant targets leave the convolution nothing to do. Use the merger ttr.")
-        self.size, self.ridge_floor, self.ridge_init, self.unit_keys = size, ridge_floor, ridge_init, keys == "unit"
+        self.size = size
+        self.ridge_floor = ridge_floor
+        self.ridge_init = ridge_init
+        self.unit_keys = keys == "unit"
         self.value_weight = None if targets == "constant" else nn.Parameter(torch.empty(dim))
         self.ridge_rho = None if ridge == "fixed" else nn.Parameter(torch.empty(dim if ridge == "diagonal" else 1))
         self.value_conv_weight = nn.Parameter(torch.empty(dim, 1, 3, 3)) if conv else None
@@ -88,21 +91,19 @@ class TTR(nn.Module):
         size = size or self.size
         if table is None:
             table = self.shared_inputs(grid_thw.to(x.device), len(x), size)["table"]
-        blocks, ridge = x.contiguous().view(-1, size**2, x.shape[-1]), self.ridge(x)
+        blocks = x.contiguous().view(-1, size**2, x.shape[-1])
+        ridge = self.ridge(x)
         if self.value_weight is None or self.value_hidden is not None or not self.unit_keys:
             return ridge_compress(blocks, self.targets(x, table, size), ridge, self.unit_keys)
 
-        a, conv = self.value_weight.to(ridge.dtype), self.value_conv_weight
+        a = self.value_weight.to(ridge.dtype)
+        conv = self.value_conv_weight
         if self.kernel == "reference":
             return direct_ttr(x, grid_thw, size, a, ridge, conv)
         # aᵀ conv(x) is a sum of one scalar from each neighbour, so the convolution folds into a.
         U = a.unsqueeze(0) if conv is None else (a * conv.flatten(1).T).contiguous()
-        return (triton_ttr() if self.kernel == "triton" else FusedTTR).apply(blocks, U, ridge, table)
+        if self.kernel == "triton":
+            from .ttr_triton import TritonTTR
 
-
-def triton_ttr() -> type[torch.autograd.Function]:
-    try:
-        from .ttr_triton import TritonTTR
-    except ImportError as error:
-        raise UserError("ttr_kernel=triton needs Triton, which CUDA builds of torch bring.") from error
-    return TritonTTR
+            return TritonTTR.apply(blocks, U, ridge, table)
+        return FusedTTR.apply(blocks, U, ridge, table)

@@ -32,7 +32,9 @@ class FusedTTR(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, U: Tensor, ridge: Tensor, table: Tensor) -> Tensor:
         B, T, d = x.shape
         with full_precision(x.device):
-            gram, n, taps = U.new_empty(B, T, T), U.new_empty(B, T), U.new_empty(B, T, len(U))
+            gram = U.new_empty(B, T, T)
+            n = U.new_empty(B, T)
+            taps = U.new_empty(B, T, len(U))
             root = ridge.rsqrt()
             for part, X in pieces(x, U.dtype):
                 torch.linalg.vector_norm(X, dim=-1, out=n[part])
@@ -67,13 +69,16 @@ class FusedTTR(torch.autograd.Function):
             weights = torch.stack([alpha, -beta], dim=1)
             swapped = weights.flip(1).mT.contiguous()
 
-            grad_x, grad_U, grad_ridge = torch.empty_like(x), torch.zeros_like(U), torch.zeros_like(ridge)
+            grad_x = torch.empty_like(x)
+            grad_U = torch.zeros_like(U)
+            grad_ridge = torch.zeros_like(ridge)
             for part, X in pieces(x, U.dtype):
                 pair = torch.bmm(weights[part], X)
                 pair[:, 1] += grad_h[part]
                 pair /= ridge  # now h and D⁻¹e
                 grad_ridge -= (pair[:, 0] * pair[:, 1]).sum(0)
-                flat, flat_taps = X.view(-1, d), grad_taps[part].flatten(0, 1)
+                flat = X.view(-1, d)
+                flat_taps = grad_taps[part].flatten(0, 1)
                 grad_U.addmm_(flat_taps.T, flat)
                 X.mul_(radial[part]).baddbmm_(swapped[part], pair)
                 flat.addmm_(flat_taps, U)

@@ -33,14 +33,16 @@ class MultiTTR(TTR):
         if not isinstance(summaries, int) or summaries < 1:
             raise UserError(f"summaries must be a whole number from 1, not {summaries!r}.")
         super().__init__(dim, size, conv=True, ridge_floor=ridge_floor, ridge_init=ridge_init)
-        self.value_weight, self.out_dim = nn.Parameter(torch.empty(summaries, dim)), summaries * dim
+        self.value_weight = nn.Parameter(torch.empty(summaries, dim))
+        self.out_dim = summaries * dim
         self.reset_parameters()
 
     def forward(self, x: Tensor, grid_thw: Tensor, table: Tensor | None = None, size: int | None = None) -> Tensor:
         """x [N,d], grid_thw [images,3] → [B,m·d]."""
         if table is None:
             table = self.shared_inputs(grid_thw.to(x.device), len(x), size)["table"]
-        blocks, ridge = x.reshape(-1, (size or self.size) ** 2, x.shape[-1]), self.ridge(x)
+        blocks = x.reshape(-1, (size or self.size) ** 2, x.shape[-1])
+        ridge = self.ridge(x)
         U = self.value_weight.to(ridge.dtype).unsqueeze(1) * self.value_conv_weight.flatten(1).T
         # Solving again in the backward pass spares two float32 copies of x.
         return checkpoint(summarise, blocks, U, ridge, table, use_reentrant=False, preserve_rng_state=False)

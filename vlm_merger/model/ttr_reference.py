@@ -21,7 +21,8 @@ def direct_ttr(x: Tensor, grid_thw: Tensor, size: int, a: Tensor, ridge: Tensor,
 
 def convolve_frames(x: Tensor, grid_thw: Tensor, size: int, conv: Tensor) -> Tensor:
     """Depthwise 3×3 convolution over each whole frame, zero-padded. [N,d] → [N,d], both in block order."""
-    d, results = x.shape[-1], []
+    d = x.shape[-1]
+    results = []
     for patches, (t, h, w) in zip(x.split(grid_thw.prod(-1).tolist()), grid_thw.tolist(), strict=True):
         frames = patches.view(t, h // size, w // size, size, size, d).permute(0, 5, 1, 3, 2, 4).reshape(t, d, h, w)
         blocks = F.conv2d(frames, conv, padding=1, groups=d).view(t, d, h // size, size, w // size, size)

@@ -3,13 +3,17 @@
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .errors import UserError
 from .ridge import MIN_NORM
+
+try:  # or an export on the hub would not load without it
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    raise UserError("ttr_kernel=triton needs Triton, which CUDA builds of torch bring.") from error
 
 TILE = tl.constexpr(16)
 WIDTH = tl.constexpr(128)  # channels at a time
@@ -43,7 +47,8 @@ def taps_kernel(x: tl.tensor, U: tl.tensor, taps: tl.tensor, N: int, d: tl.const
     total = tl.zeros((ROWS, TILE), tl.float32)
     for start in range(0, d, WIDTH):
         columns = start + tl.arange(0, WIDTH)
-        X, weights = load_tile(x, rows, rows < N, columns, d), load_tile(U, tap, tap < K, columns, d)
+        X = load_tile(x, rows, rows < N, columns, d)
+        weights = load_tile(U, tap, tap < K, columns, d)
         total += tl.dot(X, tl.trans(weights), input_precision="ieee")
     tl.store(taps + rows[:, None] * K + tap[None, :], total, (rows < N)[:, None] & (tap < K)[None, :])
 
@@ -54,9 +59,12 @@ def forward_kernel(
     h: tl.tensor, inverse: tl.tensor, saved: tl.tensor,
     N: int, d: tl.constexpr, T: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, i = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    rows, live = block * T + i, i < T
-    gram, squares = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE,), tl.float32)
+    block = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, TILE)
+    rows = block * T + i
+    live = i < T
+    gram = tl.zeros((TILE, TILE), tl.float32)
+    squares = tl.zeros((TILE,), tl.float32)
     for start in range(0, d, WIDTH):
         columns = start + tl.arange(0, WIDTH)
         X = load_tile(x, rows, live, columns, d)
@@ -86,8 +94,10 @@ def beta_kernel(
     x: tl.tensor, grad_h: tl.tensor, ridge: tl.tensor, inverse: tl.tensor, saved: tl.tensor, scalars: tl.tensor,
     d: tl.constexpr, T: tl.constexpr,
 ) -> None:  # fmt: skip
-    block, i = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    rows, live = block * T + i, i < T
+    block = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, TILE)
+    rows = block * T + i
+    live = i < T
     projected = tl.zeros((TILE,), tl.float32)
     for start in range(0, d, WIDTH):
         columns = start + tl.arange(0, WIDTH)
@@ -110,11 +120,14 @@ def gradient_kernel(
     saved: tl.tensor, scalars: tl.tensor, grad_x: tl.tensor, partial: tl.tensor,
     N: int, d: tl.constexpr, T: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
-    group, i = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    group = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, TILE)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside = columns < d
-    weights, scale = load_tile(U, i, i < K, columns, d), 1 / tl.load(ridge + columns, inside, other=1.0)
-    grad_U, grad_ridge = tl.zeros((TILE, WIDTH), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    weights = load_tile(U, i, i < K, columns, d)
+    scale = 1 / tl.load(ridge + columns, inside, other=1.0)
+    grad_U = tl.zeros((TILE, WIDTH), tl.float32)
+    grad_ridge = tl.zeros((WIDTH,), tl.float32)
     for offset in range(GROUP):
         block = group * GROUP + offset
         rows = block * T + i
@@ -127,7 +140,8 @@ def gradient_kernel(
         reader = tl.load(table + rows[:, None] * K + (K - 1 - i)[None, :], live[:, None] & (i < K)[None, :], other=N)
         grad_taps = tl.load(scalars + reader * 3 + 1, reader < N, other=0.0)
 
-        h, e = tl.sum(alpha * X, 0) * scale, (g - tl.sum(beta * X, 0)) * scale
+        h = tl.sum(alpha * X, 0) * scale
+        e = (g - tl.sum(beta * X, 0)) * scale
         result = alpha * e[None, :] - beta * h[None, :] + radial * X
         result += tl.dot(grad_taps, weights, input_precision="ieee")
         tl.store(grad_x + rows[:, None] * d + columns[None, :], result, live[:, None] & inside[None, :])
@@ -145,10 +159,14 @@ class TritonTTR(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, U: Tensor, ridge: Tensor, table: Tensor) -> Tensor:
-        (B, T, d), (N, K) = x.shape, table.shape
+        B, T, d = x.shape
+        N, K = table.shape
         if TILE.value < T:
             raise UserError(f"The Triton kernels take blocks of up to 4×4 patches, not {T}. Use ttr_kernel=fused.")
-        taps, inverse, saved, h = U.new_empty(N, K), U.new_empty(N, T), U.new_empty(N, 3), x.new_empty(B, d)
+        taps = U.new_empty(N, K)
+        inverse = U.new_empty(N, T)
+        saved = U.new_empty(N, 3)
+        h = x.new_empty(B, d)
         taps_kernel[(triton.cdiv(N, ROWS.value),)](x, U, taps, N, d, K)
         forward_kernel[(B,)](x, taps, table, ridge, h, inverse, saved, N, d, T, K)
         ctx.save_for_backward(x, U, ridge, table, inverse, saved)
@@ -158,9 +176,13 @@ class TritonTTR(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_h: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, U, ridge, table, inverse, saved = ctx.saved_tensors
-        (B, T, d), (N, K) = x.shape, table.shape
-        grad_h, groups = grad_h.contiguous(), triton.cdiv(B, GROUP.value)
-        scalars, grad_x, partial = U.new_empty(N, 3), torch.empty_like(x), U.new_empty(groups, K + 1, d)
+        B, T, d = x.shape
+        N, K = table.shape
+        grad_h = grad_h.contiguous()
+        groups = triton.cdiv(B, GROUP.value)
+        scalars = U.new_empty(N, 3)
+        grad_x = torch.empty_like(x)
+        partial = U.new_empty(groups, K + 1, d)
         beta_kernel[(B,)](x, grad_h, ridge, inverse, saved, scalars, d, T)
         grid = (groups, triton.cdiv(d, WIDTH.value))
         gradient_kernel[grid](x, grad_h, U, ridge, table, saved, scalars, grad_x, partial, N, d, T, K)

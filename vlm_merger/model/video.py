@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import dropwhile, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -27,8 +27,13 @@ except ImportError as error:
 REACHING_OUT = {"concat", "hls", "dash", "webm_dash_manifest", "imf", "image2", "mlv", "vobsub", "sdp", "rtp", "rtsp"}
 REACHING_OUT |= {"sap", "lavfi", "avisynth", "vapoursynth", "fbdev", "kmsgrab", "x11grab", "video4linux2", "v4l2"}
 TEXT = {"tty", "bin", "xbin", "adf", "idf", "svg_pipe"}  # FFmpeg would draw these
-# Zip, parquet and Arrow; and tar. FFmpeg would play what it happens to find inside.
-BUNDLES, TAR = (b"PK\3\4", b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"), b"ustar"
+ARCHIVES = (
+    b"PK\3\4",
+    b"PAR1",
+    b"ARROW1",
+    b"\xff\xff\xff\xff",
+)  # FFmpeg would play what it finds in zip, parquet or Arrow
+TAR = b"ustar"  # and in tar
 
 
 @cache
@@ -42,7 +47,7 @@ def open_video(file: File) -> Iterator[Any]:
     with open(os.open(file, os.O_RDONLY), "rb") if isinstance(file, str) else opened(file) as content:
         head = content.read(262)
         content.seek(0)
-        if head.startswith(BUNDLES) or head[257:] == TAR:
+        if head.startswith(ARCHIVES) or head[257:] == TAR:
             raise UserError("it is an archive or a table")
         options = {"format_whitelist": allowed_formats(), "protocol_whitelist": "file"}
         kind = "pam_pipe" if head.startswith(b"P7\n") else None  # FFmpeg knows this one by its suffix alone
@@ -119,6 +124,16 @@ class Display:
         return pixels[:: self.down, :: self.across]
 
 
+class Packet(NamedTuple):
+    """What a file says of a frame before it is decoded. Times are in the stream's unit, and may be None."""
+
+    pts: Any  # when it is shown
+    dts: Any  # when it is decoded
+    is_keyframe: bool
+    is_hidden: bool
+    duration: Any
+
+
 class Video(Footage):
     """Lists the frames from the packets, since a header may claim more than there are."""
 
@@ -127,18 +142,22 @@ class Video(Footage):
         with open_video(file) as container:
             stream = main_stream(container)
             packets = (packet for packet in container.demux(stream) if packet.size and not packet.is_corrupt)
-            listed = [(p.pts, p.dts, p.is_keyframe, p.is_discard, p.duration) for p in islice(packets, MAX_FRAMES + 1)]
+            listed = [
+                Packet(packet.pts, packet.dts, packet.is_keyframe, packet.is_discard, packet.duration)
+                for packet in islice(packets, MAX_FRAMES + 1)
+            ]
             # AVI and raw streams store no presentation times, so their frames are counted from the start.
-            self.seekable = container.format.name != "avi" and all(pts is not None for pts, *_ in listed)
-            fps, unit = frame_rate(stream), stream.time_base
+            self.seekable = container.format.name != "avi" and all(packet.pts is not None for packet in listed)
+            fps = frame_rate(stream)
+            unit = stream.time_base
         if len(listed) > MAX_FRAMES:
             raise UserError(f"it has over {MAX_FRAMES:,} frames")
         # A recording may begin with frames whose keyframe it lacks. Players start at the first that they can show.
-        self.skipped = next((number for number, (_, _, key, *_) in enumerate(listed) if key), 0)
-        self.keyframes = sorted((pts, dts) for pts, dts, key, *_ in listed if key) if self.seekable else []
-        kept = [
-            (pts if self.seekable else dts, length) for pts, dts, _, hide, length in listed[self.skipped :] if not hide
-        ]
+        self.skipped = next((number for number, packet in enumerate(listed) if packet.is_keyframe), 0)
+        keyframes = ((packet.pts, packet.dts) for packet in listed if packet.is_keyframe)
+        self.keyframes = sorted(keyframes) if self.seekable else []
+        visible = (packet for packet in listed[self.skipped :] if not packet.is_hidden)
+        kept = [(packet.pts if self.seekable else packet.dts, packet.duration) for packet in visible]
         with open_video(file) as container:
             decoded = self._decode_all(container)
             first = next(decoded, None)
@@ -192,7 +211,8 @@ class Video(Footage):
                 stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
                 yield from packet.decode()
 
-        frames, reached = decode(self._packets(container)), 0
+        frames = decode(self._packets(container))
+        reached = 0
         for key, stamps in runs.items():
             if key > reached:
                 pts, dts = self.keyframes[key]

@@ -86,10 +86,20 @@ def features_of(output: ModelOutput) -> list[Tensor]:
     return [output.pooler_output, *getattr(output, "deepstack_features", ())]
 
 
-class Body(ExactLoading, PreTrainedModel):
-    """Everything but the LM's head. It stands before the stock class among a class's bases, and AutoModel gives it."""
+class BeforeStock(ExactLoading, PreTrainedModel):
+    """It stands before a stock class among a class's bases."""
 
     config: MergerConfig
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        """transformers reads the class's own file for this, and would leave the experts in their slow loop."""
+        return stock_base(cls)._can_set_experts_implementation()
+
+
+class Body(BeforeStock):
+    """Everything but the LM's head. AutoModel gives this."""
+
     tower_class: ClassVar[type[Tower]]
     _keys_to_ignore_on_load_unexpected = [r"^lm_head\.weight$"]
 
@@ -118,10 +128,9 @@ def keep_initial_values(mergers: Sequence[nn.Module]) -> None:
             module._is_hf_initialized = True  # type: ignore[assignment]
 
 
-class VLM(ExactLoading, PreTrainedModel):
-    """A stock model for generation, with our mergers. It stands before the stock class among a class's bases."""
+class VLM(BeforeStock):
+    """A stock model for generation, with our mergers."""
 
-    config: MergerConfig
     body_class: ClassVar[type[Body]]
     lm_head: nn.Linear
 

@@ -30,7 +30,7 @@ def as_ours(stock: Any) -> MergerVLProcessor:
     return processor
 
 
-class Info(Qwen3VLProcessingInfo):
+class QwenInfo(Qwen3VLProcessingInfo):
     def get_hf_config(self) -> Any:
         return self.ctx.get_hf_config()
 
@@ -38,10 +38,11 @@ class Info(Qwen3VLProcessingInfo):
         return as_ours(super().get_hf_processor(**kwargs))
 
 
-class Processor(Qwen3VLMultiModalProcessor):
+class QwenPrompts(Qwen3VLMultiModalProcessor):
     def _get_prompt_updates(self, *args: Any, **kwargs: Any) -> Sequence[Any]:
         """Training has no vision tokens around a whole video, whether or not the template writes them."""
-        config, updates = self.info.get_hf_config(), super()._get_prompt_updates(*args, **kwargs)
+        config = self.info.get_hf_config()
+        updates = super()._get_prompt_updates(*args, **kwargs)
         image, video = (next(found for found in updates if found.modality == kind) for kind in ("image", "video"))
         wrapped = [config.vision_start_token_id, config.video_token_id, config.vision_end_token_id]
         return [image, replace(video, target=wrapped), replace(video, target=[config.video_token_id])]
@@ -96,5 +97,7 @@ class WithMergers:
 
 @cache
 def __getattr__(architecture: str) -> type:
-    register = MULTIMODAL_REGISTRY.register_processor(Processor, info=Info, dummy_inputs=Qwen3VLDummyInputsBuilder)
+    register = MULTIMODAL_REGISTRY.register_processor(
+        QwenPrompts, info=QwenInfo, dummy_inputs=Qwen3VLDummyInputsBuilder
+    )
     return register(served_class(architecture, WithMergers))

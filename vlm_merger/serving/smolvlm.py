@@ -34,7 +34,7 @@ from vlm_merger.serving.plugin import merger_spec, served_class
 PLACEHOLDERS = {"image": IMAGE, "video": VIDEO}
 
 
-class Info(BaseProcessingInfo):
+class SmolInfo(BaseProcessingInfo):
     def get_hf_processor(self, **kwargs: object) -> MergerSmolProcessor:
         return self.ctx.get_hf_processor(MergerSmolProcessor)
 
@@ -45,7 +45,7 @@ class Info(BaseProcessingInfo):
         return MultiModalDataParser(video_needs_metadata=True)
 
 
-class Dummies(BaseDummyInputsBuilder[Info]):
+class Dummies(BaseDummyInputsBuilder[SmolInfo]):
     """The largest inputs, for which vLLM sets memory aside."""
 
     def get_dummy_text(self, mm_counts: Mapping[str, int]) -> str:
@@ -60,7 +60,7 @@ class Dummies(BaseDummyInputsBuilder[Info]):
         }
 
 
-class Processor(BaseMultiModalProcessor[Info]):
+class SmolPrompts(BaseMultiModalProcessor[SmolInfo]):
     def encode(self, text: str) -> list[int]:
         return self.info.get_tokenizer().encode(text, add_special_tokens=False)
 
@@ -68,7 +68,8 @@ class Processor(BaseMultiModalProcessor[Info]):
         return self.info.get_tokenizer().decode(ids, skip_special_tokens=False)
 
     def _call_hf_processor(self, hf_data: Mapping[str, Any], hf_kwargs: Mapping[str, object]) -> BatchFeature:
-        processor, options = self.info.get_hf_processor(), self.info.ctx.get_merged_mm_kwargs(hf_kwargs)
+        processor = self.info.get_hf_processor()
+        options = self.info.ctx.get_merged_mm_kwargs(hf_kwargs)
         unknown = options.keys() - {"size", "do_image_splitting", "device"}
         if unknown:
             raise ValueError(f"mm_processor_kwargs may have size and do_image_splitting, and not {unknown.pop()}.")
@@ -129,9 +130,11 @@ class Processor(BaseMultiModalProcessor[Info]):
                 )
         updates = [waiting[placeholder].pop(0) for placeholder in pieces[1::2]]
         pieces[1::2] = [self.decode(update.content.full) for update in updates]
-        ids, token = self.encode("".join(pieces)), self.info.get_hf_config().image_token_id
+        ids = self.encode("".join(pieces))
+        token = self.info.get_hf_config().image_token_id
 
-        visual, counts = torch.tensor(ids) == token, [update.content.full.count(token) for update in updates]
+        visual = torch.tensor(ids) == token
+        counts = [update.content.full.count(token) for update in updates]
         if visual.sum() != sum(counts):
             raise ValueError(f"The prompt has {IMAGE}, and no picture was given.")
         placeholders = defaultdict(list)
@@ -177,5 +180,5 @@ class WithConnector:
 
 @cache
 def __getattr__(architecture: str) -> type:
-    register = MULTIMODAL_REGISTRY.register_processor(Processor, info=Info, dummy_inputs=Dummies)
+    register = MULTIMODAL_REGISTRY.register_processor(SmolPrompts, info=SmolInfo, dummy_inputs=Dummies)
     return register(served_class(architecture, WithConnector))

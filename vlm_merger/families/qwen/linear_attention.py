@@ -43,12 +43,15 @@ class PackedDeltaNet(nn.Module):
         for name in WEIGHTS:
             setattr(self, name, getattr(stock, name))
         self.widths = [stock.key_dim, stock.key_dim, stock.value_dim]
-        self.key_heads, self.heads, self.activation = stock.num_k_heads, stock.num_v_heads, stock.activation
+        self.key_heads = stock.num_k_heads
+        self.heads = stock.num_v_heads
+        self.activation = stock.activation
         self.stock_module = type(stock).__module__
 
     def forward(self, hidden_states: Tensor, *, segments: Segments, **kwargs: Any) -> Tensor:
         """[1,L,h] → [1,L,h]."""
-        qkv, gate = self.in_proj_qkv(hidden_states), self.in_proj_z(hidden_states)
+        qkv = self.in_proj_qkv(hidden_states)
+        gate = self.in_proj_z(hidden_states)
         beta = self.in_proj_b(hidden_states).sigmoid()
         decay = -self.A_log.float().exp() * F.softplus(self.in_proj_a(hidden_states).float() + self.dt_bias)
         lengths = list(segments.lengths)

@@ -35,7 +35,8 @@ VIDEO_KEYS = "fps", "min_frames", "max_frames", "max_frame_pixels", "min_frame_p
 def read_pixels(folder: Path, block: int) -> Pixels:
     """What a folder's processor files do not say is Qwen3-VL's. `block` is a block's side in pixels."""
     images, videos = processor_parts(folder)
-    image_size, video_size = images.get("size") or {}, videos.get("size") or {}
+    image_size = images.get("size") or {}
+    video_size = videos.get("size") or {}
     stated = {
         "min_pixels": images.get("min_pixels") or image_size.get("shortest_edge"),
         "max_pixels": images.get("max_pixels") or image_size.get("longest_edge"),
@@ -78,7 +79,8 @@ class QwenPreprocessing(Preprocessing):
                 grids = torch.tensor([sample.grids[n] for sample, n in chosen])
                 if self.elastic_sizes:
                     pixels, grids = to_elastic(pixels, grids, self.size_of(kind))
-                inputs[pixels_key], inputs[grid_key] = pixels, grids
+                inputs[pixels_key] = pixels
+                inputs[grid_key] = grids
         return inputs
 
     def save(self, folder: Path, remote_code: bool) -> None:
@@ -104,7 +106,8 @@ class QwenPreprocessing(Preprocessing):
         save_processor(processor, folder, MergerVLProcessor if remote_code else None)
 
     def describe(self) -> str:
-        resolution, block = self.pixels.resolution, self.patch * self.size
+        resolution = self.pixels.resolution
+        block = self.patch * self.size
         shrunk = "" if resolution.shrink == 1 else f", and then their sides are divided by {resolution.shrink}"
         return (
             f"One visual token stands for {block}×{block} pixels. "

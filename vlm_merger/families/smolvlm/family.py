@@ -62,7 +62,7 @@ class SmolFamily(Family):
     processor_class = MergerSmolProcessor
     tower_prefix = "model.vision_model."
     merger_prefixes = ("model.connector.",)
-    tiled = True
+    vllm_takes_video = False
     needs_grid = False
     lora_targets = r".*text_model\.layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj)"
 

@@ -52,7 +52,8 @@ def longest_edge(settings: dict[str, Any], key: str, default: int) -> int:
 
 
 def read_pixels(folder: Path, tiling: Tiling) -> Pixels:
-    (images, videos), sampling = processor_parts(folder), video_sampling(folder)
+    images, videos = processor_parts(folder)
+    sampling = video_sampling(folder)
     resolution = Resolution(
         min_pixels=tiling.usual_edge**2,  # every picture is enlarged to it
         max_pixels=longest_edge(images, "size", tiling.usual_edge) ** 2,
@@ -71,7 +72,8 @@ class SmolPreprocessing(Preprocessing):
     stock_video: bool = False  # whether the model type's stock processor takes videos
 
     def __post_init__(self) -> None:
-        largest, side = max(self.sizes), self.tiling.tile // self.patch
+        largest = max(self.sizes)
+        side = self.tiling.tile // self.patch
         if largest > side:
             raise UserError(
                 f"A block of {largest}×{largest} is larger than this model's tile of {side}×{side} patches."
@@ -103,7 +105,8 @@ class SmolPreprocessing(Preprocessing):
         return pixel_inputs(list(map(tiles, samples)), sizes, bool(self.elastic_sizes))
 
     def save(self, folder: Path, remote_code: bool) -> None:
-        resolution, tiling = self.pixels.resolution, self.tiling
+        resolution = self.pixels.resolution
+        tiling = self.tiling
         usual = {"longest_edge": max(tiling.usual_edge, self.edge)}
         shared: dict[str, Any] = {
             "image_mean": list(self.pixels.mean),
