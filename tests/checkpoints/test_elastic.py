@@ -54,7 +54,7 @@ def test_an_export_at_one_size_is_a_fixed_model(elastic, files, tmp_path):
     fixed = answerer_of(tmp_path / "four")
     assert torch.equal(logits(fixed, files), logits(answerer_of(elastic, size=4), files))
     assert "ttr_multi 4×4 merger" in (tmp_path / "four/README.md").read_text()
-    stock = transformers.AutoProcessor.from_pretrained(tmp_path / "four", trust_remote_code=False).image_processor
+    stock = transformers.Qwen3VLProcessor.from_pretrained(tmp_path / "four").image_processor
     assert stock.merge_size == 4 and not fixed.preprocessing.elastic_sizes
     with pytest.raises(ValueError, match="authors' layout"):
         cli("export", elastic, "--size", 4, "--layout", "authors", "--out", tmp_path / "theirs")
@@ -91,8 +91,13 @@ def test_plain_transformers_chooses_the_size_per_call(elastic, files, tmp_path, 
 
 
 def processor_of(folder):
-    stock = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    stock = transformers.Qwen3VLProcessor.from_pretrained(folder)
     return stock, MergerVLProcessor(stock.image_processor, stock.tokenizer, stock.video_processor)
+
+
+def test_the_stock_processor_never_stands_in_unasked(model):
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
 
 
 def test_a_mismatch_of_processor_and_model_is_an_error(elastic, model):

@@ -101,7 +101,5 @@ class LanguageRecord(Record):
     vocabulary: str  # the tokenizer's fingerprint
 
 
-def record_of(content: Record | dict[str, Any]) -> Record:
-    if isinstance(content, Record):
-        return content
+def record_of(content: dict[str, Any]) -> Record:
     return (LanguageRecord if "language_model" in content else StageRecord).model_validate(content)

@@ -275,15 +275,3 @@ def write_seen(folder: Path, hashes: np.ndarray | None) -> None:
     if hashes is not None and len(hashes):
         with atomic_file(folder / SEEN) as scratch, scratch.open("wb") as file:
             np.save(file, hashes)
-
-
-def read_history(folder):
-    from vlm_merger.checkpoints import history
-
-    return history.read_history(folder)
-
-
-def write_history(folder, stages):
-    from vlm_merger.checkpoints import history
-
-    history.write_history(folder, stages)

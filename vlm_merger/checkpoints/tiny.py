@@ -10,7 +10,7 @@ import torch
 from vlm_merger.data.synthetic import scenes
 from vlm_merger.families import FAMILIES, family_of
 from vlm_merger.families.qwen import tiny
-from vlm_merger.families.qwen.tiny import VISION, small_tokenizer  # noqa: F401
+from vlm_merger.families.qwen.tiny import VISION
 from vlm_merger.families.tiny import TEXT
 from vlm_merger.support.files import atomic_folder
 

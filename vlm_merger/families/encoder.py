@@ -141,7 +141,10 @@ class Encoder(ABC):
         views = [self.view(media, resolution) for media in sample.media]
         grids = [view.grid(self.patch) for view in views]
         # No frame is later than the video's end, so no time marker is longer than this one.
-        times = [[m.ends_at] * g[0] if m.kind == "video" else [] for m, g in zip(sample.media, grids, strict=True)]
+        times = [
+            [media.ends_at] * frames if media.kind == "video" else []
+            for media, (frames, _, _) in zip(sample.media, grids, strict=True)
+        ]
         spans = self._spans(sample, views, grids, times, prompt=False)
         supervised = sum(len(span.ids) for span in spans if span.supervised)
         visual = sum(len(span.ids) for span in spans if span.type != TEXT)
@@ -177,7 +180,7 @@ class Encoder(ABC):
     def _spans(
         self, sample: Sample, views: list[View], grids: list[Grid], times: list[list[float]], prompt: bool
     ) -> list[Span]:
-        media = iter(zip(sample.media, views, grids, times, strict=True))
+        media = zip(sample.media, views, grids, times, strict=True)
         opening, parts = self.template.render(sample, prompt)
         started = self.tokenizer.bos_token and opening.startswith(self.tokenizer.bos_token)
         pieces: list[str | Span] = [Span([] if started else self.prefix), *self._markup(opening)]

@@ -14,8 +14,6 @@ from transformers.activations import ACT2FN
 from vlm_merger.families.family import Segments
 from vlm_merger.model.errors import UserError
 
-WEIGHTS = ("dt_bias", "A_log", "conv1d", "norm", "out_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
-
 
 def require_sound_backward() -> None:
     """With some releases of Triton, flash-linear-attention's backward pass on an H100 is wrong, or raises."""
@@ -35,13 +33,18 @@ class PackedDeltaNet(nn.Module):
     Each submodule still runs once a pack, as ZeRO-3 needs. Only the steps that mix tokens run once a sample.
     """
 
-    __getattr__: Any  # for the WEIGHTS
-
     def __init__(self, stock: Any) -> None:
         super().__init__()
         require_sound_backward()
-        for name in WEIGHTS:
-            setattr(self, name, getattr(stock, name))
+        self.dt_bias = stock.dt_bias
+        self.A_log = stock.A_log
+        self.conv1d = stock.conv1d
+        self.norm = stock.norm
+        self.out_proj = stock.out_proj
+        self.in_proj_qkv = stock.in_proj_qkv
+        self.in_proj_z = stock.in_proj_z
+        self.in_proj_b = stock.in_proj_b
+        self.in_proj_a = stock.in_proj_a
         self.widths = [stock.key_dim, stock.key_dim, stock.value_dim]
         self.key_heads = stock.num_k_heads
         self.heads = stock.num_v_heads

@@ -1,3 +1,0 @@
-from vlm_merger.checkpoints.record import Base
-
-is_in = Base.is_in

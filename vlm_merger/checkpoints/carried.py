@@ -1,1 +1,0 @@
-from vlm_merger.checkpoints.hub import carry  # noqa: F401

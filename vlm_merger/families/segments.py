@@ -1,1 +1,0 @@
-from vlm_merger.families.family import Segments  # noqa: F401
