@@ -13,7 +13,7 @@ from vlm_merger.reports.arms import Arm
 from vlm_merger.reports.results import Answer, Result, Task
 from vlm_merger.support.files import read_json
 from vlm_merger.support.terminal import log
-from vlm_merger.training.trainer import StageTrainer
+from vlm_merger.training.train import StageTrainer
 from vlm_merger.workflows.verdict import how_to, verdict
 
 SHORT = "--max-new-tokens", 3, "--held-out", 2, "steps=3", "dtype=float32", "workers=0"

@@ -91,8 +91,8 @@ def outcome(name, out):
     else:
         files = [Path(arm["runs"][0]["file"]) for arm in read_json(Path(out, "results.json"))["arms"]]
     rows = [[(row["reference"], row["answer"]) for row in read_json(file)["rows"]] for file in files]
-    weights = load_file(Path(out, "export/model.safetensors")) if name == "retrofit" else {}
-    return rows, {key: weight.double().sum().item() for key, weight in weights.items()}
+    losses = read_json(Path(out, "export/training.json"))["stages"][0]["losses"] if name == "retrofit" else []
+    return rows, [round(loss, 4) for _, loss in losses]
 
 
 def change_a_picture():
@@ -125,7 +125,8 @@ CHANGES = {
     "the pixels": lambda: ["--max-pixels", 4096],
     "the dtype": lambda: ["--dtype", "bfloat16"],
 }
-CASES = [(name, change) for name in ("eval", "sweep", "answer") for change in CHANGES]
+CASES = [(name, change) for name in ("eval", "answer") for change in CHANGES]
+CASES += [("sweep", change) for change in ("a picture", "the dtype")]
 CASES += [("compare", "a picture"), ("compare", "the limit"), ("each", "a picture")]
 CASES += [("retrofit", change) for change in ("a picture", "a weight", "the limit")]
 

@@ -14,7 +14,7 @@ from vlm_merger.reports.arms import unfairness
 from vlm_merger.support.files import read_json
 from vlm_merger.support.locks import InUse
 from vlm_merger.training.config import Recipe, load_config
-from vlm_merger.training.trainer import StageTrainer
+from vlm_merger.training.train import StageTrainer
 from vlm_merger.workflows import training
 from vlm_merger.workflows.compare import read_arms
 from vlm_merger.workflows.study_config import load_study

@@ -7,7 +7,7 @@ from vlm_merger.api.arguments import Location, given, path_of, plain, require_po
 from vlm_merger.api.asking import Model, open_answerer
 from vlm_merger.api.results import Compared, Retrofitted, Scores
 from vlm_merger.checkpoints.features import FeatureCache
-from vlm_merger.data.store import Split
+from vlm_merger.data.sample import Split
 from vlm_merger.evaluation import scoring
 from vlm_merger.evaluation.benchmarks import Benchmarks, run_tasks
 from vlm_merger.evaluation.metrics import METRICS, Metric

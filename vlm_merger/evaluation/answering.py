@@ -22,7 +22,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.media import Reader
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.reading.locate import with_frames
+from vlm_merger.data.reading.media_entries import with_frames
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample, Turn
 from vlm_merger.engine.ranks import fast_dtype, usable_gpus
 from vlm_merger.evaluation.decoding import Decoder

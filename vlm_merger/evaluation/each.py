@@ -2,24 +2,22 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.reading.folders import media_kind, media_names
-from vlm_merger.data.reading.webdataset import natural_order
+from vlm_merger.data.reading.media_entries import natural_order
 from vlm_merger.data.sample import BadRow
 from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.chat import with_system
 from vlm_merger.evaluation.questions import Outcome, Question
 from vlm_merger.model.errors import UserError
-from vlm_merger.support.files import atomic_file, digest, read_versioned, write_json
+from vlm_merger.support.files import atomic_file, csv_bytes, digest, read_versioned, stamp, write_json
 from vlm_merger.support.ownership import claimed_file
-from vlm_merger.support.reuse import Kept, kept_beside, key_of, set_aside, status_of
-from vlm_merger.support.spreadsheets import csv_bytes
+from vlm_merger.support.reuse import Kept, kept_beside, key_of, set_aside
 from vlm_merger.support.terminal import log
 
 FORMAT_VERSION = 2  # of the record beside the file
@@ -91,7 +89,7 @@ class Line:
     """An answer, with the file that it is about as that was then."""
 
     row: FileAnswer
-    status: list[int] | None = None  # while that stays, the file need not be read
+    stamp: Sequence[int] | None = None  # while that stays, the file need not be read
     content: str | None = None
 
     @classmethod
@@ -99,12 +97,13 @@ class Line:
         if "error" in row:
             return cls(row)
         file = folder / row["file"]
-        return cls(row, status_of(file), key_of(file))
+        return cls(row, stamp(file), key_of(file))
 
     def is_about(self, file: Path) -> bool:
-        with suppress(OSError):
-            return self.content is not None and (self.status == status_of(file) or self.content == key_of(file))
-        return False
+        now = stamp(file)
+        if not self.stamp or not now:
+            return False
+        return tuple(self.stamp) == now or self.content == key_of(file)
 
 
 def lines_in(record: dict[str, Any], folder: Path) -> dict[str, Line]:
@@ -114,7 +113,8 @@ def lines_in(record: dict[str, Any], folder: Path) -> dict[str, Line]:
     lines = {}
     for key, row in record["rows"].items():
         file = folder / row["file"]
-        if file.is_file() and key == digest(row["file"], status_of(file)[:2]):
+        now = stamp(file)
+        if now and key == digest(row["file"], now[:2]):
             lines[row["file"]] = Line.of(row, folder)
     return lines
 
@@ -156,8 +156,8 @@ def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: in
         changed = [name for name in new if name in lines and "error" not in lines[name].row]
         if record and record["asked"] != key and record["asked"] != format_1_key(answerer, asked, folder):
             raise UserError(f"{out} has answers from another question, model or setting. Choose another name.")
-        if changed and record.get("folder", place) != place:
-            raise UserError(f"{out} has answers from another folder, with another {changed[0]}. Choose another name.")
+        if record.get("folder", place) != place and len(new) == len(names):  # or the folder has only moved
+            raise UserError(f"{out} has answers about another folder, {record['folder']}. Choose another name.")
         if len(new) < len(names):
             log.print(f"{len(names) - len(new):,} of {len(names):,} files have their answers already.")
 

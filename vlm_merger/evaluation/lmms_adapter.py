@@ -11,12 +11,10 @@ from lmms_eval.api.model import lmms
 from PIL import Image, ImageFile
 
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.media import Reader
+from vlm_merger.data.media import Reader, thumbnails_of
 from vlm_merger.data.media_files import Roots
-from vlm_merger.data.reading.locate import with_frames
-from vlm_merger.data.reading.media_entries import media_of
+from vlm_merger.data.reading.media_entries import media_of, with_frames
 from vlm_merger.data.sample import BadRow, Media, Sample, Turn
-from vlm_merger.data.thumbnails import thumbnails_of
 from vlm_merger.evaluation.answering import Answerer, picture_of
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.prefill import some_of

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vlm_merger.data.encoding import Encoded, View
-from vlm_merger.data.media import Reader, blaming
-from vlm_merger.data.media_files import Roots
+from vlm_merger.data.media import Reader
+from vlm_merger.data.media_files import Roots, blaming
 from vlm_merger.data.sample import BadRow, Media, Place, Sample
 from vlm_merger.families.encoder import Decoded, Encoder
 from vlm_merger.support.reuse import key_of

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.data.sample import BadRow, Sample
-from vlm_merger.data.store import Row, Split, Store
+from vlm_merger.data.sample import BadRow, Sample, Split
+from vlm_merger.data.store import Row, Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
@@ -124,7 +124,6 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, kept: Kept | 
     for answer, question in zip(answers, questions, strict=True):
         answer["trained_on"] = trained[answer["position"]]
         answer["misread"] = answerer.misread(question.sample, question.roots)
-        answer["model_written"] |= "answered_by" in store.manifest and "turns_marked" not in store.manifest
     readable = [question for question, answer in zip(questions, answers, strict=True) if "error" not in answer]
     sources = defaultdict(list)
     for answer in answers:

@@ -14,21 +14,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from vlm_merger.support.files import digest, read_json, write_json
+from vlm_merger.support.files import digest, read_json, stamp, write_json
 from vlm_merger.support.terminal import log
 
 FORMAT_VERSION = 2  # of what is kept. It is a part of every key, so raise it when the same inputs give other answers
 KEPT = "answers-" + "[0-9a-f]" * 24 + ".json"
 
 
-def status_of(file: Path) -> list[int]:
-    """It changes whenever the content does, even where a copy has put the old modification time back."""
-    status = file.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 @lru_cache(maxsize=2**16)
-def hashed_once(file: Path, *status: int) -> str:
+def hashed_once(file: Path, stamped: object) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
@@ -36,7 +30,7 @@ def hashed_once(file: Path, *status: int) -> str:
 def content_of(file: Path) -> str:
     if file.is_symlink() and file.resolve().parent.name == "blobs":  # the hub's cache names a file by its hash
         return file.resolve().name
-    return hashed_once(file.absolute(), *status_of(file))
+    return hashed_once(file.absolute(), stamp(file))
 
 
 def as_plain(value: Any) -> Any:

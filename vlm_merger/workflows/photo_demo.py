@@ -17,8 +17,8 @@ import torch
 from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
-from vlm_merger.data.mixture import Mixture
-from vlm_merger.data.prepare import Options, mixture_of, prepare
+from vlm_merger.data.mixture import Mixture, mixture_of
+from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.sample import Sample
 from vlm_merger.data.store import Store
 from vlm_merger.data.synthetic import scenes

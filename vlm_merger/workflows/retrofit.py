@@ -18,11 +18,12 @@ from vlm_merger.checkpoints.assemble import Assembly
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import as_begun
-from vlm_merger.data.derived import Indices, rearranged, split_in_two
-from vlm_merger.data.prepare import Options, mixture_of, prepare
+from vlm_merger.data.derived import rearranged, split_in_two
+from vlm_merger.data.mixture import mixture_of
+from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.report import render
 from vlm_merger.data.sample import BadRow
-from vlm_merger.data.store import Store
+from vlm_merger.data.store import Indices, Store
 from vlm_merger.engine.run_folder import differences, settled
 from vlm_merger.estimates.equal_tokens import Smaller, in_words
 from vlm_merger.estimates.workload import Workload
@@ -109,15 +110,15 @@ class Retrofitting:
         }
         config = validate(StageConfig, merge(usual, changes), "retrofit")
         if isinstance(config.model, Assembly) and config.model.inherit is None:  # with a teacher or without
-            config.model.inherit = self.stock.config.spec.kind == "mlp"
+            config.model.inherit = self.stock.config.spec.concatenates
         if config.can_cache and "feature_cache" not in changes and not torch.cuda.is_available():  # the ViT is slow
             config.feature_cache = FeatureCache(folder=str(self.out / "features"), max_gb=CACHE_GB)
-        return settled(config)
+        return config
 
     @cached_property
     def typed(self) -> StageConfig:
         """The config as far as it is known without the data."""
-        return self.config(self.out / "data", rows=1)
+        return settled(self.config(self.out / "data", rows=1))
 
     @property
     def assembly(self) -> Assembly:
@@ -220,7 +221,7 @@ class Retrofitting:
         if self.rows.name == "answered" and not keeps_its_rows:
             labeller = Labeller(stock, max_new_tokens=settings.max_new_tokens or ANSWER_LIMIT)
             yield Labelling(labeller, self.out / "data", self.rows)
-        yield self.training(self.config(self.rows, len(Store(self.rows))))
+        yield self.training(settled(self.config(self.rows, len(Store(self.rows)))))
 
         student = self.answerer(ModelSource(str(earlier.export), trust_remote_code=True))  # the settings name its code
         store = Store(self.rows, "held_out")
