@@ -97,7 +97,7 @@ class Reference:
             Media(file["type"].removesuffix("_url"), [{"path": file[file["type"]]["url"].removeprefix("file://")}])
             for file in files
         ]
-        sample = Sample([Turn("user", [*[None] * len(media), question["text"]])], list(map(Reader().measure, media)))
+        sample = Reader().measure_sample(Sample([Turn("user", [*[None] * len(media), question["text"]])], media))
         encoder = self.preprocessing.encoder()
         return self.preprocessing.model_inputs([encoder.encode(encoder.layout(sample), Reader(), prompt=True)])
 
