@@ -12,13 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.helpers import ROOT, chat, cli, prepared, run, write_rows
+from vlm_merger import UserError
 from vlm_merger.checkpoints import hub
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.cli import main
 from vlm_merger.data import limits
-from vlm_merger.data.reading.conversations import to_sample
+from vlm_merger.data.reading.conversations import read_row
+from vlm_merger.data.reading.keys import Reading
 from vlm_merger.data.store import Store
-from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import log
 from vlm_merger.training.config import load_config
 
@@ -34,7 +35,7 @@ def test_settings_mean_what_was_typed(tmp_path, monkeypatch):
 def test_a_dotted_key_in_a_file_gets_advice_that_works(tmp_path):
     (file := tmp_path / "mine.yaml").write_text("model: m\ndata: d\nout: o\nvideo.max_frames: 3\n")
     with pytest.raises(UserError, match=r"write `video: {max_frames: \.\.\.}`"):
-        load_config(file)
+        cli("train", file)
     file.write_text(file.read_text().replace("video.max_frames: 3", "video: {max_frames: 3}"))
     assert load_config(file).video.max_frames == 3
 
@@ -43,10 +44,10 @@ def test_settings_past_a_limit_are_refused(tmp_path):
     lines = ["a0: &a0 [x, x]", *(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12))]
     (file := tmp_path / "aliases.yaml").write_text("\n".join(lines))
     with pytest.raises(UserError, match="stands for over"):
-        load_config(file)
+        cli("train", file)
     for override in ("betas=" + "[" * 5000 + "]" * 5000, "a." * 5000 + "a=1"):
         with pytest.raises(UserError):
-            load_config("stage1", [override])
+            cli("train", "stage1", override)
 
 
 def test_an_archives_member_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
@@ -61,7 +62,7 @@ def test_an_archives_member_past_the_limit_is_refused_unread(tmp_path, monkeypat
 def test_shortening_a_sample_tries_few_of_its_rounds(encoder, monkeypatch):
     tries, layout = [], encoder._layout
     monkeypatch.setattr(encoder, "_layout", lambda *arguments: tries.append(1) or layout(*arguments))
-    sample = to_sample(chat(*["What?", "A cat."] * 500))[0]
+    sample = read_row(chat(*["What?", "A cat."] * 500), Reading()).sample
     fitted = encoder.layout(sample, 400)
     assert (
         len(tries) < 15
@@ -73,7 +74,7 @@ def test_shortening_a_sample_tries_few_of_its_rounds(encoder, monkeypatch):
 def test_another_tools_manifest_is_named(tmp_path, content):
     (tmp_path / "manifest.json").write_text(content)
     with pytest.raises(UserError, match=r"manifest\.json is not the"):
-        Store(tmp_path)
+        cli("data", "export", tmp_path, "--out", tmp_path / "rows.jsonl")
 
 
 def test_escape_codes_do_not_reach_the_terminal(capsys):

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from tests.helpers import chat, cli, noise, prepared, write_rows
+from vlm_merger import UserError
 from vlm_merger.evaluation.metrics import best_score, vqa_accuracy
-from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json
 
 
@@ -30,22 +30,7 @@ def test_ten_answers_are_votes(votes, score):
 
 def test_votes_are_read_as_lmms_eval_reads_them():
     theirs = pytest.importorskip("lmms_eval.tasks._task_utils.vqa_eval_metric").EvalAIAnswerProcessor()
-    texts = [
-        "A dog",
-        "dog.",
-        "two",
-        "2",
-        "1,000",
-        "1000",
-        "2.5",
-        "25",
-        "t-shirt",
-        "t shirt",
-        "dont",
-        "don't",
-        "none",
-        "0",
-    ]
+    texts = "A dog|dog.|two|2|1,000|1000|2.5|25|t-shirt|t shirt|dont|don't|none|0".split("|")  # noqa: SIM905
     for answer in texts:
         assert [vqa_accuracy(answer, [vote] * 10) for vote in texts] == [theirs(answer) == theirs(v) for v in texts]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import noise, prepared, write_rows
-from vlm_merger.data.reading.choices import CHOOSE
+from vlm_merger.data.reading.answers import CHOOSE
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.metrics import scores_of
 

@@ -1,15 +1,14 @@
 import json
 
+import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+import vlm_merger
 from tests.helpers import chat, cli, noise, picture_bytes, prepared, write_rows
-from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.metrics import anls, character_accuracy, exact_match, relaxed_accuracy, word_f1
-from vlm_merger.evaluation.scoring import Protocol, answered, evaluate, summarise
-from vlm_merger.evaluation.statistics import with_others_media
+from vlm_merger.evaluation.statistics import interval, mean_draws, with_others_media
 
 
 @pytest.mark.parametrize(
@@ -28,16 +27,12 @@ from vlm_merger.evaluation.statistics import with_others_media
     ],
 )
 def test_metrics(answer, reference, scores):
-    assert (
-        exact_match(answer, reference),
-        anls(answer, reference),
-        relaxed_accuracy(answer, reference),
-    ) == pytest.approx(scores)
+    assert [metric(answer, reference) for metric in (exact_match, anls, relaxed_accuracy)] == pytest.approx(scores)
 
 
 def test_batches_answer_as_single_rows_do(talkative, mixed):
-    answerer = Answerer(ModelSource(str(talkative)))
-    batched, single = (evaluate(answerer, Store(mixed), Protocol(size, max_new_tokens=5)) for size in (16, 1))
+    loaded = vlm_merger.load(talkative)
+    batched, single = (vlm_merger.evaluate(loaded, mixed, batch_size=size, max_new_tokens=5) for size in (16, 1))
     assert batched["rows"] == single["rows"] and len({row["answer"] for row in batched["rows"]}) > 5
     assert [row["question"] for row in batched["rows"]][3:6] == ["One", "Two", "Three"] and batched["questions"] == 13
 
@@ -47,23 +42,11 @@ def test_the_scores_follow_the_answers(talkative, media, tmp_path):
     (tmp_path / "cut.jpg").write_bytes(picture_bytes(300, 300, kind="JPEG")[:2000])
     rows = [chat("What?", answer, images=[str(media / "a.png")]) for answer in (said, said, "something else")]
     prepared(write_rows(tmp_path / "rows.jsonl", [*rows, chat("What?", said, images=["cut.jpg"])]), tmp_path / "data")
-    assert "0.500" in cli(
-        "eval",
-        talkative,
-        "--data",
-        tmp_path / "data",
-        "--max-new-tokens",
-        3,
-        "--blind",
-        "--out",
-        tmp_path / "a/eval.json",
-    )
+    options = "--data", tmp_path / "data", "--max-new-tokens", 3, "--blind"
+    assert "0.500" in cli("eval", talkative, *options, "--out", tmp_path / "a/eval.json")
     result = json.loads((tmp_path / "a/eval.json").read_text())
-    assert (result["accuracy"], result["unreadable"], result["split"]) == (
-        0.5,
-        1,
-        "train",
-    ) and "blind_accuracy" in result
+    assert (result["accuracy"], result["unreadable"], result["split"]) == (0.5, 1, "train")
+    assert "blind_accuracy" in result
     assert [row["answer"] for row in result["rows"]] == [said, said, said, None]
 
 
@@ -84,7 +67,7 @@ def sources(tmp_path_factory):
 
 def test_blind_rows_get_another_picture_of_their_source(sources):
     rows = list(Store(sources))
-    home = {row.sample.media[0].mark: row.source for row in rows}
+    home = {row.sample.media[0].content_hash: row.source for row in rows}
     for row, blind in zip(rows, with_others_media(rows), strict=True):
         assert (blind is None) == ("alone" in row.source)
         if blind:
@@ -110,6 +93,8 @@ def test_a_result_counts_its_pictures_and_the_rows_that_cannot_be_blinded(talkat
         (True, 3), (True, 5), (False, 1)
     ]  # fmt: skip
     assert "2 of 19 questions are left out of the blind scores" in printed and "training rows" not in printed
+    few = next(iter(result["sources"].values()))  # its interval is over 3 pictures, and not 12 rows
+    assert few["intervals"]["exact_match"] == pytest.approx(list(binomtest(0, 3).proportion_ci()), abs=0.02)
 
     for row in result["rows"]:  # as an earlier release wrote it: the set still tells the pictures
         del row["hashes"]
@@ -133,18 +118,17 @@ def test_word_f1_and_character_accuracy(answer, reference, f1, accuracy):
     assert (word_f1(answer, reference), character_accuracy(answer, reference)) == pytest.approx((f1, accuracy))
 
 
-def rows_with(answers, each=1):
-    asked = {"question": "What?", "reference": "a b"}
-    return [answered(asked | {"position": n, "hashes": [str(n // each)]}, text, 1) for n, text in enumerate(answers)]
-
-
-def test_a_summary_has_an_interval_over_pictures_and_the_blind_scores():
-    summary = summarise([row | {"blind_answer": "a c"} for row in rows_with(["a b"] * 100 + ["c"] * 100, each=2)])
-    assert summary["intervals"]["exact_match"] == pytest.approx([0.4, 0.6], abs=0.01)  # 100 pictures, not 200 rows
-    assert (summary["blind"]["exact_match"], summary["blind"]["word_f1"]) == (0, 0.5)
+def test_the_blind_scores_are_those_of_the_answers_about_the_other_picture(talkative, media, tmp_path):
+    loaded = vlm_merger.load(talkative)
+    files = [str(media / name) for name in ("a.png", "b.png")]
+    said = [loaded.ask("What?", images=[file], max_new_tokens=4) for file in files]
+    rows = [chat("<image>What?", answer, images=[file]) for answer, file in zip(said[::-1], files, strict=True)]
+    data = vlm_merger.prepare(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "set", workers=1)
+    scores = vlm_merger.evaluate(loaded, data, blind=True, max_new_tokens=4)
+    assert (scores["exact_match"], scores["blind"]["exact_match"], scores["blind"]["word_f1"]) == (0, 1, 1)
 
 
 @pytest.mark.parametrize("right, count", [(0, 1), (4, 4), (0, 30), (7, 10), (200, 200)])
 def test_an_interval_of_right_and_wrong_is_clopper_and_pearsons(right, count):
-    found = summarise(rows_with(["a b"] * right + ["c"] * (count - right)))["intervals"]["exact_match"]
+    found = interval(mean_draws(np.arange(count), np.ones(count), np.arange(count) < right, (0, 1)))
     assert found == pytest.approx(list(binomtest(right, count).proportion_ci()), abs=0.02) and found[0] < found[1]

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from html.parser import HTMLParser
 
@@ -52,27 +53,34 @@ def test_seeds_become_one_arm_and_tasks_weigh_alike(compare, tmp_path):
     assert compare(*files, "--metric", "anls", "--baseline", "ttr 3x3")["arms"][1]["difference"]["points"] == 12.25
 
 
-@pytest.mark.parametrize(
-    "change, warning",
-    [
-        ({"data": "another"}, "ttr 3×3 trained on other data than mlp 2×2."),
-        ({"data_fingerprint": "another"}, "ttr 3×3 was evaluated on other data than mlp 2×2."),
-        ({"resolution": {"max_pixels": 5}}, "ttr 3×3 was evaluated under other pixel or frame caps than mlp 2×2."),
-        (
-            {"resolution": {"max_pixels": 2_250_000, "shrink": 1}},
-            "ttr 3×3 and mlp 2×2 have caps that are equal in tokens, as in the paper, so the larger blocks may see "
-            "more pixels.",
-        ),
-        ({"tokens": 900}, "ttr 3×3 saw 225% of the pixels that mlp 2×2 saw."),
-        ({"unreadable": 3}, "ttr 3×3: 3 unreadable questions count as wrong."),
-        ({"training": []}, "How ttr 3×3 was trained is not recorded."),
-        ({"prefill": {"ms": 1, "machine": "H100"}}, "Prefill times come from different machines: A CPU; H100."),
-    ],
-)
-def test_unfair_conditions_are_named(compare, tmp_path, change, warning):
-    ours = write_result(tmp_path / "a.json", {"task": right(90)}, "ttr", 3, **change)
-    assert compare(ours, write_result(tmp_path / "b.json", {"task": right(99)}))["warnings"] == [warning]
-    assert warning in Page((tmp_path / "out/report.html").read_text()).text
+def test_unfair_conditions_are_named(compare, tmp_path):
+    changes = {
+        "a": {"data": "another"},
+        "b": {"data_fingerprint": "another"},
+        "c": {"resolution": {"max_pixels": 5}},
+        "d": {"resolution": {"max_pixels": 2_250_000, "shrink": 1}},
+        "e": {"tokens": 900},
+        "f": {"unreadable": 3},
+        "g": {"training": []},
+        "h": {"prefill": {"ms": 1, "machine": "H100"}},
+    }
+    arms = [
+        f"{name}={write_result(tmp_path / f'{name}.json', {'task': right(90)}, 'ttr', 3, **change)}"
+        for name, change in changes.items()
+    ]
+    warnings = compare(*arms, write_result(tmp_path / "stock.json", {"task": right(99)}))["warnings"]
+    assert warnings == [
+        "a trained on other data than mlp 2×2.",
+        "b was evaluated on other data than mlp 2×2.",
+        "c was evaluated under other pixel or frame caps than mlp 2×2.",
+        "d and mlp 2×2 have caps that are equal in tokens, as in the paper, so the larger blocks may see more pixels.",
+        "e saw 225% of the pixels that mlp 2×2 saw.",
+        "f: 3 unreadable questions count as wrong.",
+        "How g was trained is not recorded.",
+        "Prefill times come from different machines: A CPU; H100.",
+    ]
+    page = Page((tmp_path / "out/report.html").read_text())
+    assert all(warning in page.text for warning in warnings)
 
 
 def test_other_questions_are_not_paired(compare, tmp_path):
@@ -110,19 +118,19 @@ def test_questions_that_one_arm_could_not_read_count_for_neither(compare, tmp_pa
     ]
 
 
-@pytest.mark.parametrize(
-    "change, verdict",
-    [
-        ({"media_fingerprint": "other"}, "not comparable"),
-        ({"settings": {"max_new_tokens": 4}, "cut": 90, "questions": 200}, "not comparable"),
-        ({"settings": {"max_new_tokens": 4}, "cut": 0}, "worse"),
-    ],
-)
-def test_arms_that_were_scored_unalike_get_no_verdict(compare, tmp_path, change, verdict):
+def test_arms_that_were_scored_unalike_get_no_verdict(compare, tmp_path):
     usual = {"media_fingerprint": "usual", "settings": {"max_new_tokens": 128}}
-    ours = write_result(tmp_path / "a.json", {"task": right(10)}, "ttr", 3, **usual | change)
-    found = compare(ours, write_result(tmp_path / "b.json", {"task": right(99)}, **usual))
-    assert found["arms"][0]["difference"]["verdict"] == verdict
+    changes = [
+        {"media_fingerprint": "other"},
+        {"settings": {"max_new_tokens": 4}, "cut": 90, "questions": 200},
+        {"settings": {"max_new_tokens": 4}, "cut": 0},
+    ]
+    ours = [
+        write_result(tmp_path / f"{number}.json", {"task": right(10)}, "ttr", 3, **usual | change)
+        for number, change in enumerate(changes)
+    ]
+    *arms, _ = compare(*ours, write_result(tmp_path / "stock.json", {"task": right(99)}, **usual))["arms"]
+    assert [arm["difference"]["verdict"] for arm in arms] == ["not comparable", "not comparable", "worse"]
 
 
 def test_a_choice_that_an_earlier_release_scored_is_read_again(compare, tmp_path):
@@ -183,18 +191,20 @@ def test_what_is_no_result_is_named(compare, tmp_path, content, message):
         compare(tmp_path / "a.json")
 
 
-@pytest.mark.parametrize("viewer", ["parser", "browser"])
-def test_markup_stays_text_and_the_page_needs_no_other_file(compare, tmp_path, viewer):
+def test_markup_stays_text_and_the_page_needs_no_other_file(compare, tmp_path):
     ours = write_result(tmp_path / "a.json", {MARKUP: right(90)}, "ttr", 3, said=MARKUP)
     compare(f"$\\x$|<i>_a_={ours}", write_result(tmp_path / "b.json", {MARKUP: right(99)}))
-    html = (file := tmp_path / "out/report.html").read_text()
-    if viewer == "browser":
-        browser = shutil.which("chromium") or pytest.skip("chromium is not installed")
-        offline = "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"
-        options = "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}", *offline
-        html = run(browser, *options, "--dump-dom", file.as_uri(), timeout=120).stdout
-    page = Page(html)
-    assert "<title>Mergers compared</title>" in html and not page.tags & {"script", "b", "i", "link"}
-    assert page.text.count(MARKUP) > 9 and len(page.sources) == 4
-    assert all(source.startswith("data:image/") for source in page.sources)
     assert r"| \$\\x\$\|\<i\>\_a\_ ★ |" in (tmp_path / "out/results.md").read_text()
+    file = tmp_path / "out/report.html"
+    views = [file.read_text()]
+    if shutil.which("chromium"):
+        offline = "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"
+        options = ["--headless", f"--user-data-dir={tmp_path / 'profile'}", *offline]
+        if os.geteuid() == 0:
+            options.append("--no-sandbox")
+        views.append(run("chromium", *options, "--dump-dom", file.as_uri(), timeout=120).stdout)
+    for html in views:
+        page = Page(html)
+        assert "<title>Mergers compared</title>" in html and not page.tags & {"script", "b", "i", "link"}
+        assert page.text.count(MARKUP) > 9 and len(page.sources) == 4
+        assert all(source.startswith("data:image/") for source in page.sources)

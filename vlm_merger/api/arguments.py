@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from vlm_merger.model.errors import UserError
 
@@ -53,7 +53,9 @@ def caps_of(max_pixels: int | None, max_frames: int | None, fps: float | None) -
 def torch_dtype(name: "str | torch.dtype | None") -> "torch.dtype | None":
     import torch
 
-    known = {"None": None, "bfloat16": torch.bfloat16, "float32": torch.float32}
-    if (key := str(name).removeprefix("torch.")) not in known:
+    if name is None:
+        return None
+    key = str(name).removeprefix("torch.")
+    if key not in get_args(Dtype):
         raise UserError(f"dtype must be bfloat16 or float32, and not {name}.")
-    return known[key]
+    return getattr(torch, key)

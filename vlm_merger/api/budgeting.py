@@ -8,7 +8,7 @@ from PIL import Image
 from vlm_merger.api.arguments import Location, caps_of, given, path_of, plain, require_positive, several
 from vlm_merger.api.results import Budget
 from vlm_merger.data.media import Reader
-from vlm_merger.data.reading.locate import with_frames
+from vlm_merger.data.reading.media_entries import with_frames
 from vlm_merger.data.sample import Kind, Media
 from vlm_merger.data.store import Store
 from vlm_merger.estimates import budget as budgeting

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from vlm_merger.api.arguments import Location, given, path_of, plain, require_positive, several
 from vlm_merger.api.results import PreparedSet
 from vlm_merger.data import prepare as preparing
-from vlm_merger.data.mixture import Mixture, Overlap
+from vlm_merger.data.mixture import Mixture, Overlap, mixture_of
 from vlm_merger.support.settings import validate
 
 
@@ -30,8 +30,12 @@ def prepare(
 ) -> PreparedSet:
     """Checks every row of annotation files, of a folder of pictures or of a mixture, and writes a prepared set."""
     require_positive(workers=workers)
-    mixture, start = preparing.mixture_of(plain(several(files)), path_of(root) if root else None)
+    mixture, start = mixture_of(plain(several(files)), path_of(root) if root else None)
     mixture = validate(Mixture, dict(mixture) | given(held_out=held_out, seed=seed, overlap=overlap), "prepare")
-    checks = fetch_urls, strict, min_kept, workers, unanswered, several(ignore), columns or {}, prompt
-    options = preparing.Options(path_of(media_root) if media_root else None, "decode" if decode else "headers", *checks)
+    options = preparing.Options(
+        media_root=path_of(media_root) if media_root else None,
+        check="decode" if decode else "headers",
+        fetch_urls=fetch_urls, strict=strict, min_kept=min_kept, workers=workers, unanswered=unanswered,
+        ignore=several(ignore), columns=columns or {}, prompt=prompt,
+    )  # fmt: skip
     return PreparedSet(path_of(out), preparing.prepare(mixture, start, path_of(out), options))

@@ -48,7 +48,8 @@ def train(config: Location, overrides: Sequence[str] = (), *, ranks: int = 1, **
         training.train(stage)
     else:
         launch(stage, ranks)
-    return Run(out := Path(stage.out), finished(out), read_metrics(out))
+    out = Path(stage.out)
+    return Run(out, finished(out), read_metrics(out))
 
 
 def export(
@@ -64,7 +65,8 @@ def export(
     """Writes a run, a checkpoint or the authors' layout as a Hugging Face folder."""
     if layout not in get_args(Layout):
         raise UserError(f"layout must be one of {', '.join(get_args(Layout))}, and not {layout}.")
-    if holds_language_model(name := plain(model)):
+    name = plain(model)
+    if holds_language_model(name):
         from vlm_merger.language import source as language
 
         if size or base or layout != "auto":

@@ -1,40 +1,28 @@
 """What the functions return, shown alike in a terminal, at a prompt and in a notebook."""
 
-import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, RenderableType
-from rich.table import Table
+import rich.table
+from rich.console import RenderableType
 
 from vlm_merger.reports.summary import ArmSummary, Comparison
+from vlm_merger.support.tables import Table, as_text
 
 if TYPE_CHECKING:
     from vlm_merger.data.report import Rejection, Report
     from vlm_merger.estimates.budget import BudgetRow
 
 
-def as_text(shown: RenderableType) -> str:
-    console = Console(file=(text := io.StringIO()), width=100, markup=False, emoji=False, force_jupyter=False)
-    console.print(shown, soft_wrap=isinstance(shown, str))
-    return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
-
-
-def html_table(header: list[str], rows: list[list[str]], note: str) -> str:
-    def line(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table><p>{escape(note)}</p>"
-
-
-def as_html(shown: RenderableType) -> str:
-    if not isinstance(shown, Table):
-        return f'<pre style="white-space: pre-wrap">{escape(as_text(shown))}</pre>'
-    rows = [list(map(str, row)) for row in zip(*(column.cells for column in shown.columns), strict=True)]
-    return html_table([str(column.header) for column in shown.columns], rows, str(shown.caption or ""))
+def as_html(part: RenderableType) -> str:
+    if isinstance(part, rich.table.Table):
+        part = Table.from_rich(part)
+    if isinstance(part, Table):
+        return f"{part.html()}<p>{escape(part.note)}</p>"
+    return f'<pre style="white-space: pre-wrap">{escape(as_text(part))}</pre>'
 
 
 class Shown:
@@ -150,26 +138,26 @@ class Compared(Written):
     def report(self) -> Path:
         return self.path / "report.html"
 
-    def remarks(self) -> list[str]:
-        verdict = self.summary.get("verdict", [])
-        warnings = [f"Warning: {text}" for text in self.summary["warnings"]]
-        return [*warnings, f"Open {self.report}.", *[""] * bool(verdict), *verdict]
-
     def parts(self) -> Iterator[RenderableType]:
         from vlm_merger.reports.tables import overview
 
-        table = overview(self.summary)
-        yield from (table.plain(), table.note, *self.remarks())
+        yield overview(self.summary)
+        yield from (f"Warning: {warning}" for warning in self.summary["warnings"])
+        yield f"Open {self.report}."
+        if "verdict" in self.summary:
+            yield from ("", *self.summary["verdict"])
 
     def _repr_html_(self) -> str:
-        from vlm_merger.data.thumbnails import data_url
-        from vlm_merger.reports import charts, tables
+        from vlm_merger.data.media import data_url
+        from vlm_merger.reports.charts import accuracy
+        from vlm_merger.reports.drawing import encoded
 
-        table = tables.overview(self.summary)
-        chart = charts.against_length(self.summary) or charts.against_cost(self.summary, "visual_tokens")
-        image = f'<img src="{data_url(chart, "svg+xml")}" alt="The scores">' if chart else ""
-        remarks = "".join(f"<p>{escape(remark)}</p>" for remark in self.remarks())
-        return html_table(table.header, table.rows, table.note) + image + remarks
+        table, *remarks = self.parts()
+        html = as_html(table)
+        chart = accuracy(self.summary)
+        if chart:
+            html += f'<img src="{data_url(encoded(chart, ".svg"), "svg+xml")}" alt="The scores">'
+        return html + "".join(f"<p>{escape(str(remark))}</p>" for remark in remarks)
 
 
 @dataclass(frozen=True, repr=False)

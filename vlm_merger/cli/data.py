@@ -1,8 +1,7 @@
 """vlm-merger data ..."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 from typer import Argument, Option, Typer
 
@@ -13,15 +12,10 @@ from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import out as terminal
 
 app = Typer(help="Prepare, look at and make data sets.", no_args_is_help=True, rich_markup_mode=None)
+OverlapRule = Literal["refuse", "drop", "allow"]
+PreparedData = Annotated[str, Argument(help="A prepared set.")]
 
 
-class Overlap(StrEnum):
-    refuse = "refuse"
-    drop = "drop"
-    allow = "allow"
-
-
-@app.command()
 def prepare(
     files: Annotated[
         list[str], Argument(help="Tables, JSON, folders, globs or hub ids; a folder of pictures; or one mixture.")
@@ -42,7 +36,7 @@ def prepare(
     prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
     column: Annotated[list[str] | None, Option(help="ROLE=KEY, such as answer=Label. May be repeated.")] = None,
     ignore: Annotated[list[str] | None, Option(help="A key to leave out. May be repeated.")] = None,
-    overlap: Annotated[Overlap | None, Option(help="For training rows about a held-out picture.")] = None,
+    overlap: Annotated[OverlapRule | None, Option(help="For training rows about a held-out picture.")] = None,
 ) -> None:
     """Check every row, and write a data set that training can use."""
     from vlm_merger.data.prepare import TooLittleLeft
@@ -54,7 +48,7 @@ def prepare(
     options = shared.given(
         media_root=media_root, root=root, held_out=held_out, seed=seed, decode=decode, strict=strict, min_kept=min_kept,
         fetch_urls=fetch_urls, unanswered=unanswered, workers=workers, prompt=prompt, columns=columns, ignore=ignore,
-        overlap=overlap and overlap.value,
+        overlap=overlap,
     )  # fmt: skip
     try:
         shared.show(vlm_merger.prepare(files, out, **options))
@@ -63,7 +57,6 @@ def prepare(
         raise
 
 
-@app.command()
 def answer(
     data: Annotated[str, Argument(help="A set that was prepared with --unanswered.")],
     model: Annotated[str, Option(help="The model that answers.")],
@@ -82,20 +75,21 @@ def answer(
 
     The same command again resumes.
     """
+    from vlm_merger.api.asking import open_answerer
     from vlm_merger.evaluation.labelling import Labeller, open_splits
 
     splits = open_splits(data, out, media_root)
     options = shared.given(max_pixels=max_pixels, max_frames=max_frames, fps=fps, dtype=dtype)
-    answerer = vlm_merger.load(model, ranks=ranks, trust_remote_code=trust_remote_code, **options).answerer
-    failed = (labeller := Labeller(answerer, batch_size, max_new_tokens)).label(splits, out)
+    answerer = open_answerer(model, ranks=ranks, trust_remote_code=trust_remote_code, **options)
+    labeller = Labeller(answerer, batch_size, max_new_tokens)
+    failed = labeller.label(splits, out)
     terminal.print(f"Wrote {out}: {splits[0].unanswered - failed:,} rows are model-labelled, {failed:,} left out.")
     if labeller.cut:
         terminal.print(f"Warning: {labeller.cut:,} answers were cut at --max-new-tokens {max_new_tokens}.")
 
 
-@app.command()
 def export(
-    data: Annotated[str, Argument(help="A prepared set.")],
+    data: PreparedData,
     out: Annotated[Path, Option(help="The .jsonl file to write.")],
     split: Annotated[SplitName | None, Option(help="The default is both.")] = None,
     media_root: MediaRoot = None,
@@ -104,16 +98,15 @@ def export(
     from vlm_merger.data.export import export_rows
     from vlm_merger.data.store import Store
 
-    stores = [Store(data, name.value, media_root) for name in ([split] if split else SplitName)]  # type: ignore[arg-type]
+    stores = [Store(data, name, media_root) for name in get_args(SplitName) if split in (name, None)]
     terminal.print(f"Wrote {out}: {export_rows(stores, out):,} rows.")
 
 
-@app.command()
 def show(
-    data: Annotated[str, Argument(help="A prepared set.")],
+    data: PreparedData,
     model: Annotated[str, Option(help="The model whose tokenizer and resolution to use.")],
     row: Annotated[int, Option(min=0, help="The position in the prepared set, from 0.")] = 0,
-    split: Annotated[SplitName, Option(help="Whose rows are counted.")] = SplitName.train,
+    split: Annotated[SplitName, Option(help="Whose rows are counted.")] = "train",
     max_length: Annotated[int, Option(min=1, help="The length limit of training.")] = 16_384,
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
@@ -125,7 +118,7 @@ def show(
     """Print a row as the model receives it, with its supervised part marked."""
     from vlm_merger.data.store import Store
 
-    store = Store(data, split.value, media_root)  # type: ignore[arg-type]
+    store = Store(data, split, media_root)
     if row >= len(store):
         raise UserError(f"There is no row {row}: {data} has {len(store):,} {split} rows, counted from 0.")
 
@@ -135,7 +128,8 @@ def show(
 
     resolution = shared.caps_of(max_pixels, max_frames, fps)
     source = shared.open_model(model, trust_remote_code)
-    encoder, found = source.preprocessing.at(**resolution).encoder(), store[row]
+    encoder = source.preprocessing.at(**resolution).encoder()
+    found = store[row]
     max_length = min(max_length, source.config.text_config.max_position_embeddings)
     try:
         layout = encoder.layout(found.sample, max_length)
@@ -145,18 +139,14 @@ def show(
     facts = {"row": found.name, **summary(encoded, encoder.tokenizer), "shortened": layout.shortened}
     if as_json:
         shared.print_json(facts)
-    else:
-        terminal.print(
-            "{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧".format(
-                **facts
-            )
-        )
-        if layout.shortened:
-            terminal.print(f"To fit {max_length:,} tokens it lost {' and '.join(layout.shortened)}.")
-        terminal.print(marked(encoded, encoder.tokenizer))
+        return
+    counts = "{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧"
+    terminal.print(counts.format(**facts))
+    if layout.shortened:
+        terminal.print(f"To fit {max_length:,} tokens it lost {' and '.join(layout.shortened)}.")
+    terminal.print(marked(encoded, encoder.tokenizer))
 
 
-@app.command()
 def synth(
     kind: Annotated[str, Argument(help="words, charts, pairs, videos, numbers, tables, bars or sheets.")],
     rows: Annotated[int, Option(min=1, help="Training rows.")],

@@ -6,18 +6,18 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer
 
+from vlm_merger.api.arguments import torch_dtype
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Dtype, Json
 from vlm_merger.support.processes import die_with_launcher
 from vlm_merger.support.terminal import out as terminal
 
 app = Typer(help="Language models with block-sparse attention.", no_args_is_help=True, rich_markup_mode=None)
-Config = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
+Recipe = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
 Overrides = Annotated[list[str] | None, Argument(help="key=value, such as attention.kind=mean.")]
 
 
-@app.command()
-def prepare(config: Config, overrides: Overrides = None) -> None:
+def prepare(config: Recipe, overrides: Overrides = None) -> None:
     """Only fetch and tokenise the text, which needs no GPU.
 
     The same command again resumes.
@@ -25,14 +25,14 @@ def prepare(config: Config, overrides: Overrides = None) -> None:
     from vlm_merger.language import corpus
     from vlm_merger.language.recipe import load_config
 
-    corpus.prepare(settings := load_config(config, overrides or []))
+    settings = load_config(config, overrides or [])
+    corpus.prepare(settings)
     folder = corpus.corpus_folder(settings)
     terminal.print(f"{folder} holds {len(corpus.Corpus(folder)):,} tokens.")
 
 
-@app.command()
 def train(
-    config: Config,
+    config: Recipe,
     overrides: Overrides = None,
     dry_run: shared.DryRun = False,
     gpu: shared.Gpu = None,
@@ -60,7 +60,6 @@ def train(
     atexit.register(leave)  # not after an error, where it could wait for the other ranks
 
 
-@app.command("eval")
 def evaluate(
     run: Annotated[str, Argument(metavar="MODEL", help="A language model's run, checkpoint or export.")],
     out: Annotated[Path, Option("--out", help="The JSON file to write.")],
@@ -83,7 +82,8 @@ def evaluate(
         raise BadParameter(f"expected numbers with commas between them, got {lengths!r}", param_hint="--lengths")
     protocol = scoring.Protocol(tuple(map(int, parts)), samples, seed, gap, essays)
     with claimed_file(out, is_result):
-        write_json(out, result := scoring.evaluate(LanguageSource(run), protocol, shared.torch_dtype(dtype)))
+        result = scoring.evaluate(LanguageSource(run), protocol, torch_dtype(dtype))
+        write_json(out, result)
     if as_json:
         shared.print_json({key: value for key, value in result.items() if key != "rows"})
     else:

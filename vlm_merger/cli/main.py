@@ -5,13 +5,14 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Annotated
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
 
 from vlm_merger import __version__
-from vlm_merger.cli import comparing, data, fetching, language, models, usage
-from vlm_merger.cli.options import with_home_expanded
+from vlm_merger.cli import comparing, data, language, models, usage
 from vlm_merger.model.errors import is_users
 from vlm_merger.support.processes import exit_without_teardown
 from vlm_merger.support.terminal import log
@@ -24,19 +25,32 @@ app = Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+COMMANDS: dict[Typer, list[Callable[..., None]]] = {
+    app: [
+        models.demo, usage.doctor, comparing.sweep, comparing.retrofit, usage.ask, usage.evaluate, models.assemble,
+        models.train, models.export, comparing.budget, comparing.study, comparing.compare, comparing.inspect,
+        models.fetch,
+    ],
+    data.app: [data.prepare, data.answer, data.export, data.show, data.synth],
+    language.app: [language.prepare, language.train, language.evaluate],
+}  # fmt: skip
+
+
+def register(group: Typer, command: Callable[..., None]) -> None:
+    name = "eval" if command.__name__ == "evaluate" else command.__name__
+    first_line = str(command.__doc__).splitlines()[0]  # as the short help, it is wrapped and never cut
+
+    @group.command(name, short_help=first_line)
+    @wraps(command)
+    def with_home_expanded(**options: Any) -> None:  # a shell leaves the ~ of --out=~/x as it is
+        command(**{key: value.expanduser() if isinstance(value, Path) else value for key, value in options.items()})
+
+
 app.add_typer(data.app, name="data")
 app.add_typer(language.app, name="lm")
-COMMANDS: list[Callable[..., None]] = [
-    models.demo, usage.doctor, comparing.sweep, comparing.retrofit, usage.ask, usage.evaluate, models.assemble,
-    models.train, models.export, comparing.budget, comparing.study, comparing.compare, comparing.inspect,
-    fetching.fetch,
-]  # fmt: skip
-for command in COMMANDS:
-    app.command("eval" if command is usage.evaluate else None)(command)
-for group in (app, data.app, language.app):
-    for registered in group.registered_commands:
-        registered.short_help = str(registered.callback.__doc__).splitlines()[0]  # which is wrapped, and never cut
-        registered.callback = with_home_expanded(registered.callback)  # type: ignore[arg-type]
+for group, commands in COMMANDS.items():
+    for command in commands:
+        register(group, command)
 
 
 def print_version(wanted: bool) -> None:

@@ -1,13 +1,13 @@
-"""The commands that make models: demo, assemble, train and export."""
+"""The commands that get or make models: demo, fetch, assemble, train and export."""
 
 import atexit
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import vlm_merger
+from vlm_merger.api.arguments import Dtype
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxPixels, MinPixels, OutFolder, Trust
 from vlm_merger.model.errors import UserError
@@ -15,12 +15,7 @@ from vlm_merger.support.processes import die_with_launcher
 from vlm_merger.support.terminal import out as terminal
 
 MERGERS = "mlp, ttr, ttr_conv, ttr_multi, mean, attention, ldp, drop, or FILE.py:CLASS."
-
-
-class Layout(StrEnum):
-    auto = "auto"
-    code = "code"
-    authors = "authors"
+LayoutName = Literal["auto", "code", "authors"]
 
 
 def demo(
@@ -43,6 +38,23 @@ def demo(
         raise UserError("This demo's model cannot answer about photographs. Run the default one, in another folder.")
     else:
         run_demo(out, tiny)
+
+
+def fetch(
+    names: Annotated[
+        list[str] | None, Argument(help="Studies, configs or models' hub ids. key=value changes a study or a config.")
+    ] = None,
+    tasks: Annotated[str | None, Option(help="Benchmarks too: lmms-eval's tasks, or `paper`.")] = None,
+    include_path: Annotated[Path | None, Option(help="A folder with tasks of your own.")] = None,
+) -> None:
+    """Download models and benchmarks ahead, for a machine with no network.
+
+    They go to HF_HOME, which that machine must share.
+    """
+    from vlm_merger.workflows import fetch as fetching
+
+    overrides = [name for name in names or [] if "=" in name and not Path(name).exists()]
+    fetching.fetch([name for name in names or [] if name not in overrides], overrides, tasks, include_path)
 
 
 def assemble(
@@ -103,9 +115,9 @@ def train(
 def export(
     source: Annotated[str, Argument(metavar="MODEL", help="A model's folder, a run, a checkpoint or a hub id.")],
     out: OutFolder,
-    dtype: Annotated[shared.Precision | None, Option(help="The default is the model's own.")] = None,
+    dtype: Annotated[Dtype | None, Option(help="The default is the model's own.")] = None,
     size: Annotated[int | None, Option(help="Fix an elastic model at this block size.")] = None,
-    layout: Annotated[Layout, Option(help="`code` always has our code; `authors` is the paper's.")] = Layout.auto,
+    layout: Annotated[LayoutName, Option(help="`code` always has our code; `authors` is the paper's.")] = "auto",
     push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
     public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
     trust_remote_code: Trust = False,
@@ -114,7 +126,7 @@ def export(
     """Write a run, a checkpoint or the authors' layout as a Hugging Face folder."""
     from vlm_merger.checkpoints import export as exporting
 
-    options = shared.given(dtype=dtype, size=size, layout=layout.value, base=base, trust_remote_code=trust_remote_code)
+    options = shared.given(dtype=dtype, size=size, layout=layout, base=base, trust_remote_code=trust_remote_code)
     shared.show(vlm_merger.export(source, out, **options))
     if push_to_hub:
         terminal.print(f"Uploaded to {exporting.upload(out, push_to_hub, private=not public)}")

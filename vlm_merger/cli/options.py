@@ -4,36 +4,23 @@ import json
 import os
 import shlex
 from collections.abc import Callable
-from enum import StrEnum
-from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from vlm_merger.api import arguments
+from vlm_merger.api.arguments import Dtype as Precision
 from vlm_merger.api.arguments import caps_of as caps_of
 from vlm_merger.api.arguments import given as given
+from vlm_merger.api.arguments import torch_dtype as torch_dtype
 from vlm_merger.api.results import Shown
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import out as terminal
 
 if TYPE_CHECKING:
-    import torch
-
     from vlm_merger.checkpoints.loading import ModelSource
 
-
-class Precision(StrEnum):
-    bfloat16 = "bfloat16"
-    float32 = "float32"
-
-
-class SplitName(StrEnum):
-    train = "train"
-    held_out = "held_out"
-
-
+SplitName = Literal["train", "held_out"]
 DEFAULT_GPU, DEFAULT_GPUS = "H100", 8
 
 Model = Annotated[str, Argument(help="A model's folder, a run, a checkpoint or a hub id.")]
@@ -64,10 +51,6 @@ def open_model(name: str, trust_remote_code: bool = False, size: int | None = No
     return ModelSource(name, trust_remote_code, size)
 
 
-def torch_dtype(precision: Precision | None) -> "torch.dtype | None":
-    return arguments.torch_dtype(precision)
-
-
 def planned_gpus(gpu: str | None, gpus: int | None) -> tuple[str, int]:
     return gpu or DEFAULT_GPU, gpus or DEFAULT_GPUS
 
@@ -85,8 +68,9 @@ def show(result: Shown) -> None:
 
 
 def require_dry_run(dry_run: bool, **options: object) -> None:
-    if not dry_run and (used := [name for name, value in options.items() if value]):
-        raise UserError(f"--{used[0]} goes with --dry-run.")
+    for name, value in options.items():
+        if value and not dry_run:
+            raise UserError(f"--{name} goes with --dry-run.")
 
 
 def print_json(value: Any) -> None:
@@ -97,13 +81,3 @@ def require_own_processes(gpus: int | None, command: list[str]) -> None:
     if gpus not in (None, int(os.environ.get("WORLD_SIZE", 1))):
         advice = f"To train on {gpus}, run: NPROC={gpus} {shlex.join(['train/launch.sh', *command])}"
         raise UserError(f"--gpus starts no processes: it is for --dry-run. {advice}")
-
-
-def with_home_expanded(command: Callable[..., None]) -> Callable[..., None]:
-    """A shell leaves the ~ of --out=~/x as it is."""
-
-    @wraps(command)
-    def run(**options: Any) -> None:
-        command(**{key: value.expanduser() if isinstance(value, Path) else value for key, value in options.items()})
-
-    return run

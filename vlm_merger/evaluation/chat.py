@@ -47,7 +47,9 @@ class Conversation:
     """Its pictures pass the ViT once, however many turns follow."""
 
     def __init__(self, answerer: Answerer, system: str | None = None, sampling: Sampling | None = None) -> None:
-        self.encoder, self.decoder, self.media = answerer.encoder, answerer.decoder(), SharedMedia(answerer.encoder)
+        self.encoder = answerer.encoder
+        self.decoder = answerer.decoder()
+        self.media = SharedMedia(answerer.encoder)
         self.room_after = answerer.room_after
         self.history = with_system(Sample([]), system)
         self.choose = sampling.chooser() if sampling else likeliest
@@ -55,14 +57,16 @@ class Conversation:
 
     def reply(self, question: Sample, limit: int) -> Iterator[str]:
         """The answer, piece by piece. One that is not read to its end does not join the history."""
-        asked, text = Sample(self.history.turns + question.turns, self.history.media + question.media), ""
+        asked = Sample(self.history.turns + question.turns, self.history.media + question.media)
         prompt = self.media.encode(Question(asked, Roots(), limit))
         limit = min(limit, self.room_after(prompt))
+        text = ""
         for (tokens,) in self.decoder.steps([prompt], [limit], self.choose):
-            self.cut, written = self.decoder.end not in tokens, self.encoder.written(tokens)
+            self.cut = self.decoder.end not in tokens
+            written = self.encoder.written(tokens)
             if self.cut and len(tokens) < limit:
                 written = written.rstrip(UNFINISHED).rstrip()
-            if piece := written[len(text) :]:
-                yield piece
+            if len(written) > len(text):
+                yield written[len(text) :]
                 text = written
         self.history = Sample([*asked.turns, Turn("assistant", [text])], asked.media)

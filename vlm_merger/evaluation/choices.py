@@ -4,16 +4,18 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from vlm_merger.data.reading.choices import CHOOSE
+from vlm_merger.data.reading.answers import CHOOSE
 
-Options = dict[str, str]  # their texts by their letters. A text is empty where the prompt does not hold it
+Choices = dict[str, str]  # their texts by their letters. A text is empty where the prompt does not hold it
 
+# "The correct answer is", "Option:" and the like.
 STATED = (
     r"(?:(?:the|my) )?(?:(?:correct|right|best|final|short) )?(?:answer|choice|option)"
     r"(?: ?[:：\n]| [-–—] |(?: is| would be| should be)\b ?:?) ?"
 )
 CHOSEN = rf"\b(?:{STATED}|I(?: would|'d| will)? (?:choose|pick|select|go with|say) )|答案(?:是|为)?[:：]? ?"
 COPULA = r"(?:\b(?:is|are|was|were|shows|be)|'s):? (?:(?:definitely|clearly|probably|most likely) )?"
+AFFIRMED = r" (?:because|since|as|is (?:the )?(?:correct|right|answer))\b"
 DENIAL = r"\b(?:not|no|never|neither|nor|none|cannot|except|wrong|incorrect|false|unlikely)\b|n['’]t\b"
 SENTENCE_END = r"(?<=[.!?。])\s|\n"
 LABEL_IN_LINE = re.compile(r"^ *(?:- )?\(?([A-Za-z0-9])[.):] +", re.MULTILINE)
@@ -40,9 +42,10 @@ def bare(answer: str) -> str:
     return re.sub(rf"\A{STATED}", "", without_markup(answer), flags=re.I).strip()
 
 
-def options_in(question: str) -> Options:
+def options_in(question: str) -> Choices:
     """The last list of lettered options in a prompt, on lines of their own or within one. Empty if it has none."""
-    listing, ours = question.removesuffix(CHOOSE), question.endswith(CHOOSE)
+    ours = question.endswith(CHOOSE)  # as `data prepare` writes it
+    listing = question.removesuffix(CHOOSE)
     for label in (LABEL_IN_LINE, LABEL_IN_TEXT):
         found = last_list([match for match in label.finditer(listing) if ours or match[1].isalpha()])
         if len(found) < 2 or not (ours or found[0][1] in "Aa"):
@@ -73,7 +76,7 @@ def last_list(labels: list[re.Match[str]]) -> list[re.Match[str]]:
     return found
 
 
-def right_letters(references: Sequence[str], options: Options) -> list[str]:
+def right_letters(references: Sequence[str], options: Choices) -> list[str]:
     """Empty unless each reference names an option, so that a question with a list in it is not taken for a choice."""
     if len(references) == 3 and references[1].startswith(f"{references[0]}. "):
         references = references[:1]  # `data prepare` adds the option's text, which may look like another's letter
@@ -83,13 +86,14 @@ def right_letters(references: Sequence[str], options: Options) -> list[str]:
     return [letter for letter in letters if letter] if all(letters) else []
 
 
-def chosen_option(answer: str, options: Options) -> str | None:
+def chosen_option(answer: str, options: Choices) -> str | None:
     """The letter that a reader would say was chosen. None for no option, for several, and for a contradiction."""
     if not options:
         return None
     if answer.strip() in options:
         return answer.strip()
-    if whole := option_with_text(answer, options):
+    whole = option_with_text(answer, options)
+    if whole:
         return whole
     text = re.sub(r"(?<!\w)(__?)([^_\n]+)\1(?!\w)", r"\2", without_markup(answer.rpartition("</think>")[2]))
     text = re.sub(r"[^\S\n]+", " ", text).replace("（", "(").replace("）", ")")
@@ -114,7 +118,7 @@ def chosen_option(answer: str, options: Options) -> str | None:
     return option_in_sentence(text, options)
 
 
-def option_with_text(text: str, options: Options) -> str | None:
+def option_with_text(text: str, options: Choices) -> str | None:
     """The option whose whole text this is. A letter alone is a letter, also where it is an option's text."""
 
     def without_article(words: str) -> str:
@@ -129,29 +133,31 @@ def option_with_text(text: str, options: Options) -> str | None:
     return None
 
 
-def option_at_start(text: str, options: Options) -> str | None:
+def option_at_start(text: str, options: Choices) -> str | None:
     """Of a text that begins with an option's letter or with its whole text, and does not take that back."""
     text = text.strip().lstrip("\"'“")
-    if whole := option_with_text(text, options):
+    whole = option_with_text(text, options)
+    if whole:
         return whole
     label = LABEL_FIRST.match(text)
     if label and label[2].upper() in options:
-        letter, rest = label[2].upper(), label[3]
-        is_marked = re.match(r" ?(?:$|[\n.。:：,;!)\]\"”(–—]|- )", rest)
-        is_affirmed = label[2].isupper() and re.match(
-            r" (?:because|since|as|is (?:the )?(?:correct|right|answer))\b", rest
-        )
-        if is_marked or is_affirmed or option_with_text(rest, options) == letter:
-            return letter if stands(letter, rest, options) else None
+        letter = label[2].upper()
+        rest = label[3]
+        is_set_off = re.match(r" ?(?:$|[\n.。:：,;!)\]\"”(–—]|- )", rest)
+        is_affirmed = label[2].isupper() and re.match(AFFIRMED, rest)
+        if is_set_off or is_affirmed or option_with_text(rest, options) == letter:
+            return letter if is_only_choice(letter, rest, options) else None
     first, *others = re.split(rf"{SENTENCE_END}|,? because |, (?=(?:it|there|they|the|this)\b)", text, maxsplit=1)
     named = option_with_text(first, options)
-    return named if named and stands(named, ". ".join([first, *others]), options) else None
+    return named if named and is_only_choice(named, ". ".join([first, *others]), options) else None
 
 
-def stands(letter: str, rest: str, options: Options) -> bool:
+def is_only_choice(letter: str, rest: str, options: Choices) -> bool:
     """Whether what follows a choice leaves it the only one."""
-    rest, own = rest.lstrip(' \n.。:：,;!)]"”(–—-'), options[letter]
-    if named := option_with_text(rest.rstrip(")"), options):
+    own = options[letter]
+    rest = rest.lstrip(' \n.。:：,;!)]"”(–—-')
+    named = option_with_text(rest.rstrip(")"), options)
+    if named:
         return options[named] == own
     begins_with_own = bool(own) and re.match(rf"{re.escape(own.rstrip('.'))}(?!\w)", rest, re.I)
     if begins_with_own:
@@ -169,8 +175,7 @@ def stands(letter: str, rest: str, options: Options) -> bool:
     if re.search(rf"(?:^ *|\w,? )\(?[{others}][.):] ", rest, re.M) and not is_explained:  # the list, repeated
         return False
     first = re.split(SENTENCE_END, rest, maxsplit=1)[0]
-    named_first = mentioned(first, options)
-    if not named_first - {letter} or re.search(DENIAL, first, re.I):
+    if mentioned(first, options) <= {letter} or re.search(DENIAL, first, re.I):
         return True
     if re.search(r"\bor\b|^\W*and\b|^ ?[,/] ?\w+\W*$", first, re.I):
         return False
@@ -179,9 +184,10 @@ def stands(letter: str, rest: str, options: Options) -> bool:
     return bool(begins_with_own) or said is None or options[said] == own
 
 
-def mentioned(text: str, options: Options) -> set[str]:
+def mentioned(text: str, options: Choices) -> set[str]:
     """The options whose texts stand in it as whole words, but not within another's."""
-    found, text = set(), normalised(text)
+    found = set()
+    text = normalised(text)
     for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
         if option:
             text, count = re.subn(rf"(?<!\w){re.escape(normalised(option))}(?!\w)", " ", text)
@@ -190,14 +196,15 @@ def mentioned(text: str, options: Options) -> set[str]:
     return found
 
 
-def option_in_sentence(text: str, options: Options) -> str | None:
+def option_in_sentence(text: str, options: Choices) -> str | None:
     """Of an answer such as "The circle is green.", which affirms one option and no other."""
     named = set()
     for copula in re.finditer(COPULA, text, re.I):
         clause = clause_before(text, copula.start())
         if re.search(rf"{DENIAL}|\b(?:if|whether|or)\b", clause, re.I):
             continue
-        if letter := option_at_start(text[copula.end() :], options):
+        letter = option_at_start(text[copula.end() :], options)
+        if letter:
             named |= {letter} | mentioned(clause, options)
     return named.pop() if len(named) == 1 else None
 

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vlm_merger.data.encoding import TEXT, Encoded, Grid, normalise
+from vlm_merger.data.encoding import TEXT, Encoded, Grid
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Preprocessing, left_padded
+from vlm_merger.model.sizing import count_tokens
 from vlm_merger.model.vlm import VLM
 
 PATCHES_AT_ONCE = 16_384  # for the ViT; a larger item goes alone
@@ -31,27 +32,28 @@ class Decoder:
     family: Family
     preprocessing: Preprocessing
     end: int
-    seen: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # patches → their tokens [mergers,B,h]
+    cached: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # patches → their tokens [mergers,B,h]
 
     def encode_items(self, items: dict[Tensor, Grid], size: int) -> None:
-        pixels, grids = self.preprocessing.pixels, list(items.values())
-        patches = normalise(torch.cat(list(items)).to(self.model.device), pixels.mean, pixels.std)
+        grids = list(items.values())
+        patches = self.preprocessing.pixels.normalised(torch.cat(list(items)).to(self.model.device))
         tokens = torch.stack(self.family.visual_tokens(self.model, self.model.mergers, patches, grids, size))
-        counts = [t * (h // size) * (w // size) for t, h, w in grids]
-        self.seen.update(zip(items, tokens.split(counts, dim=1), strict=True))
+        counts = [count_tokens(grid, size) for grid in grids]
+        self.cached.update(zip(items, tokens.split(counts, dim=1), strict=True))
 
     def visual_tokens(self, prompts: Sequence[Encoded]) -> list[Tensor]:
         """For each merger, those of all the prompts, [V,h]."""
         items = [item for prompt in prompts for item in zip(prompt.patches, prompt.grids, prompt.kinds, strict=True)]
         for kind in dict.fromkeys(kind for _, _, kind in items):
             calls: list[dict[Tensor, Grid]] = []
-            for patches, grid in {p: g for p, g, its in items if its == kind and p not in self.seen}.items():
+            new = {patches: grid for patches, grid, own in items if own == kind and patches not in self.cached}
+            for patches, grid in new.items():
                 if not calls or sum(map(len, calls[-1])) + len(patches) > PATCHES_AT_ONCE:
                     calls.append({})
                 calls[-1][patches] = grid
             for call in calls:
                 self.encode_items(call, self.preprocessing.size_of(kind))
-        return list(torch.cat([self.seen[patches] for patches, _, _ in items], dim=1)) if items else []
+        return list(torch.cat([self.cached[patches] for patches, _, _ in items], dim=1)) if items else []
 
     def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[list[int]]:
         """Each greedy answer's tokens, with the end token unless the limit came first."""
@@ -68,34 +70,35 @@ class Decoder:
         mask = left_padded([torch.ones_like(p.input_ids) for p in prompts]).to(device)
         visual = left_padded([p.types != TEXT for p in prompts]).to(device)
         positions = left_padded([p.positions.T for p in prompts]).permute(2, 0, 1).to(device)  # [axes,R,L]
-        embeddings, tokens = lm.embed_tokens(ids), self.visual_tokens(prompts)
+        embeddings = lm.embed_tokens(ids)
+        tokens = self.visual_tokens(prompts)
         if tokens:
             embeddings.masked_scatter_(visual.unsqueeze(-1), tokens[0])
 
         answers: list[list[int]] = [[] for _ in prompts]
-        writing, cache, deepstack = list(range(len(prompts))), None, tokens[1:]
+        rows = list(range(len(prompts)))  # the prompts that are still in the batch
+        deepstack = tokens[1:]
+        cache = None
         cache_key = "cache" if "cache" in signature(lm.forward).parameters else "past_key_values"  # its older name
         while True:
             inputs = self.family.lm_inputs(ids, positions, visual, deepstack)
             output = lm(inputs_embeds=embeddings, attention_mask=mask, use_cache=True, **{cache_key: cache}, **inputs)
             chosen = choose(self.model.lm_head(output.last_hidden_state[:, -1]))
-            for row, token in zip(writing, chosen.tolist(), strict=True):
+            for row, token in zip(rows, chosen.tolist(), strict=True):
                 answers[row].append(token)
             yield answers
-            left = [
-                n for n, row in enumerate(writing) if answers[row][-1] != self.end and len(answers[row]) < limits[row]
-            ]
+            left = [n for n, row in enumerate(rows) if answers[row][-1] != self.end and len(answers[row]) < limits[row]]
             if not left:
                 return
             cache = output[cache_key]
-            if len(left) < len(writing):
-                cache.reorder_cache(kept := torch.tensor(left, device=device))
-                writing, chosen, mask, positions = (
-                    [writing[n] for n in left],
-                    chosen[kept],
-                    mask[kept],
-                    positions[:, kept],
-                )
-            ids, mask, deepstack = chosen.unsqueeze(1), F.pad(mask, (0, 1), value=1), []
+            if len(left) < len(rows):
+                rows = [rows[n] for n in left]
+                kept = torch.tensor(left, device=device)
+                cache.reorder_cache(kept)
+                chosen, mask, positions = chosen[kept], mask[kept], positions[:, kept]
+            ids = chosen.unsqueeze(1)
+            embeddings = lm.embed_tokens(ids)
+            mask = F.pad(mask, (0, 1), value=1)
             positions = (positions.amax(dim=(0, 2)) + 1).view(1, -1, 1).expand(len(positions), -1, -1)
-            embeddings, visual = lm.embed_tokens(ids), torch.zeros_like(ids, dtype=torch.bool)
+            visual = torch.zeros_like(ids, dtype=torch.bool)
+            deepstack = []

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
-from vlm_merger.data.encoding import Grid, normalise
+from vlm_merger.data.encoding import Grid
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Sample
 from vlm_merger.evaluation.answering import question_about
@@ -24,8 +24,7 @@ FORMAT_VERSION = 1
 BLANK_TOLERANCE = 4  # levels of 255, for the noise of compression and resizing
 
 
-@dataclass
-class Weights:
+class PatchWeights(NamedTuple):
     """One merger's view of some blocks. All are [B,T]."""
 
     alpha: Tensor
@@ -48,20 +47,21 @@ class Inspected:
     picture: Tensor  # [H,W,3] uint8, as the model sees it
     grid: Grid
     blank: Tensor  # [B,T]: patches that hold nothing but the picture's commonest colour
-    mergers: dict[str, Weights]
+    mergers: dict[str, PatchWeights]
     frame: int = 0  # which of the grid's frames or tiles `picture` is
 
 
-def weigh(ttr: TTR, x: Tensor, grid_thw: Tensor) -> Weights:
+def weigh(ttr: TTR, x: Tensor, grid_thw: Tensor) -> PatchWeights:
     """x [N,d]: the compressor's input."""
-    v, ridge = ttr.targets(x, ttr.shared_inputs(grid_thw, len(x))["table"]), ttr.ridge(x)
+    v = ttr.targets(x, ttr.shared_inputs(grid_thw, len(x))["table"])
+    ridge = ttr.ridge(x)
     blocks = x.view(*v.shape, -1)
     alpha = patch_weights(blocks, v, ridge, ttr.unit_keys)[0]
     alone = patch_weights(x.unsqueeze(1), v.view(-1, 1), ridge, ttr.unit_keys)[0].view_as(alpha)
     unit = F.normalize(blocks.float(), dim=-1)
     cosines = unit @ unit.mT
     likeness = (cosines.sum(-1) - cosines.diagonal(dim1=1, dim2=2)) / (v.shape[1] - 1)
-    return Weights(*(tensor.float().cpu() for tensor in (alpha, alone, likeness)))
+    return PatchWeights(*(tensor.float().cpu() for tensor in (alpha, alone, likeness)))
 
 
 def blank_patches(patches: Tensor) -> Tensor:
@@ -85,17 +85,18 @@ def samples_of(images: Sequence[str], data: str | None, limit: int) -> list[tupl
 
 class Inspector:
     def __init__(self, source: ModelSource, **resolution: Any) -> None:
-        self.name, self.preprocessing = merger_name(source.config), source.preprocessing.at(**resolution)
+        self.name = merger_name(source.config)
         if source.config.spec.kind not in ("ttr", "ttr_conv"):
-            raise UserError(
-                f"{source.name} has the merger {self.name}. Only ttr and ttr_conv give a patch one weight α."
-            )
-        self.encoder, self.family, self.model = self.preprocessing.encoder(), source.family, source.load().eval()
-        self.tower = self.model.tower
-        for part in (self.tower, *self.model.mergers):
+            why = "Only ttr and ttr_conv give a patch one weight α."
+            raise UserError(f"{source.name} has the merger {self.name}. {why}")
+        self.preprocessing = source.preprocessing.at(**resolution)
+        self.encoder = self.preprocessing.encoder()
+        self.family = source.family
+        self.model = source.load().eval()
+        for part in (self.model.tower, *self.model.mergers):
             part.to("cuda" if torch.cuda.is_available() else "cpu", torch.float32)
-        layers, last = self.family.deepstack_layers(source.config), source.shapes.vision.depth - 1
-        self.places = [f"main (block {last})", *(f"DeepStack (block {n})" for n in layers)]
+        self.merger_names = [f"main (block {source.shapes.vision.depth - 1})"]
+        self.merger_names += [f"DeepStack (block {n})" for n in self.family.deepstack_layers(source.config)]
 
     def inspect(self, samples: Sequence[tuple[Sample, Reader]]) -> list[Inspected]:
         encoded = (self.encoder.encode(self.encoder.layout(sample), reader) for sample, reader in samples)
@@ -103,13 +104,16 @@ class Inspector:
 
     @torch.inference_mode()
     def inspect_item(self, patches: Tensor, grid: Grid) -> Inspected:
-        pixels, size, device, family = self.preprocessing.pixels, self.encoder.size, self.tower.device, self.family
-        features = family.unmerged(self.model, normalise(patches.to(device), pixels.mean, pixels.std), [grid], size)
+        family, size = self.family, self.encoder.size
+        device = self.model.tower.device
+        pixels = self.preprocessing.pixels.normalised(patches.to(device))
+        features = family.unmerged(self.model, pixels, [grid], size)
         blank, (merged_grid,) = family.in_blocks(blank_patches(patches).float().unsqueeze(1), [grid], size)
-        weights, grid_thw = {}, torch.tensor([merged_grid], device=device)
-        for place, merger, x in zip(self.places, self.model.mergers, features, strict=True):
+        grid_thw = torch.tensor([merged_grid], device=device)
+        weights = {}
+        for name, merger, x in zip(self.merger_names, self.model.mergers, features, strict=True):
             assert isinstance(merger, Merger) and isinstance(merger.compressor, TTR)
-            weights[place] = weigh(merger.compressor, merger.normed(family.in_blocks(x, [grid], size)[0]), grid_thw)
+            weights[name] = weigh(merger.compressor, merger.normed(family.in_blocks(x, [grid], size)[0]), grid_thw)
         frame, picture = self.encoder.overview(patches, grid)
         return Inspected(picture, merged_grid, blank.view(-1, size**2) > 0.999, weights, frame)
 
@@ -120,21 +124,27 @@ def correlation_within_blocks(a: Tensor, b: Tensor) -> float:
     return F.cosine_similarity(a, b, dim=-1).mean().item()
 
 
+def is_mixed(blank: Tensor) -> Tensor:
+    """[B,T] → [B]: whether a block has both blank patches and others."""
+    return blank.any(-1) & ~blank.all(-1)
+
+
 def blank_weight(weights: Tensor, blank: Tensor) -> float | None:
-    """In blocks with both, a blank patch's mean |weight| over the other patches': the median over those blocks."""
-    mixed = blank.any(-1) & ~blank.all(-1)
-    size, blank = weights[mixed].abs(), blank[mixed]
+    """In mixed blocks, a blank patch's mean |weight| over the other patches': the median over those blocks."""
+    size = weights.abs()
     ratios = ((size * blank).sum(-1) / blank.sum(-1)) / ((size * ~blank).sum(-1) / (~blank).sum(-1))
-    return ratios.median().item() if mixed.any() and ratios.median().isfinite() else None
+    median = ratios[is_mixed(blank)].median()  # of no block, it is NaN
+    return median.item() if median.isfinite() else None
 
 
 def measure(pictures: Sequence[Inspected]) -> dict[str, Any]:
     """docs/inspecting.md defines each figure."""
-    blank, figures = torch.cat([picture.blank for picture in pictures]), {}
-    for place in pictures[0].mergers:
-        fields = zip(*(vars(picture.mergers[place]).values() for picture in pictures), strict=True)
-        weights = Weights(*map(torch.cat, fields))  # type: ignore[arg-type]
-        figures[place] = {
+    blank = torch.cat([picture.blank for picture in pictures])
+    figures = {}
+    for name in pictures[0].mergers:
+        parts = [picture.mergers[name] for picture in pictures]
+        weights = PatchWeights(*map(torch.cat, zip(*parts, strict=True)))
+        figures[name] = {
             "redundancy": weights.redundancy.mean().item(),
             "kept": (weights.alpha.sum(-1).abs() / weights.alone.sum(-1).abs().clamp_min(1e-30)).median().item(),
             "against_target": (weights.alpha * weights.alone < 0).float().mean().item(),
@@ -143,9 +153,5 @@ def measure(pictures: Sequence[Inspected]) -> dict[str, Any]:
             "blank_weight": blank_weight(weights.alpha, blank),
             "blank_weight_alone": blank_weight(weights.alone, blank),
         }
-    counts = {
-        "pictures": len(pictures),
-        "blocks": len(blank),
-        "mixed_blocks": int((blank.any(-1) & ~blank.all(-1)).sum()),
-    }
+    counts = {"pictures": len(pictures), "blocks": len(blank), "mixed_blocks": int(is_mixed(blank).sum())}
     return {"format_version": FORMAT_VERSION, **counts, "mergers": figures}

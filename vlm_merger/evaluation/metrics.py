@@ -78,17 +78,22 @@ def best_score(metric: str, answer: str, references: Sequence[str]) -> float:
     return max(METRICS[metric](answer, reference) for reference in references)
 
 
+def choice_score(letter: str | None, right: list[str], options: dict[str, str]) -> float:
+    """An option with the same text as a right one is right too."""
+    if not letter:
+        return 0.0
+    twins = [other for other in right if options[letter] and options[other] == options[letter]]
+    return best_score("exact_match", twins[0] if twins else letter, right)
+
+
 def scores_of(question: str, answer: str | None, references: Sequence[str]) -> dict[str, float]:
     """By every metric. A choice counts by the option that was chosen, and a free answer also without its lead-in."""
     if answer is None:
         return dict.fromkeys(METRICS, 0.0)
     options = options_in(question)
-    if right := right_letters(references, options):
-        letter = chosen_option(answer, options)
-        if not letter:
-            return dict.fromkeys(METRICS, 0.0)
-        twins = [other for other in right if options[other] == options[letter] != ""]
-        return dict.fromkeys(METRICS, best_score("exact_match", next(iter(twins), letter), right))
+    right = right_letters(references, options)
+    if right:
+        return dict.fromkeys(METRICS, choice_score(chosen_option(answer, options), right, options))
     return {name: max(best_score(name, text, references) for text in {answer, bare(answer)}) for name in METRICS}
 
 

@@ -1,4 +1,4 @@
-"""The paper's ten benchmarks and its scores on them (Yang et al., arXiv 2610.31574). None is our measurement."""
+"""The paper's benchmarks and its scores on them (Yang et al., arXiv 2610.31574). None is our measurement."""
 
 import math
 from typing import Any, NamedTuple
@@ -26,8 +26,13 @@ PAPER_TASKS = {
     "mmsi_bench": Benchmark("MMSI-Bench", "average,none"),
     "erqa": Benchmark("ERQA", "erqa_acc,none"),
 }
+KNOWN_TASKS = PAPER_TASKS | {
+    "videomme": Benchmark("Video-MME", "videomme_perception_score,none", 100),
+    "mlvu_dev": Benchmark("MLVU", "mlvu_percetion_score,none", 100),
+    "longvideobench_val_v": Benchmark("LongVideoBench", "lvb_acc,none"),
+}
 
-# At 4B, from 0 to 100, in the order above.
+# At 4B, from 0 to 100, in the order of PAPER_TASKS.
 PAPER_SCORES = {
     "mlp 2×2": (76.63, 49.93, 64.44, 46.22, 75.49, 62.80, 41.72, 70.64, 26.20, 35.25),
     "ttr 2×2": (76.89, 53.94, 63.40, 45.44, 76.94, 62.90, 43.74, 73.04, 26.90, 36.00),
@@ -36,18 +41,15 @@ PAPER_SCORES = {
     "ttr 3×3": (76.46, 52.40, 65.62, 45.89, 75.23, 58.70, 38.27, 67.16, 26.80, 36.50),
     "ttr_conv 3×3": (76.63, 51.16, 65.88, 47.44, 75.16, 60.00, 39.70, 67.16, 28.90, 36.50),
 }
+# RULER's needle tasks at 345M, as the mean over 4K to 32K tokens.
+PAPER_NEEDLES = {
+    "full": 26.32, "window": 6.35, "mean": 29.71, "concat": 39.19, "attention": 39.20, "ttr": 50.92, "ttr_conv": 51.44,
+}  # fmt: skip
 
 
 def task_names(names: str) -> list[str]:
     """`names` has commas between tasks, and `paper` stands for the ten."""
     return [task for name in map(str.strip, names.split(",")) for task in (PAPER_TASKS if name == "paper" else [name])]
-
-
-KNOWN_TASKS = PAPER_TASKS | {
-    "videomme": Benchmark("Video-MME", "videomme_perception_score,none", 100),
-    "mlvu_dev": Benchmark("MLVU", "mlvu_percetion_score,none", 100),
-    "longvideobench_val_v": Benchmark("LongVideoBench", "lvb_acc,none"),
-}
 
 
 def score(
@@ -60,25 +62,23 @@ def score(
         if "," in key and "stderr" not in key and isinstance(value, int | float) and math.isfinite(value)
     }
     scaled = None
-    if benchmark := KNOWN_TASKS.get(task):
+    if task in KNOWN_TASKS:
+        benchmark = KNOWN_TASKS[task]
         if benchmark.key not in numbers:
             raise UserError(f"lmms-eval gave no {benchmark.key} for {task}.")
         scaled = numbers[benchmark.key] * 100 / benchmark.top
         if task == "ocrbench":  # lmms-eval divides by 1,000, however many rows it ran
             scaled *= 1000 / (count or len(samples) or 1000)
-    names = {key.partition(",")[0] for key in numbers}
+    names = sorted({key.partition(",")[0] for key in numbers})
     rows = [
-        {"doc_id": sample["doc_id"], "answer": sample["filtered_resps"], "reference": sample["target"]}
-        | {"question": sample.get("input") or next(iter(sample.get("arguments") or []), "")}
-        | {name: sample[name] for name in sorted(names) if name in sample}
-        | {"hashes": [digest(media) for media in sample.get("input_media", ())]}  # paths or data, where it logs them
+        {
+            "doc_id": sample["doc_id"],
+            "answer": sample["filtered_resps"],
+            "reference": sample["target"],
+            "question": sample.get("input") or next(iter(sample.get("arguments") or []), ""),
+            **{name: sample[name] for name in names if name in sample},
+            "hashes": [digest(media) for media in sample.get("input_media", ())],  # paths or data, where it logs them
+        }
         for sample in samples
     ]
     return {"score": scaled, "metrics": numbers, "rows": rows}
-
-
-def row_score(entry: Any) -> float | None:
-    """A row's own score, from what its task stored under the metric's name. None where only the total is known."""
-    if isinstance(entry, dict):
-        entry = entry.get("score", entry.get("is_correct"))
-    return float(entry) if isinstance(entry, int | float) and 0 <= entry <= 1 else None

@@ -13,10 +13,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from vlm_merger.data.hashes import text_hash
+from vlm_merger.data.hashes import Hashes, text_hash
 from vlm_merger.data.media_files import Roots
 from vlm_merger.data.sample import Sample
-from vlm_merger.data.sides import Hashes
 from vlm_merger.data.store import Row, Store, hash_or_none
 from vlm_merger.model.sizing import spread
 from vlm_merger.support.files import digest
@@ -29,14 +28,19 @@ BLOCK = 500  # draws at a time, to bound the memory
 
 
 def resampled_totals(
-    pictures: np.ndarray, columns: list[np.ndarray], random: np.random.Generator, draws: int
-) -> np.ndarray:
-    """Each question's picture [Q] and C columns [Q] → their sums [C,draws], with a random weight on each picture."""
-    totals = np.stack([np.bincount(pictures, column) for column in columns], axis=1)
+    pictures: np.ndarray, weights: np.ndarray, columns: list[np.ndarray], draws: int
+) -> list[np.ndarray]:
+    """Each question's picture, its weight and its value in each column, all [Q] → sums [draws].
+
+    They are each column's, with a random weight on each picture, and last the weight of the added picture.
+    """
+    generator = np.random.default_rng(0)
+    totals = np.stack([np.bincount(pictures, weights * column) for column in columns], axis=1)
     # Scores take few distinct values, and the weights of n pictures that are alike add up to one gamma variate.
-    kinds, counts = np.unique(totals, axis=0, return_counts=True)
+    distinct, counts = np.unique(totals, axis=0, return_counts=True)
     sizes = np.diff([*range(0, draws, BLOCK), draws])
-    return np.concatenate([random.standard_gamma(counts, (size, len(counts))) @ kinds for size in sizes]).T
+    sums = np.concatenate([generator.standard_gamma(counts, (size, len(counts))) @ distinct for size in sizes])
+    return [*sums.T, typical(np.bincount(pictures, weights)) * generator.standard_exponential(draws)]
 
 
 def typical(weights: np.ndarray) -> float:
@@ -44,27 +48,18 @@ def typical(weights: np.ndarray) -> float:
     return float(weights @ weights / weights.sum())
 
 
-def unseen_weight(pictures: np.ndarray, weights: np.ndarray, random: np.random.Generator, draws: int) -> np.ndarray:
-    """[draws]: of the added picture."""
-    return typical(np.bincount(pictures, weights)) * random.standard_exponential(draws)
-
-
 def mean_draws(
     pictures: np.ndarray, weights: np.ndarray, values: np.ndarray, bounds: tuple[float, float], draws: int = DRAWS
 ) -> np.ndarray:
     """[Q] each → [2,draws] weighted means, for the low end and the high end. Pictures are numbered from 0."""
-    random = np.random.default_rng(0)
-    total, weight = resampled_totals(pictures, [weights * values, weights], random, draws)
-    unseen = unseen_weight(pictures, weights, random, draws)
-    return np.stack([(total + bound * unseen) / (weight + unseen) for bound in bounds])
+    total, weight, added = resampled_totals(pictures, weights, [values, np.ones(len(values))], draws)
+    return np.stack([(total + bound * added) / (weight + added) for bound in bounds])
 
 
 def ratio_draws(pictures: np.ndarray, weights: np.ndarray, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """Likewise for the ratio of two means of scores from 0 to 1. That of `whole` must be above 0."""
-    random = np.random.default_rng(0)
-    above, below = resampled_totals(pictures, [weights * part, weights * whole], random, DRAWS)
-    unseen = unseen_weight(pictures, weights, random, DRAWS)
-    return np.stack([above / (below + unseen), (above + unseen) / below])
+    above, below, added = resampled_totals(pictures, weights, [part, whole], DRAWS)
+    return np.stack([above / (below + added), (above + added) / below])
 
 
 def interval(draws: np.ndarray, tail: float = TAIL) -> list[float]:
@@ -89,18 +84,15 @@ def hashes_of(sample: Sample, roots: Roots) -> list[str]:
 
 def hashes_of_row(row: Row) -> list[str]:
     """Also those of its pixels, where the set holds them, so that a copy that was saved anew is the same picture."""
-    return list(
-        dict.fromkeys(
-            [*hashes_of(row.sample, row.roots), *(f"{content_hash:016x}" for content_hash in row.pixel_hashes)]
-        )
-    )
+    of_pixels = [f"{pixel_hash:016x}" for pixel_hash in row.pixel_hashes]
+    return list(dict.fromkeys(hashes_of(row.sample, row.roots) + of_pixels))
 
 
 def pictures_of(hashes: Sequence[Sequence[Hashable]]) -> np.ndarray:
     """[Q]: numbers from 0, equal for questions that shared hashes link, directly or through others."""
     numbers: dict[Hashable, int] = {}
-    values = [numbers.setdefault(content_hash, len(numbers)) for own in hashes for content_hash in own]
-    groups = Hashes(np.array(values, np.uint64), np.array([len(own) for own in hashes])).groups()
+    numbered = [[numbers.setdefault(key, len(numbers)) for key in own] for own in hashes]
+    groups = Hashes.of_rows(numbered).groups()
     return np.unique(groups, return_inverse=True)[1]
 
 
@@ -110,34 +102,30 @@ def with_others_media(rows: Sequence[Row]) -> list[Row | None]:
     groups = defaultdict(list)
     for position, row in enumerate(rows):
         groups[row.source, tuple(media.kind for media in row.sample.media)].append(position)
-    blind: list[Row | None] = list(rows)
-    for (_, kinds), group in groups.items():
-        if not kinds:
-            continue
-        givers = givers_of({hashes[position]: rows[position] for position in group})
+    blind: list[Row | None] = [None if row.sample.media else row for row in rows]
+    for group in groups.values():
+        donors = donors_of({hashes[position]: rows[position] for position in group})
         for position in group:
-            row, giver = rows[position], givers.get(hashes[position])
-            if giver is None:
-                blind[position] = None
-            else:
-                blind[position] = replace(row, sample=replace(row.sample, media=giver.sample.media), roots=giver.roots)
+            row, donor = rows[position], donors.get(hashes[position])
+            if donor and row.sample.media:
+                blind[position] = replace(row, sample=replace(row.sample, media=donor.sample.media), roots=donor.roots)
     return blind
 
 
-def givers_of(rows: dict[frozenset[str], Row]) -> dict[frozenset[str], Row]:
+def donors_of(rows: dict[frozenset[str], Row]) -> dict[frozenset[str], Row]:
     """By a row's hashes: the next row, in a shuffled ring, that has none of them."""
     ring = list(rows)
-    if frozenset.intersection(*ring):
+    if frozenset.intersection(*ring):  # or the search would take quadratic time to find none
         return {}
     random.Random(0).shuffle(ring)
-    givers = {}
-    for place, own in enumerate(ring):
+    donors = {}
+    for start, own in enumerate(ring):
         for step in range(1, len(ring)):
-            other = ring[(place + step) % len(ring)]
+            other = ring[(start + step) % len(ring)]
             if own.isdisjoint(other):
-                givers[own] = rows[other]
+                donors[own] = rows[other]
                 break
-    return givers
+    return donors
 
 
 def weights_of(tasks: Sequence[str]) -> np.ndarray:
@@ -150,7 +138,8 @@ def too_few(pictures: np.ndarray, weights: np.ndarray, keep: float | None = None
     """The reason, if not even the best case would show a lead over `rivals`, or that a share `keep` is kept."""
     sizes = np.bincount(pictures, weights) if len(pictures) else np.ones(1)
     share = max(keep, 0.5) if keep and keep < 1 else 0.5  # to keep it all, smaller pictures must be shown to lead
-    count, needed = len(set(pictures.tolist())), pictures_needed(sizes, share, TAIL / rivals)
+    count = len(np.unique(pictures))
+    needed = pictures_needed(sizes, share, TAIL / rivals)
     if count >= needed:
         return None
     aim = f"showing that {100 * keep:g}% of the score is kept" if keep else "a verdict"
@@ -164,9 +153,12 @@ def warn_if_too_few(
 ) -> str | None:
     """Prints and returns what the verdict on these rows is bound to be."""
     rows = [store[position] for position in spread(len(store), min(len(store), limit or len(store)))]
-    asked = [(row.source, hashes) for row in rows for hashes in [hashes_of_row(row)] * len(row.sample.answers)]
-    pictures = pictures_of([hashes for _, hashes in asked]) if asked else np.zeros(0, int)
-    reason = too_few(pictures, weights_of([source for source, _ in asked]), keep, rivals)
+    sources, hashes = [], []
+    for row in rows:
+        sources += [row.source] * len(row.sample.answers)
+        hashes += [hashes_of_row(row)] * len(row.sample.answers)
+    pictures = pictures_of(hashes) if hashes else np.zeros(0, int)
+    reason = too_few(pictures, weights_of(sources), keep, rivals)
     if not reason:
         return None
     if len(rows) < len(store):

@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from PIL import Image
 
-from vlm_merger.data.media import blaming
-from vlm_merger.data.media_files import Roots
+from vlm_merger.data.media_files import Roots, blaming
 from vlm_merger.data.sample import BadRow, Sample
 from vlm_merger.model.pictures import open_picture, viewable
 from vlm_merger.support.terminal import say_once

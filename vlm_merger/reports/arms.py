@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import mean
 from typing import Any
@@ -15,6 +15,33 @@ from vlm_merger.reports.results import Result
 SAME_PIXELS = 0.15  # rounding to whole blocks moves a small picture's area by about this much
 # Of a run's identity. Older results lack them, and may be other seeds of the same recipe.
 LATER_KEYS = ("media", "merger_options", "model_settings", "teacher_settings")
+
+# What must be equal, by the warning for when it is not. These are for results that say how their model was trained,
+Conditions = dict[str, Callable[[Result], Any]]
+TRAINING: Conditions = {
+    "trained on another number of samples": lambda r: [(stage["step"], stage["batch_size"]) for stage in r.training],
+    "learned from another source of answers": lambda r: r.by_stage("teacher"),
+    "trained other parts": lambda r: r.by_stage("train", "lora"),
+    "trained on other lengths": lambda r: r.by_stage("max_length"),
+}
+# these for results of `eval`,
+EVALUATION: Conditions = {
+    "is of another family": lambda r: r.family,
+    "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
+    "was evaluated with other settings": lambda r: [
+        r.settings.get(key) for key in ("limit", "max_new_tokens", "generation", "system")
+    ],
+}
+# and these for results of `lm eval`.
+NEEDLES: Conditions = {
+    "trained on other lengths or needles": lambda r: r.by_stage("length", "ramp", "needles"),
+    "has another shape": lambda r: r.by_stage("model"),
+    "has other blocks or windows": lambda r: [
+        [stage["settings"]["attention"][key] for key in ("block", "window", "top_k")] for stage in r.training
+    ],
+    "was evaluated on other haystacks": lambda r: r.facts["data_fingerprint"],
+    "was evaluated with other settings": lambda r: [r.settings.get(key) for key in ("samples", "seed", "gap")],
+}
 
 
 @dataclass
@@ -28,23 +55,24 @@ class Arm:
 
     @property
     def shrink(self) -> float:
-        return self.facts.get("resolution", {}).get("shrink", 1)
+        return self.results[0].shrink
 
     @property
     def visual_tokens(self) -> float | None:
         return self.facts.get("visual_tokens")
 
     @property
-    def stock_size(self) -> int:
-        return self.facts.get("stock_size", 2)
+    def stock_merger(self) -> str:
+        return "mlp {0}×{0}".format(self.facts.get("stock_size", 2))
 
     @property
-    def token_patches(self) -> float:
-        return self.facts.get("patches_per_token") or self.facts["size"] ** 2
+    def patches(self) -> float:
+        """Of the mean question. It is 0 where the result does not tell."""
+        return (self.visual_tokens or 0) * (self.facts.get("patches_per_token") or self.facts.get("size", 0) ** 2)
 
     @property
     def prefill_ms(self) -> float | None:
-        times = [timing["ms"] for result in self.results if (timing := result.facts.get("prefill"))]
+        times = [result.facts["prefill"]["ms"] for result in self.results if result.facts.get("prefill")]
         return min(times, default=None)
 
     def scores(self, tasks: Sequence[str]) -> list[float]:
@@ -52,41 +80,46 @@ class Arm:
         return [mean(result.tasks[task].score for task in tasks) for result in self.results]
 
 
-def is_set(key: str, value: Any) -> bool:
-    return value is not None and key not in LATER_KEYS
-
-
 def has_same_data(result: Result, other: Result) -> bool | None:
     """Of their training. None where that is unknown: an export that is away from its run does not name its data."""
     if len(result.training) != len(other.training):
         return False
-    pairs = [
-        (a["settings"].get("data"), b["settings"].get("data"))
-        for a, b in zip(result.training, other.training, strict=True)
-    ]
-    if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+    pairs = [(*ours, *theirs) for ours, theirs in zip(result.by_stage("data"), other.by_stage("data"), strict=True)]
+    known = [pair for pair in pairs if None not in pair]
+    if any(ours != theirs for ours, theirs in known):
         return False
-    return None if any(None in pair for pair in pairs) and not result.lengths else True
+    return True if known == pairs or result.lengths else None
 
 
 def recipe(result: Result) -> str:
     """All but the seed and the data. Results of which too little is known are never taken for seeds of others."""
-    seeded = ("seed", "data") if result.lengths else ("seed", "data", "model")  # the last names the first weights
-    stages = [
-        [
-            stage["step"],
-            {key: value for key, value in stage["settings"].items() if key not in seeded and is_set(key, value)},
-        ]
-        for stage in result.training
-    ]
+    if not result.training:
+        return str(result.path)
+    ignored = {"seed", "data", *LATER_KEYS}
+    if not result.lengths:
+        ignored.add("model")  # it names the first weights, which the seed sets
+    stages = []
+    for stage in result.training:
+        settings = {key: value for key, value in stage["settings"].items() if key not in ignored and value is not None}
+        stages.append([stage["step"], settings])
     model = [result.facts.get(key) for key in ("merger", "merger_spec", "parameters", "resolution", "dtype")]
-    return json.dumps([stages, model, sorted(result.tasks)], sort_keys=True) if stages else str(result.path)
+    return json.dumps([stages, model, sorted(result.tasks)], sort_keys=True)
+
+
+def is_another_seed(result: Result, arm: Arm) -> bool:
+    first = arm.results[0]
+    is_new = all(result.seeds != other.seeds for other in arm.results)
+    return is_new and recipe(result) == recipe(first) and has_same_data(first, result) is True
 
 
 def default_name(result: Result) -> str:
-    shrunk = result.facts.get("resolution", {}).get("shrink", 1) != 1
-    name = next(filter(None, map(result.facts.get, ("merger", "attention", "model_name"))), result.path)
-    return str(name) + ", inherited" * result.facts.get("inherited", False) + ", shrunk" * shrunk
+    facts = result.facts
+    name = str(facts.get("merger") or facts.get("attention") or facts.get("model_name") or result.path)
+    if facts.get("inherited"):
+        name += ", inherited"
+    if result.shrink != 1:
+        name += ", shrunk"
+    return name
 
 
 def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
@@ -97,22 +130,21 @@ def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
         if name:
             named.setdefault(name, Arm(name, [])).results.append(result)
             continue
-        alike = (
-            arm for arm in unnamed if recipe(arm.results[0]) == recipe(result) and has_same_data(arm.results[0], result)
-        )
-        if arm := next((arm for arm in alike if result.seeds not in [other.seeds for other in arm.results]), None):
-            arm.results.append(result)
+        alike = [arm for arm in unnamed if is_another_seed(result, arm)]
+        if alike:
+            alike[0].results.append(result)
         else:
             unnamed.append(Arm(default_name(result), [result]))
     counts = Counter([*named, *(arm.name for arm in unnamed)])
     for arm in unnamed:
-        arm.name += f" ({arm.results[0].path})" * (counts[arm.name] > 1)
+        if counts[arm.name] > 1:
+            arm.name += f" ({arm.results[0].path})"
     return [*named.values(), *unnamed]
 
 
 def is_default_baseline(arm: Arm) -> bool:
-    stock = f"mlp {arm.stock_size}×{arm.stock_size}"
-    return arm.facts.get("attention") == "attention" or (arm.facts.get("merger") == stock and arm.shrink == 1)
+    is_stock = arm.facts.get("merger") == arm.stock_merger and arm.shrink == 1
+    return is_stock or arm.facts.get("attention") == "attention"
 
 
 def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
@@ -124,98 +156,33 @@ def choose_baseline(arms: list[Arm], name: str | None) -> Arm | None:
     raise UserError(f"The baseline {name!r} is not among the arms: {', '.join(arm.name for arm in arms)}.")
 
 
-def caps_differ(pairs: list[tuple[dict[str, Any], dict[str, Any]]], ratio: float = 1) -> bool:
-    """Of pairs of resolutions. A cap on pixels may also be `ratio` times the other's."""
-    return any(
-        ours.get(key) != theirs.get(key)
-        and not (key.endswith("_pixels") and math.isclose(ours.get(key, 0), ratio * theirs.get(key, 0), rel_tol=1e-3))
-        for ours, theirs in pairs
-        for key in (ours.keys() | theirs.keys()) - {"shrink"}
-    )
-
-
-def other_caps(name: str, result: Result, reference: str, first: Result) -> list[str]:
-    """Caps that are equal in tokens are the paper's own design, so they are stated and not called unfair."""
-    ours, theirs = (each.facts.get("resolution") for each in (result, first))
-    if ours is None or theirs is None:
-        return []
-    sides = [each.facts.get("size", 1) * each.facts["resolution"].get("shrink", 1) for each in (result, first)]
-    stages = zip(result.training, first.training, strict=False)
-    resolutions = {
-        "trained on other pixels": [
-            (a["settings"].get("resolution", {}), b["settings"].get("resolution", {})) for a, b in stages
-        ],
-        "was evaluated under other pixel or frame caps": [(ours, theirs)],
-    }
-    found = []
-    for fault, pairs in resolutions.items():
-        if caps_differ(pairs, (sides[0] / sides[1]) ** 2):
-            found.append(f"{name} {fault} than {reference}.")
-        elif caps_differ(pairs):
-            found.append(
-                f"{name} and {reference} have caps that are equal in tokens, as in the paper, "
-                "so the larger blocks may see more pixels."
-            )
-    return found
-
-
-def of_stages(*keys: str) -> Callable[[Result], Any]:
-    return lambda result: [[stage["settings"].get(key) for key in keys] for stage in result.training]
-
-
-def of_settings(*keys: str) -> Callable[[Result], Any]:
-    return lambda result: [result.facts.get("settings", {}).get(key) for key in keys]
-
-
-# For results that say how their model was trained.
-TRAINING: dict[str, Callable[[Result], Any]] = {
-    "trained on another number of samples": lambda r: [(stage["step"], stage["batch_size"]) for stage in r.training],
-    "learned from another source of answers": of_stages("teacher"),
-    "trained other parts": of_stages("train", "lora"),
-    "trained on other lengths": of_stages("max_length"),
-}
-# For results of `vlm-merger eval`.
-EVALUATION: dict[str, Callable[[Result], Any]] = {
-    "is of another family": lambda r: r.facts.get("family", "qwen3_vl"),
-    "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
-    "was evaluated with other settings": of_settings("limit", "max_new_tokens", "generation", "system"),
-}
-# For results of `lm eval`.
-NEEDLES: dict[str, Callable[[Result], Any]] = {
-    "trained on other lengths or needles": of_stages("length", "ramp", "needles"),
-    "has another shape": of_stages("model"),
-    "has other blocks or windows": lambda r: [
-        [stage["settings"]["attention"][key] for key in ("block", "window", "top_k")] for stage in r.training
-    ],
-    "was evaluated on other haystacks": lambda r: r.facts["data_fingerprint"],
-    "was evaluated with other settings": of_settings("samples", "seed", "gap"),
-}
+def differ_in(key: str, results: Sequence[Result]) -> bool:
+    """Among those that record it."""
+    return len({result.facts.get(key) for result in results} - {None}) > 1
 
 
 def scored_unalike(results: Sequence[Result]) -> str | None:
     """Why a difference between these results would come from their evaluation, and not from their models."""
-    if len({result.facts.get("media_fingerprint") for result in results} - {None}) > 1:
+    if differ_in("media_fingerprint", results):
         return "they were evaluated on other pictures. Evaluate them on one set."
-    if len({result.facts.get("data_fingerprint") for result in results} - {None}) > 1:
-        asked = [
-            {(name, key): a.question for name, task in r.tasks.items() for key, a in task.answers.items()}
-            for r in results
-        ]
-        if any(own[key] != asked[0][key] for own in asked for key in own.keys() & asked[0].keys()):
+    if differ_in("data_fingerprint", results):
+        first, *others = ({key: answer.question for key, answer in result.answers()} for result in results)
+        if any(asked[key] != first[key] for asked in others for key in asked.keys() & first.keys()):
             return "they were asked other questions. Evaluate them on one set."
-    # The usual limit follows the references' tokens, so only within a family does another limit mean another setting.
-    limits = [(r.facts.get("family", "qwen3_vl"), r.facts.get("settings", {}).get("max_new_tokens")) for r in results]
-    for result, (family, limit) in zip(results, limits, strict=True):
-        is_lower = limit and any(family == other and (more or 0) > limit for other, more in limits)
-        if is_lower and result.facts.get("cut"):
+    for result in results:
+        # The usual limit follows the references' tokens, so only within a family is another limit another setting.
+        highest = max(other.settings.get("max_new_tokens") or 0 for other in results if other.family == result.family)
+        limit = result.settings.get("max_new_tokens")
+        if limit and limit < highest and result.facts.get("cut"):
             return f"only some had their answers cut at {limit:,} tokens. Evaluate them with one --max-new-tokens."
     return None
 
 
 def caveats_of(facts: dict[str, Any]) -> list[str]:
     """Of one result, whatever it is compared with."""
-    unreadable = facts.get("unreadable")
-    return [f"{unreadable} unreadable questions count as wrong."] * bool(unreadable) + warnings_of(facts)
+    if facts.get("unreadable"):
+        return [f"{facts['unreadable']} unreadable questions count as wrong.", *warnings_of(facts)]
+    return warnings_of(facts)
 
 
 def by_arms(caveats: dict[str, list[str]]) -> list[str]:
@@ -224,38 +191,74 @@ def by_arms(caveats: dict[str, list[str]]) -> list[str]:
     return shared + [f"{name}: {text}" for name, own in caveats.items() for text in own if text not in shared]
 
 
-def unfairness(arms: list[Arm], reference: Arm) -> list[str]:
-    """How each arm's conditions differ from the reference's."""
-    first, found = reference.results[0], []
-    for arm in arms:
-        for result in arm.results:
-            checks = TRAINING if result.training and first.training else {}
-            checks = checks | (EVALUATION if "resolution" in result.facts and "resolution" in first.facts else {})
-            checks = checks | (NEEDLES if result.lengths and first.lengths else {})
-            faults = [fault for fault, fact in checks.items() if fact(result) != fact(first)]
-            same_data = has_same_data(result, first) if result.training and first.training else True
-            if same_data is None and arm is not reference:
-                found.append(f"Whether {arm.name} trained on the same data as {reference.name} is not recorded.")
-            elif same_data is False:
-                faults.insert(0, "trained on other data")
-            found += [f"{arm.name} {fault} than {reference.name}." for fault in faults]
-            found += other_caps(arm.name, result, reference.name, first)
-            found += [f"{arm.name}: {caveat}" for caveat in caveats_of(result.facts)]
-            if len({r.facts.get("media_fingerprint") for r in (result, first)} - {None}) > 1 and not faults:
-                found.append(f"{arm.name} was evaluated on other pictures than {reference.name}.")
-            if any(stage["step"] < stage["steps"] for stage in result.training):
-                found.append(f"{arm.name} had not finished its training.")
-        trained = [result for result in arm.results if result.training]
-        if any(
-            recipe(result) != recipe(trained[0]) or has_same_data(result, trained[0]) is False for result in trained
-        ):
-            found.append(f"The results named {arm.name} differ in more than their seed.")
-        if not arm.results[0].training:
-            found.append(f"How {arm.name} was trained is not recorded.")
-        if arm.visual_tokens and reference.visual_tokens and "size" in arm.facts:
-            ratio = arm.visual_tokens / reference.visual_tokens * arm.token_patches / reference.token_patches
-            if abs(ratio - 1) > SAME_PIXELS:
-                who = "it" if arm.shrink > reference.shrink else reference.name
-                why = f", as {who} shrinks its pictures" * (arm.shrink != reference.shrink)
-                found.append(f"{arm.name} saw {ratio:.0%} of the pixels that {reference.name} saw{why}.")
-    return list(dict.fromkeys(found))
+def unfairness(arms: list[Arm], baseline: Arm) -> list[str]:
+    """How each arm's conditions differ from the baseline's."""
+    return list(dict.fromkeys(warning for arm in arms for warning in warnings_about(arm, baseline)))
+
+
+def warnings_about(arm: Arm, baseline: Arm) -> Iterator[str]:
+    theirs = baseline.results[0]
+    for result in arm.results:
+        if arm is not baseline and result.training and theirs.training and has_same_data(result, theirs) is None:
+            yield f"Whether {arm.name} trained on the same data as {baseline.name} is not recorded."
+        yield from (f"{arm.name} {fault} than {baseline.name}." for fault in other_conditions(result, theirs))
+        if "resolution" in result.facts and "resolution" in theirs.facts:
+            yield from other_caps(arm.name, result, baseline.name, theirs)
+        yield from (f"{arm.name}: {caveat}" for caveat in caveats_of(result.facts))
+        if any(stage["step"] < stage["steps"] for stage in result.training):
+            yield f"{arm.name} had not finished its training."
+    trained = [result for result in arm.results if result.training]
+    if any(recipe(result) != recipe(trained[0]) or has_same_data(result, trained[0]) is False for result in trained):
+        yield f"The results named {arm.name} differ in more than their seed."
+    if not arm.results[0].training:
+        yield f"How {arm.name} was trained is not recorded."
+    if arm.patches and baseline.patches and abs(arm.patches / baseline.patches - 1) > SAME_PIXELS:
+        text = f"{arm.name} saw {arm.patches / baseline.patches:.0%} of the pixels that {baseline.name} saw"
+        if arm.shrink != baseline.shrink:
+            text += f", as {'it' if arm.shrink > baseline.shrink else baseline.name} shrinks its pictures"
+        yield text + "."
+
+
+def other_conditions(ours: Result, theirs: Result) -> list[str]:
+    faults = []
+    conditions: Conditions = {}
+    if ours.training and theirs.training:
+        conditions |= TRAINING
+        if has_same_data(ours, theirs) is False:
+            faults.append("trained on other data")
+    if "resolution" in ours.facts and "resolution" in theirs.facts:
+        conditions |= EVALUATION
+    if ours.lengths and theirs.lengths:
+        conditions |= NEEDLES
+    faults += [fault for fault, condition in conditions.items() if condition(ours) != condition(theirs)]
+    if not faults and differ_in("media_fingerprint", [ours, theirs]):
+        faults.append("was evaluated on other pictures")
+    return faults
+
+
+def other_caps(name: str, ours: Result, baseline: str, theirs: Result) -> Iterator[str]:
+    """Caps that are equal in tokens are the paper's own design, so they are stated and not called unfair."""
+    area_ratio = (ours.facts.get("size", 1) * ours.shrink / (theirs.facts.get("size", 1) * theirs.shrink)) ** 2
+    stages = zip(ours.by_stage("resolution"), theirs.by_stage("resolution"), strict=False)
+    resolutions = {
+        "trained on other pixels": [(a or {}, b or {}) for (a,), (b,) in stages],
+        "was evaluated under other pixel or frame caps": [(ours.facts["resolution"], theirs.facts["resolution"])],
+    }
+    for fault, pairs in resolutions.items():
+        if any(caps_differ(*pair, area_ratio) for pair in pairs):
+            yield f"{name} {fault} than {baseline}."
+        elif any(caps_differ(*pair, 1) for pair in pairs):
+            yield (
+                f"{name} and {baseline} have caps that are equal in tokens, as in the paper, "
+                "so the larger blocks may see more pixels."
+            )
+
+
+def caps_differ(ours: dict[str, Any], theirs: dict[str, Any], ratio: float) -> bool:
+    """Of two resolutions. Our caps on pixels may also be `ratio` times theirs."""
+    for key in (ours.keys() | theirs.keys()) - {"shrink"}:
+        if ours.get(key) == theirs.get(key):
+            continue
+        if not key.endswith("_pixels") or not math.isclose(ours.get(key, 0), ratio * theirs.get(key, 0), rel_tol=1e-3):
+            return True
+    return False

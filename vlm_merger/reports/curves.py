@@ -32,30 +32,29 @@ def curve_of(model: str, steps: Sequence[tuple[dict[str, Any], str]], folder: Pa
     """`steps` are settings, each with its result's file in `folder`. The full size comes first."""
     arms = [Arm(file, [read_result(folder / file, metric)]) for _, file in steps]
     leave_out_unreadable([arm.results[0] for arm in arms])
-    tasks, points = list(arms[0].results[0].tasks), []
+    tasks = list(arms[0].results[0].tasks)
     asked = paired(arms[0], arms[0], tasks)
     if not asked:
-        raise UserError(
-            f"No question's media could be read at every size. Restore them, and delete {folder / 'evaluations'}."
-        )
+        raise UserError("No question's media could be read at every size. Restore them, and run this again.")
     full = mean(arms[0].scores(tasks))
+    points = []
     for (settings, file), arm in zip(steps, arms, strict=True):
         pair = paired(arm, arms[0], tasks) if full and arm is not arms[0] else None
         ends = interval(ratio_draws(pair.pictures, pair.weights, pair.ours[0], pair.theirs[0])) if pair else None
         score = mean(arm.scores(tasks))
-        points.append(
-            Point(
-                settings=settings,
-                visual_tokens=arm.visual_tokens or 0,
-                prefill_ms=arm.prefill_ms,
-                score=score,
-                share=score / full if full else None,
-                share_interval=ends,
-                kl=arm.facts.get("kl"),
-                file=file,
-            )
+        point = Point(
+            settings=settings,
+            visual_tokens=arm.visual_tokens or 0,
+            prefill_ms=arm.prefill_ms,
+            score=score,
+            share=score / full if full else None,
+            share_interval=ends,
+            kl=arm.facts.get("kl"),
+            file=file,
         )
-    if reason := too_few(asked.pictures, asked.weights, keep):
+        points.append(point)
+    reason = too_few(asked.pictures, asked.weights, keep)
+    if reason:
         return Curve(model=model, points=points, smallest=None, too_few=reason)
     return Curve(model=model, points=points, smallest=smallest(points, keep))
 
@@ -64,8 +63,10 @@ def smallest(points: Sequence[Point], keep: float) -> int | None:
     """The last point before the first whose interval reaches below `keep`. A lucky one further down does not count."""
     if not points[0]["share"]:
         return None
-    shown = [(point["share_interval"] or [0])[0] >= keep for point in points[1:]]
-    return [*shown, False].index(False)
+    for number, point in enumerate(points[1:]):
+        if not point["share_interval"] or point["share_interval"][0] < keep:
+            return number
+    return len(points) - 1
 
 
 def read_curves(folder: Path, metric: str) -> list[Curve]:

@@ -1,6 +1,7 @@
 """Evaluations from anywhere, in one form: `eval --data`, `eval --tasks`, `lm eval`, and lmms-eval's own files."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,12 +14,13 @@ from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.choices import bare
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
-from vlm_merger.evaluation.paper import KNOWN_TASKS, row_score, score
+from vlm_merger.evaluation.paper import KNOWN_TASKS, score
+from vlm_merger.evaluation.result import FORMAT_VERSION
 from vlm_merger.evaluation.statistics import hashes_of_row
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json
 
-NEWEST_FORMAT = 1
+SHARES = ("exact_match", "anls", "relaxed_overall")  # metrics of lmms-eval that run from 0 to 1 in any task
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,21 @@ class Result:
         return [stage["settings"]["seed"] for stage in self.training]
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return self.facts.get("settings", {})
+
+    @property
+    def family(self) -> str:
+        return self.facts.get("family", "qwen3_vl")
+
+    @property
+    def shrink(self) -> float:
+        return self.facts.get("resolution", {}).get("shrink", 1)
+
+    @property
     def lengths(self) -> list[int]:
         """Of the needle tasks. Only a result of `lm eval` has any."""
-        return self.facts.get("settings", {}).get("lengths", [])
+        return self.settings.get("lengths", [])
 
     @property
     def origin(self) -> str:
@@ -68,6 +82,16 @@ class Result:
             return str(self.path.resolve())
         config = self.facts.get("config", {})
         return str([self.path.resolve().parent, config.get("model"), config.get("model_args")])
+
+    def by_stage(self, *keys: str) -> list[list[Any]]:
+        """Those settings of each stage of its training."""
+        return [[stage["settings"].get(key) for key in keys] for stage in self.training]
+
+    def answers(self) -> Iterator[tuple[tuple[str, tuple[int, int]], Answer]]:
+        """Each with its task, and its key there."""
+        for name, task in self.tasks.items():
+            for key, answer in task.answers.items():
+                yield (name, key), answer
 
     def updated(self, later: "Result") -> "Result":
         notes = [f"{task} ran more than once; {later.path} counts." for task in later.tasks if task in self.tasks]
@@ -78,28 +102,25 @@ def read_result(path: Path, metric: str) -> Result:
     """`metric` chooses among the scores of `eval --data`."""
     facts = read_json(path)
     try:
-        if facts.get("format_version", 0) > NEWEST_FORMAT:
+        if facts.get("format_version", 0) > FORMAT_VERSION:
             raise UserError(f"{path} has format {facts['format_version']}. Upgrade vlm-merger to open it.")
         if "attention" in facts:
-            return Result(path, facts, data_tasks(facts["rows"], "found"))
+            return Result(path, facts, tasks_by_source(facts["rows"], "found"))
         if "rows" in facts:
             add_hashes(facts)
-            return Result(path, facts, data_tasks(facts["rows"], metric))
+            return Result(path, facts, tasks_by_source(facts["rows"], metric))
         scored = facts["tasks"] if "format_version" in facts else lmms_tasks(path, facts)
-        found = {
-            name: benchmark_task(name, task, facts.get("hashes", {}).get(name, {})) for name, task in scored.items()
-        }
+        hashes = facts.get("hashes", {})
+        tasks = {name: benchmark_task(name, task, hashes.get(name, {})) for name, task in scored.items()}
     except (KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is neither a result of `vlm-merger eval` nor lmms-eval's results.json.") from None
-    notes = [f"{name} is left out, since its scale is unknown." for name in found if not found[name]]
-    return Result(path, facts, {name: task for name, task in found.items() if task}, notes)
+    notes = [f"{name} is left out, since its scale is unknown." for name, task in tasks.items() if not task]
+    return Result(path, facts, {name: task for name, task in tasks.items() if task}, notes)
 
 
 def evaluated_set(facts: dict[str, Any]) -> Store | None:
     """The set of a result, if it is still there as it was."""
-    if "data" not in facts:
-        return None
-    with suppress(ValueError, OSError):
+    with suppress(KeyError, ValueError, OSError):
         store = Store(facts["data"], facts["split"], facts.get("media_root"))
         has_same_media = facts.get("media_fingerprint") in (None, store.identity.get("media"))
         if store.fingerprint == facts["data_fingerprint"] and has_same_media:
@@ -109,9 +130,10 @@ def evaluated_set(facts: dict[str, Any]) -> Store | None:
 
 def add_hashes(facts: dict[str, Any]) -> None:
     """An older result does not say which of its rows share a picture, but its set does."""
-    unmarked = [row for row in facts["rows"] if "hashes" not in row]
-    if unmarked and (store := evaluated_set(facts)):
-        for row in unmarked:
+    lacking = [row for row in facts["rows"] if "hashes" not in row]
+    store = evaluated_set(facts) if lacking else None
+    if store:
+        for row in lacking:
             row["hashes"] = hashes_of_row(store[row["position"]])
 
 
@@ -119,53 +141,56 @@ def score_of(row: dict[str, Any], metric: str) -> float:
     """By today's rule. An older result may lack the metric, and took choices and lead-ins word for word."""
     if metric not in METRICS:
         return row[metric]
-    question, answer, references = row["question"], row["answer"], row.get("references") or [row["reference"]]
+    question, answer = row["question"], row["answer"]
+    references = row.get("references") or [row["reference"]]
     if metric not in row or (answer and (bare(answer) != answer or is_choice(question, references))):
         return scores_of(question, answer, references)[metric]
     return row[metric]
 
 
-def data_tasks(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
-    """Each source is a task."""
-    sources: dict[str, dict[tuple[int, int], Answer]] = {}
+def tasks_by_source(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
+    sources: dict[str, dict[tuple[int, int], Answer]] = defaultdict(dict)
     for row in rows:
-        said, hashes = row["answer"] or row.get("error", ""), tuple(row.get("hashes", ()))
+        said = row["answer"] or row.get("error", "")
+        hashes = tuple(row.get("hashes", ()))
         answer = Answer(score_of(row, metric), row["question"], row["reference"], said, hashes, "error" in row)
-        sources.setdefault(row["source"], {})[row["position"], row["turn"]] = answer
+        sources[row["source"]][row["position"], row["turn"]] = answer
     return {name: Task.of(answers) for name, answers in sources.items()}
 
 
 def leave_out_unreadable(results: list[Result]) -> int:
     """Takes from all results the questions whose media only some of them could read, and returns their number."""
-    readable: dict[tuple[str, tuple[int, int], str], set[bool]] = {}
+    answers = [((*key, answer.question), answer) for result in results for key, answer in result.answers()]
+    uneven = {key for key, answer in answers if answer.unreadable}
+    uneven &= {key for key, answer in answers if not answer.unreadable}
+    if not uneven:
+        return 0
     for result in results:
-        for name, task in result.tasks.items():
-            for key, answer in task.answers.items():
-                readable.setdefault((name, key, answer.question), set()).add(not answer.unreadable)
-    uneven = {question for question, found in readable.items() if len(found) > 1}
-    for result in results if uneven else []:
         for name, task in list(result.tasks.items()):
             kept = {key: answer for key, answer in task.answers.items() if (name, key, answer.question) not in uneven}
-            if len(kept) < len(task.answers):
-                if kept:
-                    result.tasks[name] = Task.of(kept)
-                else:
-                    del result.tasks[name]
-        result.facts["unreadable"] = sum(a.unreadable for task in result.tasks.values() for a in task.answers.values())
+            if kept and len(kept) < len(task.answers):
+                result.tasks[name] = Task.of(kept)
+            elif task.answers and not kept:
+                del result.tasks[name]
+        result.facts["unreadable"] = sum(answer.unreadable for _, answer in result.answers())
     return len(uneven)
 
 
 def lmms_tasks(path: Path, facts: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Its answers lie beside the results, if it ran with --log_samples."""
-    tasks, members = {}, {task for group in facts.get("group_subtasks", {}).values() for task in group}
+    groups = facts.get("group_subtasks", {})
+    members = {task for group in groups.values() for task in group}
+    tasks = {}
     for name, metrics in facts["results"].items():
+        if groups.get(name) and name not in members:  # a group would count its tasks twice
+            continue
         file = path.with_name(f"{path.name.removesuffix('_results.json')}_samples_{name}.jsonl")
         samples = list(read_samples(file)) if file.exists() else []
         counts = facts.get("n-samples", {}).get(name, {})
         rows = len(samples) or counts.get("effective", 0)
-        rows = math.ceil(rows * counts["original"]) if 0 < rows < 1 else rows  # --limit may be a share
-        if name in members or not facts.get("group_subtasks", {}).get(name):  # a group would count its tasks twice
-            tasks[name] = score(name, metrics, samples, rows)
+        if 0 < rows < 1:  # --limit may be a share
+            rows = math.ceil(rows * counts["original"])
+        tasks[name] = score(name, metrics, samples, rows)
     return tasks
 
 
@@ -179,24 +204,27 @@ def read_samples(file: Path) -> Iterator[dict[str, Any]]:
 def benchmark_task(name: str, task: dict[str, Any], hashes: dict[str, list[str]]) -> Task | None:
     """A task that we do not know counts by its first metric, if that is the mean of rows between 0 and 1."""
     key = KNOWN_TASKS[name].key if name in KNOWN_TASKS else next(iter(task["metrics"]), "")
-    answers = {
-        (row["doc_id"], 0): Answer(
-            row_score(row.get(key.partition(",")[0])),
-            text(row["question"]),
-            text(row["reference"]),
-            text(row["answer"]),
-            tuple(
-                hashes.get(str(row["doc_id"])) or (f"{name}/{content_hash}" for content_hash in row.get("hashes", ()))
-            ),
-        )
-        for row in task["rows"]
-    }
+    metric = key.partition(",")[0]
+    answers = {}
+    for row in task["rows"]:
+        pictures = hashes.get(str(row["doc_id"])) or [f"{name}/{logged}" for logged in row.get("hashes", ())]
+        question, reference, said = (text(row[part]) for part in ("question", "reference", "answer"))
+        answers[row["doc_id"], 0] = Answer(row_score(row.get(metric)), question, reference, said, tuple(pictures))
     if task["score"] is not None:
         return Task(task["score"], answers)
+    if not key:
+        return None
+    total = task["metrics"][key]
     scores = [answer.score for answer in answers.values() if answer.score is not None]
-    is_mean = key and scores and abs(sum(scores) / len(answers) - task["metrics"][key]) < 1e-4
-    is_share = key.partition(",")[0] in ("exact_match", "anls", "relaxed_overall") and 0 <= task["metrics"][key] <= 1
-    return Task(100 * task["metrics"][key], answers) if is_mean or is_share else None
+    is_mean = scores and abs(sum(scores) / len(answers) - total) < 1e-4
+    return Task(100 * total, answers) if is_mean or (metric in SHARES and 0 <= total <= 1) else None
+
+
+def row_score(entry: Any) -> float | None:
+    """From what a row's task stored under the metric's name. None where only the total is known."""
+    if isinstance(entry, dict):
+        entry = entry.get("score", entry.get("is_correct"))
+    return float(entry) if isinstance(entry, int | float) and 0 <= entry <= 1 else None
 
 
 def text(value: Any) -> str:

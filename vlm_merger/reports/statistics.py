@@ -1,6 +1,6 @@
 """Whether two arms differ. docs/comparing.md states the method."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,12 +24,9 @@ class Paired:
 def can_pair(arms: Sequence[Arm], task: str) -> bool:
     """Whether all answered the same questions, each with a score of its own."""
     every = [result.tasks[task].answers for arm in arms for result in arm.results]
-    first = every[0]
-    return bool(first) and all(
-        answers.keys() == first.keys()
-        and all(a.score is not None and a.reference == first[key].reference for key, a in answers.items())
-        for answers in every
-    )
+    references = [{key: answer.reference for key, answer in answers.items()} for answers in every]
+    is_scored = all(answer.score is not None for answers in every for answer in answers.values())
+    return bool(every[0]) and is_scored and all(own == references[0] for own in references)
 
 
 def paired(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> Paired | None:
@@ -39,12 +36,13 @@ def paired(arm: Arm, baseline: Arm, tasks: Sequence[str]) -> Paired | None:
     keys = [(task, key) for task in tasks for key in sorted(arm.results[0].tasks[task].answers)]
     answers = [[result.tasks[task].answers[key] for task, key in keys] for result in [*arm.results, *baseline.results]]
     # A row's turns stay together, and so do rows that any of the results knows to share a picture.
-    hashes = [
-        [(task, row), *(content_hash for given in answers for content_hash in given[number].hashes)]
-        for number, (task, (row, _)) in enumerate(keys)
-    ]
-    scores, seeds = np.array([[answer.score for answer in given] for given in answers], float), len(arm.results)
-    return Paired(tasks, pictures_of(hashes), weights_of([task for task, _ in keys]), scores[:seeds], scores[seeds:])
+    links: list[list[Hashable]] = [[(task, row)] for task, (row, _) in keys]
+    for own in answers:
+        for link, answer in zip(links, own, strict=True):
+            link.extend(answer.hashes)
+    scores = np.array([[answer.score for answer in own] for own in answers], float)
+    ours, theirs = np.split(scores, [len(arm.results)])
+    return Paired(tasks, pictures_of(links), weights_of([task for task, _ in keys]), ours, theirs)
 
 
 def seed_noise(samples: Sequence[np.ndarray]) -> np.ndarray:
@@ -61,7 +59,8 @@ def difference(arm: Arm, baseline: Arm, tasks: Sequence[str], rivals: int = 1) -
     pair = paired(arm, baseline, tasks)
     if not pair:
         return None
-    gains, tail = 100 * (pair.ours.mean(0) - pair.theirs.mean(0)), TAIL / rivals
+    tail = TAIL / rivals
+    gains = 100 * (pair.ours.mean(0) - pair.theirs.mean(0))
     draws = mean_draws(pair.pictures, pair.weights, gains, (-100, 100), DRAWS)
     by_seed = [100 * scores @ pair.weights for scores in (pair.ours, pair.theirs)]
     with_seeds = None
@@ -76,10 +75,11 @@ def difference(arm: Arm, baseline: Arm, tasks: Sequence[str], rivals: int = 1) -
         "tasks": pair.tasks,
         "pictures": int(pair.pictures.max()) + 1,
     }
-    if reason := scored_unalike([*arm.results, *baseline.results]):
-        found["verdict"], found["reason"] = NOT_COMPARABLE, reason
-    elif reason := too_few(pair.pictures, pair.weights, rivals=rivals):
-        found["verdict"], found["reason"] = TOO_FEW, reason
+    unalike = scored_unalike([*arm.results, *baseline.results])
+    reason = unalike or too_few(pair.pictures, pair.weights, rivals=rivals)
+    if reason:
+        found["verdict"] = NOT_COMPARABLE if unalike else TOO_FEW
+        found["reason"] = reason
     return found
 
 

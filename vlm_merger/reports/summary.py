@@ -1,7 +1,7 @@
 """What results.json holds. Scores run from 0 to 100; docs/comparing.md states the method."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 NO_DIFFERENCE, TOO_FEW, NOT_COMPARABLE = "no difference shown", "too few to tell", "not comparable"
 
@@ -22,7 +22,7 @@ class Trial(TypedDict):
     chosen: bool
 
 
-class Run(TypedDict):
+class SeedScore(TypedDict):
     file: str
     seeds: list[int]
     score: float
@@ -41,15 +41,10 @@ class ArmSummary(TypedDict):
     score: float
     seed_deviation: float | None
     tasks: dict[str, float]
-    runs: list[Run]
+    runs: list[SeedScore]
     difference: Difference | None  # from the baseline
-    pareto: NotRequired[bool]
+    pareto: bool
     smaller_pictures: NotRequired[float | None]  # the first curve's score at its tokens
-
-
-def is_undecidable(arms: list[ArmSummary]) -> bool:
-    """Whether some arm can get no verdict. A Pareto front would then name winners that nothing supports."""
-    return any(arm["difference"] and arm["difference"]["verdict"] in (TOO_FEW, NOT_COMPARABLE) for arm in arms)
 
 
 class Point(TypedDict):
@@ -83,25 +78,14 @@ class Comparison(TypedDict):
     lengths: NotRequired[list[int]]  # of the needle tasks
     smaller_pictures: NotRequired[list[Curve]]
     verdict: NotRequired[list[str]]  # a retrofit's: its conclusion, and then the reasons
-    digests: NotRequired[dict[str, str]]  # of those files beside it that can carry no mark of ours
+    digests: NotRequired[dict[str, str]]  # of itself and of the files beside it, which tell a user's edit
     reports: NotRequired[list[str]]  # the files beside it
 
 
-# RULER's needle tasks at 345M, averaged over 4K to 32K tokens (Yang et al., arXiv 2610.31574). Not our measurement.
-PAPER_NEEDLES = {
-    "full": 26.32, "window": 6.35, "mean": 29.71, "concat": 39.19, "attention": 39.20, "ttr": 50.92, "ttr_conv": 51.44,
-}  # fmt: skip
+def is_undecidable(arms: list[ArmSummary]) -> bool:
+    """Whether some arm can get no verdict. A Pareto front would then name winners that nothing supports."""
+    return any(arm["difference"] and arm["difference"]["verdict"] in (TOO_FEW, NOT_COMPARABLE) for arm in arms)
 
 
-class Subject(NamedTuple):
-    title: str
-    baseline: str
-    seeded: str
-
-
-MERGERS = Subject("Mergers compared", "MLP 2×2", "the mergers' first weights and the order of the samples")
-ATTENTION = Subject("Attention compared", "attention pooling", "the first weights, the rows' order and the needles")
-
-
-def subject_of(summary: Comparison) -> Subject:
-    return ATTENTION if summary.get("lengths") else MERGERS
+def shows_nothing(summary: Comparison) -> bool:
+    return not any(arm["score"] for arm in summary["arms"])

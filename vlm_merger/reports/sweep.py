@@ -3,29 +3,25 @@
 from pathlib import Path
 
 from vlm_merger.estimates.equal_tokens import in_words
-from vlm_merger.reports.charts import COSTS, MARKERS, short, style
 from vlm_merger.reports.curves import SweepResult
-from vlm_merger.reports.drawing import figure, save
+from vlm_merger.reports.drawing import colour, figure, marker, save, short
 from vlm_merger.reports.summary import Curve
-from vlm_merger.reports.tables import Table, shown
+from vlm_merger.reports.tables import shown, span
+from vlm_merger.support.tables import Table
 
 
 def table(curve: Curve, result: SweepResult) -> Table:
-    rows = [
-        [
-            in_words(point["settings"]),
-            shown(point["visual_tokens"], ",.0f"),
-            shown(point["prefill_ms"], ",.0f"),
-            shown(point["score"]),
-            shown(point["kl"], ".3f"),
-            shown(point["share"], ".0%"),
-            " to ".join(shown(end, ".0%") for end in point["share_interval"] or []),
-        ]
-        for point in curve["points"]
-    ]
-    header = ["pictures", "tokens", "first token, ms", score_name(result), "KL", "kept", "95% interval"]
-    whole = Table(curve["model"], advice(curve, result["keep"]), header, rows)
-    return whole if result["agreement"] else whole.without("KL")
+    points = curve["points"]
+    table = Table(curve["model"], advice(curve, result["keep"]))
+    table.add("pictures", (in_words(point["settings"]) for point in points))
+    table.add("tokens", (shown(point["visual_tokens"], ",.0f") for point in points))
+    table.add("first token, ms", (shown(point["prefill_ms"], ",.0f") for point in points))
+    table.add(score_name(result), (shown(point["score"]) for point in points))
+    if result["agreement"]:
+        table.add("KL", (shown(point["kl"], ".3f") for point in points))
+    table.add("kept", (shown(point["share"], ".0%") for point in points))
+    table.add("95% interval", (span(point["share_interval"], ".0%") for point in points))
+    return table
 
 
 def score_name(result: SweepResult) -> str:
@@ -33,47 +29,53 @@ def score_name(result: SweepResult) -> str:
 
 
 def advice(curve: Curve, keep: float) -> str:
-    full, place = curve["points"][0], curve["smallest"]
+    points, smallest = curve["points"], curve["smallest"]
     if "too_few" in curve:
         return f"Too few to tell: {curve['too_few']}"
-    if place is None:
+    if smallest is None:
         return "It scores 0 at the full size, so the sweep shows nothing. Look at its answers, or try another --metric."
-    if len(curve["points"]) == 1:
+    if len(points) == 1:
         return "No setting gives these pictures fewer tokens within the budgets tried."
-    kept, undecided = f"{100 * keep:g}% of the score", ""
-    for following in curve["points"][place + 1 : place + 2]:
-        if (following["share_interval"] or [0, 0])[1] >= keep:
-            undecided = f"Whether {following['visual_tokens']:,.0f} tokens keep {kept} is open: more pictures may tell."
-    if not place:
-        return undecided or f"The first step down keeps less than {kept}. Keep the full size."
-    point = curve["points"][place]
-    return (
-        f"The smallest budget that is shown to keep {kept} is {point['visual_tokens']:,.0f} of "
-        f"{full['visual_tokens']:,.0f} tokens: {in_words(point['settings'])}. {undecided}"
-    ).strip()
+    kept = f"{100 * keep:g}% of the score"
+    sentences = []
+    if smallest:
+        sentences.append(
+            f"The smallest budget that is shown to keep {kept} is {points[smallest]['visual_tokens']:,.0f} of "
+            f"{points[0]['visual_tokens']:,.0f} tokens: {in_words(points[smallest]['settings'])}."
+        )
+    if smallest + 1 < len(points):
+        below = points[smallest + 1]
+        if below["share_interval"] and below["share_interval"][1] >= keep:
+            sentences.append(
+                f"Whether {below['visual_tokens']:,.0f} tokens keep {kept} is open: more pictures may tell."
+            )
+    return " ".join(sentences) or f"The first step down keeps less than {kept}. Keep the full size."
 
 
 def draw(result: SweepResult, path: Path) -> None:
     with figure(9.6, 4.2) as drawn:
-        panels = drawn.subplots(1, 2, sharey=True)
-        for axes, cost in zip(panels, COSTS, strict=True):
-            for place, curve in enumerate(result["curves"]):
-                points, full = curve["points"], curve["points"][0]["score"]
-                xs, ys = [point[cost] or 0 for point in points], [point["score"] for point in points]
-                marker = MARKERS[place % len(MARKERS)]
-                axes.plot(xs, ys, marker + "-", ms=5, label=short(curve["model"]), **style(place))
+        by_tokens, by_time = drawn.subplots(1, 2, sharey=True)
+        for number, curve in enumerate(result["curves"]):
+            points, color = curve["points"], colour(number)
+            ys = [point["score"] for point in points]
+            tokens = [point["visual_tokens"] for point in points]
+            times = [point["prefill_ms"] or 0 for point in points]
+            for axes, xs in [(by_tokens, tokens), (by_time, times)]:
+                axes.plot(xs, ys, marker=marker(number), ms=5, label=short(curve["model"]), color=color)
                 for x, point in zip(xs, points, strict=True):
-                    if ends := point["share_interval"]:
-                        axes.vlines(x, full * ends[0], min(100, full * ends[1]), alpha=0.4, **style(place))
-                axes.axhline(result["keep"] * full, linestyle=":", linewidth=1, **style(place))
-                if (best := curve["smallest"]) is not None:
-                    axes.plot(xs[best], ys[best], "o", ms=14, mfc="none", **style(place))
-            axes.set(xlabel=COSTS[cost], xlim=(0, None))
-            axes.grid()
-        panels[0].set(ylabel=f"{score_name(result)} ({result['metric']})", ylim=(0, None))
-        panels[1].set_xlabel("time to the first token, ViT included, ms")
+                    if point["share_interval"]:
+                        low, high = point["share_interval"]
+                        axes.vlines(x, ys[0] * low, min(100, ys[0] * high), alpha=0.4, color=color)
+                axes.axhline(result["keep"] * ys[0], linestyle=":", linewidth=1, color=color)
+                if curve["smallest"] is not None:
+                    axes.plot(xs[curve["smallest"]], ys[curve["smallest"]], "o", ms=14, mfc="none", color=color)
+                axes.grid(True)
+        by_tokens.set(xlabel="visual tokens a question", ylabel=f"{score_name(result)} ({result['metric']})")
+        by_tokens.set(xlim=(0, None), ylim=(0, None))
+        by_time.set(xlabel="time to the first token, ViT included, ms", xlim=(0, None))
         title = f"A ring marks the smallest pictures that are shown to keep {100 * result['keep']:g}% of the score"
-        is_open = all("too_few" in curve for curve in result["curves"])
-        drawn.suptitle("Too few pictures to tell how small they can be" if is_open else title, size=10)
-        drawn.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
-        save(drawn, path)
+        if all("too_few" in curve for curve in result["curves"]):
+            title = "Too few pictures to tell how small they can be"
+        drawn.suptitle(title, size=10)
+        drawn.legend(*by_tokens.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    save(drawn, path)

@@ -4,17 +4,18 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
-from functools import reduce
 from itertools import product
 from typing import Any
 
 from vlm_merger.checkpoints.assemble import Assembly
-from vlm_merger.model.compressors import COMPRESSORS
+from vlm_merger.model.compressors import COMPRESSORS, SELECTORS
 from vlm_merger.model.errors import UserError
-from vlm_merger.model.merger import DROP
 from vlm_merger.support.settings import merge, override
 
 MOST_ARMS = 200
+KINDS = {*COMPRESSORS, *SELECTORS}
+PLAIN_WORDS = {"mean", "attention", "drop"}  # they name a merger only at the start of a name
+ALIKE = 0.75  # a new name that is this similar to an arm's is taken for a slip
 Key = tuple[str, ...]
 
 
@@ -34,29 +35,33 @@ def axes_of(vary: dict[str, Any], above: Key = ()) -> dict[Key, list[Any]]:
 
 def label(key: Key, value: Any) -> str:
     text = re.sub(r"[^A-Za-z0-9._+-]+", "_", str(value)).strip("_")
-    return text if key == ("model", "merger") else f"{text}x{text}" if key == ("model", "size") else key[-1] + text
+    if key == ("model", "merger"):
+        return text
+    return f"{text}x{text}" if key == ("model", "size") else key[-1] + text
+
+
+def nested(key: Key, value: Any) -> Any:
+    return {key[0]: nested(key[1:], value)} if key else value
 
 
 def varied(arms: dict[str, Any], vary: dict[str, Any]) -> dict[str, Any]:
     """Each is named after its values: ttr-3x3, or ttr-lr0.001."""
-    if not (axes := axes_of(vary)):
+    axes = axes_of(vary)
+    if not axes:
         return arms
-    if (count := max(len(arms), 1) * math.prod(map(len, axes.values()))) > MOST_ARMS:
+    arms = arms or {"": {}}
+    count = len(arms) * math.prod(map(len, axes.values()))
+    if count > MOST_ARMS:
         raise UserError(f"vary makes {count:,} arms, and the limit is {MOST_ARMS}")
     found = {}
-    for (name, changes), *values in product((arms or {"": {}}).items(), *axes.values()):
+    for (name, changes), *values in product(arms.items(), *axes.values()):
         for key, value in zip(axes, values, strict=True):
             name = f"{name}-{label(key, value)}".lstrip("-")
-            changes = merge(changes, reduce(lambda inner, part: {part: inner}, reversed(key), value))
+            changes = merge(changes, nested(key, value))
         if name in found:
             raise UserError(f"vary makes the arm {name} twice")
         found[name] = changes
     return found
-
-
-KINDS = {*COMPRESSORS, DROP}
-PLAIN_WORDS = {"mean", "attention", DROP}  # they name a merger only at the start of a name
-ALIKE = 0.75  # a new name that is this similar to an arm's is taken for a slip
 
 
 def overridden(content: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -65,7 +70,8 @@ def overridden(content: dict[str, Any], overrides: Sequence[str]) -> dict[str, A
     if isinstance(written, dict):
         written = {str(name): changes or {} for name, changes in written.items()}
     result = override(content | {"arms": written}, overrides)
-    arms, vary = result["arms"] or {}, result.get("vary") or {}
+    arms = result["arms"] or {}
+    vary = result.get("vary") or {}
     if not all(isinstance(part, dict) for part in (written, arms, vary)):
         return result  # for the schema to refuse
 
@@ -74,11 +80,12 @@ def overridden(content: dict[str, Any], overrides: Sequence[str]) -> dict[str, A
     arms = {name: None if changes in ("none", "None") else changes for name, changes in arms.items()}
     for name, changes in arms.items():
         is_added_whole = bool(keys & {"arms", f"arms.{name}", f"arms.{name}.model.merger"})
+        alike = get_close_matches(name, known, 1, ALIKE)
         if changes is None and name not in known:
             raise UserError(f"There is no arm {name!r} to drop. The arms are {', '.join(known)}.")
         if changes is not None and name in known and name not in written:
             raise UserError(f"The arm {name} is made by vary, so it can only be dropped. Change base, or vary.")
-        if name not in known and not is_added_whole and (alike := get_close_matches(name, known, 1, ALIKE)):
+        if name not in known and not is_added_whole and alike:
             raise UserError(
                 f"There is no arm {name!r}. Did you mean {alike[0]!r}? To add one, give arms.{name}.model.merger."
             )

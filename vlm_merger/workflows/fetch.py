@@ -15,7 +15,7 @@ from vlm_merger.evaluation.benchmarks import find_tasks
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.settings import CONFIGS, find_config, read_yaml
 from vlm_merger.support.terminal import log, out
-from vlm_merger.training.config import StageConfig, load_config
+from vlm_merger.training.config import load_config
 from vlm_merger.workflows.study_config import load_study
 
 
@@ -30,7 +30,8 @@ class Needs:
         if not is_config(name):
             self.models.append(name)
             return
-        content = read_yaml(path := find_config(name, "study"))
+        path = find_config(name, "study")
+        content = read_yaml(path)
         if isinstance(content.get("base"), dict):
             self.add_study(path, overrides)
         elif isinstance(content.get("attention"), dict) or "tokenizer" in content:
@@ -38,7 +39,7 @@ class Needs:
         else:
             stage = load_config(path, overrides)
             self.add_model(stage.model)
-            self.add_stage(stage)
+            self.add_model(stage.teacher)
             self.data.append(stage.data)
 
     def add_study(self, path: Path, overrides: Sequence[str]) -> None:
@@ -46,17 +47,15 @@ class Needs:
         for arm in arms:
             self.add_model(arm.model)
             for stage in arm.stages.values():
-                self.add_stage(stage)
+                self.add_model(stage.teacher)
                 if not study.synthetic:
                     self.data.append(stage.data)
             if arm.eval.tasks:
                 self.benchmarks.append((arm.eval.tasks, Path(arm.eval.include_path) if arm.eval.include_path else None))
 
-    def add_stage(self, stage: StageConfig) -> None:
-        if stage.teacher:
-            self.models.append(stage.teacher)
-
-    def add_model(self, model: str | Assembly) -> None:
+    def add_model(self, model: str | Assembly | None) -> None:
+        if not model:
+            return
         if isinstance(model, Assembly):
             self.models += [name for name in (model.vision, model.llm) if name and Path(name).name not in RANDOM_MODELS]
         elif model not in (ASSEMBLED, FIRST_STAGE) or Path(model).exists():

@@ -21,7 +21,7 @@ from vlm_merger.workflows.arms import chosen, misnaming, overridden
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._+×-]{0,63}"  # arms and stages become folders
 OWN_KEYS = ("model", "out", "seed", "feature_cache")  # of a stage, which the study sets
-Changes = Annotated[dict[str, Any], BeforeValidator(lambda changes: changes or {})]
+StageChanges = Annotated[dict[str, Any], BeforeValidator(lambda changes: changes or {})]
 
 
 class Search(Settings):
@@ -29,7 +29,7 @@ class Search(Settings):
     steps: PositiveInt | None = None
 
 
-class Evaluation(Settings):
+class EvalSettings(Settings):
     data: Location | None = None
     tasks: str | None = None
     include_path: Location | None = None
@@ -47,8 +47,8 @@ class Evaluation(Settings):
 
 class ArmSettings(Settings):
     model: Assembly
-    stages: dict[str, Changes | None] = Field(min_length=1)
-    eval: Evaluation = Evaluation()
+    stages: dict[str, StageChanges | None] = Field(min_length=1)
+    eval: EvalSettings = EvalSettings()
     search: Search | None = None
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Words, Field(min_length=1)] = [0]
 
@@ -61,8 +61,9 @@ class Synthetic(Settings):
     @field_validator("rows")
     @classmethod
     def known(cls, rows: dict[str, int]) -> dict[str, int]:
-        if unknown := rows.keys() - KINDS.keys():
-            raise UserError(f"unknown kind {unknown.pop()!r}. Choose from {', '.join(KINDS)}")
+        for kind in rows:
+            if kind not in KINDS:
+                raise UserError(f"unknown kind {kind!r}. Choose from {', '.join(KINDS)}")
         return rows
 
 
@@ -82,7 +83,8 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def baseline_is_an_arm(self) -> Self:
-        self.arms, self.vary, self.only = chosen(self.arms, self.vary, self.only), {}, []
+        self.arms = chosen(self.arms, self.vary, self.only)
+        self.vary, self.only = {}, []  # both are applied
         if self.baseline and not {self.baseline, re.sub(r"-\dx\d$", "", self.baseline)} & self.arms.keys():
             raise UserError(
                 f"the baseline {self.baseline!r} is not among the arms: {', '.join(self.arms)}. "
@@ -98,7 +100,7 @@ class Arm:
     name: str
     model: Assembly
     stages: dict[str, StageConfig]
-    eval: Evaluation
+    eval: EvalSettings
     search: Search | None
     seeds: list[int]
 
@@ -111,10 +113,11 @@ def load_study(name: str | Path, overrides: Sequence[str], out: Path) -> tuple[S
     baseline_of(study, arms)
     kinds = {arm.model.merger for arm in arms if arm.name.startswith(arm.model.merger)}
     for arm in arms:
-        if fault := misnaming(arm.name, arm.model, kinds):
-            if not has_trained(out / "arms" / arm.name):
-                raise UserError(f"{path.name}: {fault} Change its model, or its name.")
+        fault = misnaming(arm.name, arm.model, kinds)
+        if fault and has_trained(out / "arms" / arm.name):
             log.print(f"Warning: {fault}")  # another name would lose its work
+        elif fault:
+            raise UserError(f"{path.name}: {fault} Change its model, or its name.")
     return study, arms
 
 
@@ -143,7 +146,8 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
     if "seed" in arm.model.model_fields_set:
         raise UserError(f"{where}: the study sets model.seed. Use seeds.")
     for tower in ("vision", "llm"):
-        if (source := getattr(arm.model, tower)) in RANDOM_MODELS:
+        source = getattr(arm.model, tower)
+        if source in RANDOM_MODELS:
             setattr(arm.model, tower, str(out / source))
     try:
         arm.model.check()
@@ -166,7 +170,8 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
 
 def stage_config(stage: str, changes: dict[str, Any], where: str) -> StageConfig:
     """The changes are to the config that `config` names, or else to the one with the stage's name."""
-    if own := changes.keys() & OWN_KEYS:
-        raise UserError(f"{where}: the study sets {own.pop()} itself.")
+    for key in OWN_KEYS:
+        if key in changes:
+            raise UserError(f"{where}: the study sets {key} itself.")
     start = read_yaml(find_config(changes.pop("config", stage)))
     return validate(StageConfig, merge(start, changes) | {"model": "", "out": ""}, where)
