@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import shutil
@@ -131,6 +132,9 @@ def test_arms_that_were_scored_unalike_get_no_verdict(compare, tmp_path):
     ]
     *arms, _ = compare(*ours, write_result(tmp_path / "stock.json", {"task": right(99)}, **usual))["arms"]
     assert [arm["difference"]["verdict"] for arm in arms] == ["not comparable", "not comparable", "worse"]
+    accuracy, prefill, differences, _ = Page((tmp_path / "out/report.html").read_text()).sources
+    for chart in (accuracy, prefill, differences):  # an SVG has each text in a comment
+        assert base64.b64decode(chart.partition(",")[2]).count(b"(not comparable)") == 2
 
 
 def test_a_choice_that_an_earlier_release_scored_is_read_again(compare, tmp_path):

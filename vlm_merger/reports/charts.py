@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator
 from vlm_merger.reports.arms import Arm
 from vlm_merger.reports.drawing import colour, encoded, figure, marker, short
 from vlm_merger.reports.statistics import pareto_front
-from vlm_merger.reports.summary import Comparison, is_undecidable
+from vlm_merger.reports.summary import ArmSummary, Comparison, is_undecided
 
 CostKey = Literal["visual_tokens", "prefill_ms"]
 LossKey = Literal["losses", "held_out_losses"]
@@ -41,6 +41,13 @@ def accuracy(summary: Comparison) -> Figure | None:
     return against_length(summary) if "lengths" in summary else against_cost(summary, "visual_tokens")
 
 
+def label_of(arm: ArmSummary) -> str:
+    """A chart travels without the report's warnings, so it says itself where an arm has no verdict."""
+    if arm["difference"] and is_undecided(arm):
+        return f"{short(arm['name'])} ({arm['difference']['verdict']})"
+    return short(arm["name"])
+
+
 def side_by_side(costs: dict[str, float], gap: float) -> dict[str, float]:
     """Moves arms of one cost apart, so that their seeds can be told apart."""
     moved = {}
@@ -65,19 +72,20 @@ def against_cost(summary: Comparison, key: CostKey) -> Figure | None:
                 x = xs[arm["name"]]
                 seeds = [run["score"] for run in arm["runs"]]
                 axes.plot([x] * len(seeds), seeds, "_-", linewidth=1, color=colour(number))
-                axes.plot(x, arm["score"], marker(number), ms=7, label=short(arm["name"]), color=colour(number))
+                axes.plot(x, arm["score"], marker(number), ms=7, label=label_of(arm), color=colour(number))
         for curve, dashes in zip(curves, cycle(["-", ":", "-."])):
             line = [(point[key], point["score"]) for point in curve["points"] if point[key]]
             label = " smaller pictures, no training"
             if len(curves) > 1:
                 label += f":\n{short(curve['model'])}"
             axes.plot(*zip(*line, strict=True), marker=".", linestyle=dashes, color="#999", zorder=1, label=label)
-        if not is_undecidable(summary["arms"]):
+        if not any(map(is_undecided, summary["arms"])):
             front = pareto_front({name: (costs[name], scores[name]) for name in costs})
             corners = np.transpose(sorted((xs[name], scores[name]) for name in front))
             axes.plot(*corners, "o--", color="#444", mfc="none", ms=15, linewidth=1, zorder=1, label=" Pareto front")
         axes.set_xlabel(COSTS[key] if xs == costs else f"{COSTS[key]} (arms that tie stand side by side)")
-        axes.set(xlim=(0, widest * 1.12), ylabel="score (ticks mark the seeds)", ymargin=0.08)
+        has_seeds = any(len(arm["runs"]) > 1 for arm in summary["arms"])
+        axes.set(xlim=(0, widest * 1.12), ylabel="score (ticks mark the seeds)" if has_seeds else "score", ymargin=0.08)
         axes.grid()
         drawn.legend(loc="outside right upper")
     return drawn
@@ -93,7 +101,7 @@ def against_length(summary: Comparison) -> Figure:
             for number, arm in enumerate(arms):
                 xs = np.arange(len(lengths)) + 0.4 * ((number + 0.5) / len(arms) - 0.5)  # or ties would hide each other
                 ys = [arm["tasks"][f"{task} {length}"] for length in lengths]
-                axes.plot(xs, ys, marker=marker(number), ms=4, lw=1, label=short(arm["name"]), color=colour(number))
+                axes.plot(xs, ys, marker=marker(number), ms=4, lw=1, label=label_of(arm), color=colour(number))
             axes.set_xticks(range(len(lengths)), [str(n) if n % 1024 else f"{n // 1024}K" for n in lengths])
             axes.set(title=task, xlabel="tokens", ylim=(-4, 104))
             axes.grid(axis="y")
@@ -103,18 +111,21 @@ def against_length(summary: Comparison) -> Figure:
 
 
 def intervals(summary: Comparison) -> Figure | None:
-    rows = [(number, arm["name"], arm["difference"]) for number, arm in enumerate(summary["arms"]) if arm["difference"]]
+    rows = [
+        (number, label_of(arm), arm["difference"]) for number, arm in enumerate(summary["arms"]) if arm["difference"]
+    ]
     if not rows:
         return None
     with figure(WIDTH, 1.1 + 0.32 * len(rows)) as drawn:
         axes = drawn.subplots()
         for y, (number, _, difference) in enumerate(rows):
-            axes.hlines([y], *difference["over_questions"], linewidth=6, alpha=0.45, color=colour(number))
+            color = "#999" if is_undecided(summary["arms"][number]) else colour(number)
+            axes.hlines([y], *difference["over_questions"], linewidth=6, alpha=0.45, color=color)
             if difference["with_seeds"]:
-                axes.hlines([y], *difference["with_seeds"], linewidth=1.2, color=colour(number))
-            axes.plot(difference["points"], y, "o", color=colour(number))
+                axes.hlines([y], *difference["with_seeds"], linewidth=1.2, color=color)
+            axes.plot(difference["points"], y, "o", color=color)
         axes.axvline(0, color="#444", linewidth=1)
-        axes.set_yticks(range(len(rows)), [short(name) for _, name, _ in rows])
+        axes.set_yticks(range(len(rows)), [label for _, label, _ in rows])
         axes.set_ylim(len(rows) - 0.4, -0.6)
         axes.set_xlabel(f"points against{short(summary['baseline'])} (thick: over pictures; thin: with seeds)")
         axes.grid(axis="x")

@@ -11,7 +11,7 @@ from vlm_merger.reports.arms import Arm, choose_baseline, unfairness
 from vlm_merger.reports.curves import read_curves, score_at
 from vlm_merger.reports.results import Result, leave_out_unreadable, read_result
 from vlm_merger.reports.statistics import difference, pareto_front
-from vlm_merger.reports.summary import NOT_COMPARABLE, TOO_FEW, ArmSummary, Comparison, is_undecidable, shows_nothing
+from vlm_merger.reports.summary import NOT_COMPARABLE, TOO_FEW, ArmSummary, Comparison, is_undecided, shows_nothing
 
 FORMAT_VERSION = 1
 
@@ -68,7 +68,7 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     if shows_nothing(summary):
         why = why_zero(results, metric)
         summary["warnings"].insert(0, f"Every arm scores 0, so this comparison shows nothing. {why}")
-    elif not is_undecidable(rows):
+    elif not any(map(is_undecided, rows)):
         points = {row["name"]: (row["visual_tokens"], row["score"]) for row in rows if row["visual_tokens"]}
         for row in rows:
             row["pareto"] = row["name"] in pareto_front(points)

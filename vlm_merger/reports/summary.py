@@ -82,9 +82,9 @@ class Comparison(TypedDict):
     reports: NotRequired[list[str]]  # the files beside it
 
 
-def is_undecidable(arms: list[ArmSummary]) -> bool:
-    """Whether some arm can get no verdict. A Pareto front would then name winners that nothing supports."""
-    return any(arm["difference"] and arm["difference"]["verdict"] in (TOO_FEW, NOT_COMPARABLE) for arm in arms)
+def is_undecided(arm: ArmSummary) -> bool:
+    """Whether it can get no verdict. A Pareto front would then name winners that nothing supports."""
+    return arm["difference"] is not None and arm["difference"]["verdict"] in (TOO_FEW, NOT_COMPARABLE)
 
 
 def shows_nothing(summary: Comparison) -> bool:

@@ -73,7 +73,8 @@ def draw(result: SweepResult, path: Path) -> None:
         by_tokens.set(xlabel="visual tokens a question", ylabel=f"{score_name(result)} ({result['metric']})")
         by_tokens.set(xlim=(0, None), ylim=(0, None))
         by_time.set(xlabel="time to the first token, ViT included, ms", xlim=(0, None))
-        title = f"A ring marks the smallest pictures that are shown to keep {100 * result['keep']:g}% of the score"
+        kept = f"{100 * result['keep']:g}% of the score"
+        title = f"A ring marks the smallest pictures that are shown to keep {kept} (the dotted line)"
         if all("too_few" in curve for curve in result["curves"]):
             title = "Too few pictures to tell how small they can be"
         drawn.suptitle(title, size=10)

@@ -49,9 +49,8 @@ def overview(summary: Comparison) -> Table:
         note += " ★ marks the Pareto front of score and visual tokens."
     table = Table("Overview", note)
     table.add("arm", (f"{arm['name']} ★" if arm["pareto"] else arm["name"] for arm in arms))
-    if "lengths" not in summary:
-        table.add("tokens", (shown(arm["visual_tokens"], ",.0f") for arm in arms))
-        table.add("prefill, ms", (shown(arm["prefill_ms"], ",.0f") for arm in arms))
+    table.add("tokens", (shown(arm["visual_tokens"], ",.0f") for arm in arms))
+    table.add("prefill, ms", (shown(arm["prefill_ms"], ",.0f") for arm in arms))
     table.add("score", map(score_with_deviation, arms))
     table.add("seeds", (str(len(arm["runs"])) for arm in arms))
     table.add("difference", (shown(arm["difference"]["points"], "+.1f") if arm["difference"] else "" for arm in arms))
@@ -102,14 +101,13 @@ def by_task(summary: Comparison) -> Table:
 
 def by_seed(summary: Comparison) -> Table:
     arms = summary["arms"]
-    table = Table("Seeds")
-    table.add("arm", (arm["name"] for arm in arms))
+    seeded = "the mergers' first weights and the order of the samples"
     if "lengths" in summary:
-        table.note = "A seed sets the first weights, the rows' order and the needles."
-    else:
-        table.note = "A seed sets the mergers' first weights and the order of the samples."
-        counts = [arm["merger_parameters"] for arm in arms]
-        table.add("merger parameters, M", (shown(count and count / 1e6) for count in counts))
+        seeded = "the first weights, the rows' order and the needles"
+    table = Table("Seeds", f"A seed sets {seeded}.")
+    table.add("arm", (arm["name"] for arm in arms))
+    counts = [arm["merger_parameters"] for arm in arms]
+    table.add("merger parameters, M", (shown(count and count / 1e6) for count in counts))
     table.add("learning rate", (", then ".join(f"{rate:g}" for rate in arm["lr"]) for arm in arms))
     table.add("score by seed", (", ".join(shown(run["score"]) for run in arm["runs"]) for arm in arms))
     return table

@@ -63,9 +63,11 @@ class Table:
         return table
 
     def add(self, title: str, cells: Iterable[str]) -> None:
-        """A column."""
-        self.header.append(title)
-        self.columns.append(list(cells))
+        """A column, unless all its cells are empty."""
+        column = list(cells)
+        if any(column):
+            self.header.append(title)
+            self.columns.append(column)
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
