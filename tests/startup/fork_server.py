@@ -33,7 +33,6 @@ TRANSFORMERS = [
     "transformers.models.idefics3.modeling_idefics3",
     "transformers.models.auto.processing_auto",
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
-    "av",
     "pyarrow",
     "peft",
     "deepspeed",
