@@ -12,8 +12,9 @@ import pytest
 
 from tests.helpers import ROOT, cli, picture_bytes, run, write_clip, write_rows
 from tests.hub_of_data import hub_of_data
+from vlm_merger import UserError
+from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
-from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json
 
 pytest.importorskip("lmms_eval")
@@ -64,10 +65,11 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("LMMS_EVAL_DATASETS_CACHE", str(tmp_path / "home/datasets"))
 
 
-def test_a_missing_benchmark_is_named_before_a_model_is_opened_or_trained(offline, tasks, tmp_path):
+def test_a_missing_benchmark_is_named_before_a_model_is_loaded_or_trained(offline, stock, tasks, tmp_path, monkeypatch):
+    monkeypatch.delattr(ModelSource, "load")
     advice = rf"(?s)cannot load clips\. (?!.*RetryError).*vlm-merger fetch --tasks clips --include-path {tasks}$"
     with pytest.raises(UserError, match=advice):
-        cli("eval", tmp_path / "no-model", "--tasks", "clips", "--include-path", tasks, "--out", tmp_path / "e.json")
+        cli("eval", stock, "--tasks", "clips", "--include-path", tasks, "--out", tmp_path / "e.json")
     changes = "base.eval.tasks=clips", f"base.eval.include_path={tasks}", "synthetic.rows={words: 2, charts: 2}"
     with pytest.raises(UserError, match=advice):
         cli("study", "study/tiny", *changes, "--out", tmp_path / "study")

@@ -13,11 +13,11 @@ from vlm_merger.support.processes import die_with_launcher
 from vlm_merger.support.terminal import out as terminal
 
 app = Typer(help="Language models with block-sparse attention.", no_args_is_help=True, rich_markup_mode=None)
-Recipe = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
+ConfigName = Annotated[str, Argument(help="A YAML file, or lm/345m, lm/1b, lm/cpu or lm/tiny.")]
 Overrides = Annotated[list[str] | None, Argument(help="key=value, such as attention.kind=mean.")]
 
 
-def prepare(config: Recipe, overrides: Overrides = None) -> None:
+def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Only fetch and tokenise the text, which needs no GPU.
 
     The same command again resumes.
@@ -32,7 +32,7 @@ def prepare(config: Recipe, overrides: Overrides = None) -> None:
 
 
 def train(
-    config: Recipe,
+    config: ConfigName,
     overrides: Overrides = None,
     dry_run: shared.DryRun = False,
     gpu: shared.Gpu = None,

@@ -12,7 +12,6 @@ from typer import Argument, Option
 from vlm_merger.api.arguments import Dtype as Precision
 from vlm_merger.api.arguments import caps_of as caps_of
 from vlm_merger.api.arguments import given as given
-from vlm_merger.api.arguments import torch_dtype as torch_dtype
 from vlm_merger.api.results import Shown
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import out as terminal

@@ -6,7 +6,7 @@ from string import ascii_uppercase
 
 from vlm_merger.data.reading.answers import CHOOSE
 
-Choices = dict[str, str]  # their texts by their letters. A text is empty where the prompt does not hold it
+OptionTexts = dict[str, str]  # their texts by their letters. A text is empty where the prompt does not hold it
 
 # "The correct answer is", "Option:" and the like.
 STATED = (
@@ -42,7 +42,7 @@ def bare(answer: str) -> str:
     return re.sub(rf"\A{STATED}", "", without_markup(answer), flags=re.I).strip()
 
 
-def options_in(question: str) -> Choices:
+def options_in(question: str) -> OptionTexts:
     """The last list of lettered options in a prompt, on lines of their own or within one. Empty if it has none."""
     ours = question.endswith(CHOOSE)  # as `data prepare` writes it
     listing = question.removesuffix(CHOOSE)
@@ -76,7 +76,7 @@ def last_list(labels: list[re.Match[str]]) -> list[re.Match[str]]:
     return found
 
 
-def right_letters(references: Sequence[str], options: Choices) -> list[str]:
+def right_letters(references: Sequence[str], options: OptionTexts) -> list[str]:
     """Empty unless each reference names an option, so that a question with a list in it is not taken for a choice."""
     if len(references) == 3 and references[1].startswith(f"{references[0]}. "):
         references = references[:1]  # `data prepare` adds the option's text, which may look like another's letter
@@ -86,7 +86,7 @@ def right_letters(references: Sequence[str], options: Choices) -> list[str]:
     return [letter for letter in letters if letter] if all(letters) else []
 
 
-def chosen_option(answer: str, options: Choices) -> str | None:
+def chosen_option(answer: str, options: OptionTexts) -> str | None:
     """The letter that a reader would say was chosen. None for no option, for several, and for a contradiction."""
     if not options:
         return None
@@ -118,7 +118,7 @@ def chosen_option(answer: str, options: Choices) -> str | None:
     return option_in_sentence(text, options)
 
 
-def option_with_text(text: str, options: Choices) -> str | None:
+def option_with_text(text: str, options: OptionTexts) -> str | None:
     """The option whose whole text this is. A letter alone is a letter, also where it is an option's text."""
 
     def without_article(words: str) -> str:
@@ -133,7 +133,7 @@ def option_with_text(text: str, options: Choices) -> str | None:
     return None
 
 
-def option_at_start(text: str, options: Choices) -> str | None:
+def option_at_start(text: str, options: OptionTexts) -> str | None:
     """Of a text that begins with an option's letter or with its whole text, and does not take that back."""
     text = text.strip().lstrip("\"'“")
     whole = option_with_text(text, options)
@@ -152,7 +152,7 @@ def option_at_start(text: str, options: Choices) -> str | None:
     return named if named and is_only_choice(named, ". ".join([first, *others]), options) else None
 
 
-def is_only_choice(letter: str, rest: str, options: Choices) -> bool:
+def is_only_choice(letter: str, rest: str, options: OptionTexts) -> bool:
     """Whether what follows a choice leaves it the only one."""
     own = options[letter]
     rest = rest.lstrip(' \n.。:：,;!)]"”(–—-')
@@ -184,7 +184,7 @@ def is_only_choice(letter: str, rest: str, options: Choices) -> bool:
     return bool(begins_with_own) or said is None or options[said] == own
 
 
-def mentioned(text: str, options: Choices) -> set[str]:
+def mentioned(text: str, options: OptionTexts) -> set[str]:
     """The options whose texts stand in it as whole words, but not within another's."""
     found = set()
     text = normalised(text)
@@ -196,7 +196,7 @@ def mentioned(text: str, options: Choices) -> set[str]:
     return found
 
 
-def option_in_sentence(text: str, options: Choices) -> str | None:
+def option_in_sentence(text: str, options: OptionTexts) -> str | None:
     """Of an answer such as "The circle is green.", which affirms one option and no other."""
     named = set()
     for copula in re.finditer(COPULA, text, re.I):

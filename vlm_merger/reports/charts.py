@@ -111,21 +111,19 @@ def against_length(summary: Comparison) -> Figure:
 
 
 def intervals(summary: Comparison) -> Figure | None:
-    rows = [
-        (number, label_of(arm), arm["difference"]) for number, arm in enumerate(summary["arms"]) if arm["difference"]
-    ]
+    rows = [(number, arm, arm["difference"]) for number, arm in enumerate(summary["arms"]) if arm["difference"]]
     if not rows:
         return None
     with figure(WIDTH, 1.1 + 0.32 * len(rows)) as drawn:
         axes = drawn.subplots()
-        for y, (number, _, difference) in enumerate(rows):
-            color = "#999" if is_undecided(summary["arms"][number]) else colour(number)
-            axes.hlines([y], *difference["over_questions"], linewidth=6, alpha=0.45, color=color)
+        for y, (number, arm, difference) in enumerate(rows):
+            color = "#999" if is_undecided(arm) else colour(number)
+            axes.plot(difference["over_questions"], [y, y], lw=6, solid_capstyle="butt", alpha=0.45, color=color)
             if difference["with_seeds"]:
-                axes.hlines([y], *difference["with_seeds"], linewidth=1.2, color=color)
+                axes.plot(difference["with_seeds"], [y, y], lw=1.2, color=color)
             axes.plot(difference["points"], y, "o", color=color)
         axes.axvline(0, color="#444", linewidth=1)
-        axes.set_yticks(range(len(rows)), [label for _, label, _ in rows])
+        axes.set_yticks(range(len(rows)), [label_of(arm) for _, arm, _ in rows])
         axes.set_ylim(len(rows) - 0.4, -0.6)
         axes.set_xlabel(f"points against{short(summary['baseline'])} (thick: over pictures; thin: with seeds)")
         axes.grid(axis="x")
