@@ -111,6 +111,8 @@ def test_an_exported_split_is_kept_and_protected(folder):
     assert sizes("--ignore", "split") == [6, 0]
     with pytest.raises(UserError, match="--overlap drop"):
         sizes(file)
+    (folder / "mix.yaml").write_text("sources: [{path: first.jsonl, name: mine}]")
+    assert {row.source for row in prepared(folder / "mix.yaml", folder / "named")[1]} == {"mine"}
 
 
 def test_other_rows_keep_their_own_meaning_of_those_keys(folder):

@@ -26,7 +26,7 @@ from vlm_merger.data.report import (
 from vlm_merger.data.sample import SPLITS
 from vlm_merger.data.scan import Checks, Scanner, watched_by
 from vlm_merger.data.splitting import Splitter, settings_of
-from vlm_merger.data.store import PART_NAME, Indices, Part, part_names, write_indices
+from vlm_merger.data.store import PART_NAME, Indices, ScannedPart, part_names, write_indices
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json, write_json
 from vlm_merger.support.ownership import PREPARED_SET, claimed
@@ -49,8 +49,13 @@ class Options:
     prompt: str | None = None
 
     def reading(self, source: Source) -> Reading:
-        ignore = [*self.ignore, *source.ignore]
-        return Reading(self.unanswered, ignore, {**self.columns, **source.columns}, source.prompt or self.prompt)
+        return Reading(
+            unanswered=self.unanswered,
+            ignore=[*self.ignore, *source.ignore],
+            columns={**self.columns, **source.columns},
+            prompt=source.prompt or self.prompt,
+            keep_sources=source.name is None,
+        )
 
 
 class TooLittleLeft(UserError):
@@ -129,7 +134,7 @@ def locate(source: Source, start: Path, options: Options) -> Found:
 def scan_all(mixture: Mixture, located: list[Found], out: Path, options: Options) -> tuple[Scanner, list[str]]:
     """Returns the scanner, which has the parts, and remarks on the folders."""
 
-    def on_part(part: Part) -> None:
+    def on_part(part: ScannedPart) -> None:
         if options.strict and part.table["reason"].null_count < len(part.table):
             raise UserError(" ".join([describe_rejection(rejections_in(part)[0]), *scanner.advice]))
         progress.update(task, advance=len(part.table), description=f"Checking {Path(part.file_name).name}")
@@ -194,7 +199,9 @@ def too_few_rows(mixture: Mixture, options: Options, counts: list[SourceCounts])
     return faults
 
 
-def absent_columns(mixture: Mixture, options: Options, counts: list[SourceCounts], parts: list[Part]) -> list[str]:
+def absent_columns(
+    mixture: Mixture, options: Options, counts: list[SourceCounts], parts: list[ScannedPart]
+) -> list[str]:
     """A column that no row has is a slip, and another key would be trained in its place."""
     rows_read_with: Counter[tuple[str, str]] = Counter()
     for source, count in zip(mixture.sources, counts, strict=True):

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from vlm_merger.data.store import Indices, Part, positions_of, row_name
+from vlm_merger.data.store import Indices, ScannedPart, positions_of, row_name
 
 FORMAT_VERSION = 2  # 1 lacks `left_out`
 SHOWN_REJECTIONS, SHOWN_NOTES, SHOWN_FILES = 10, 20, 5
@@ -68,7 +68,7 @@ class Report(TypedDict):
     rejected: list[Rejection]
 
 
-def rejections_in(part: Part) -> list[Rejection]:
+def rejections_in(part: ScannedPart) -> list[Rejection]:
     rejected = part.table.select(["row", "line", "reason"]).filter(part.table["reason"].is_valid())
     return [
         Rejection(file=part.file_name, row=entry["row"], line=entry["line"], reason=entry["reason"], source=part.label)
@@ -76,7 +76,7 @@ def rejections_in(part: Part) -> list[Rejection]:
     ]
 
 
-def notes_in(parts: list[Part]) -> list[Note]:
+def notes_in(parts: list[ScannedPart]) -> list[Note]:
     notes: dict[tuple[str, str], Note] = {}
     for part in parts:
         for subject, (rows, row, example) in json.loads(part.table.schema.metadata[b"notes"]).items():
@@ -86,7 +86,7 @@ def notes_in(parts: list[Part]) -> list[Note]:
     return list(notes.values())
 
 
-def count_sources(labels: list[str], parts: list[Part]) -> list[SourceCounts]:
+def count_sources(labels: list[str], parts: list[ScannedPart]) -> list[SourceCounts]:
     """Before the rows are split."""
     counts = []
     for number, label in enumerate(labels):
@@ -108,7 +108,7 @@ def count_sources(labels: list[str], parts: list[Part]) -> list[SourceCounts]:
 
 
 def report_of(
-    parts: list[Part], sources: list[SourceCounts], splits: Indices, advice: list[str], left_out: list[LeftOut]
+    parts: list[ScannedPart], sources: list[SourceCounts], splits: Indices, advice: list[str], left_out: list[LeftOut]
 ) -> Report:
     """Also counts each source's rows in each split."""
     source_of_part = np.array([part.source for part in parts])

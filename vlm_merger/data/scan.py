@@ -16,12 +16,12 @@ from vlm_merger.data.hashes import text_hash
 from vlm_merger.data.media import Reader, pixel_hash, with_measured
 from vlm_merger.data.media_files import Roots, blaming
 from vlm_merger.data.reading.containers import read_rows
-from vlm_merger.data.reading.conversations import Conversation, fill_boxes, read_row
+from vlm_merger.data.reading.conversations import ParsedRow, fill_boxes, read_row
 from vlm_merger.data.reading.folders import captions_stamp
 from vlm_merger.data.reading.keys import Reading
 from vlm_merger.data.reading.media_entries import Locator, respell, with_frames
 from vlm_merger.data.sample import BadRow, Place, Sample
-from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, Part, read_part, write_table
+from vlm_merger.data.store import FORMAT_VERSION, SCHEMA, ScannedPart, read_part, write_table
 from vlm_merger.support.files import digest, remember, stamp
 from vlm_merger.support.processes import die_with_parent
 
@@ -43,21 +43,21 @@ class Checks:
 class Unchecked:
     """The rows of one part, before their media are measured."""
 
-    rows: list[tuple[int, int | None, Conversation | BadRow]] = field(default_factory=list)  # each after its row, line
+    rows: list[tuple[int, int | None, ParsedRow | BadRow]] = field(default_factory=list)  # each after its row, line
     notes: dict[str, list[Any]] = field(default_factory=dict)  # by subject: a count, and a row with its example
     size: int = 0  # bytes, roughly
     is_last: bool = False
 
-    def add(self, row: int, line: int | None, conversation: Conversation) -> None:
-        self.rows.append((row, line, conversation))
-        self.size += conversation.sample.characters
-        for media in conversation.sample.media:
+    def add(self, row: int, line: int | None, parsed: ParsedRow) -> None:
+        self.rows.append((row, line, parsed))
+        self.size += parsed.sample.characters
+        for media in parsed.sample.media:
             self.size += sum(len(place.get("data") or place.get("base64", "")) for place in media.places)
-        for subject, example in conversation.notes.items():
+        for subject, example in parsed.notes.items():
             if subject not in self.notes:
                 self.notes[subject] = [0, row, f"{example!r:.80}"]
             self.notes[subject][0] += 1
-        conversation.notes.clear()  # their examples may be large, and need not travel
+        parsed.notes.clear()  # their examples may be large, and need not travel
 
 
 def read_in_parts(file: Path, locator: Locator, reading: Reading) -> Iterator[Unchecked]:
@@ -69,9 +69,9 @@ def read_in_parts(file: Path, locator: Locator, reading: Reading) -> Iterator[Un
             yield batch
             batch = Unchecked()
         try:
-            conversation = read_row(content, reading)
-            conversation.sample.media = [locator.locate(media) for media in conversation.sample.media]
-            batch.add(row, line, conversation)
+            parsed = read_row(content, reading)
+            parsed.sample.media = [locator.locate(media) for media in parsed.sample.media]
+            batch.add(row, line, parsed)
         except BadRow as fault:
             batch.rows.append((row, line, BadRow(*fault.args)))  # a copy, without the frames that raised it
     batch.is_last = True
@@ -125,31 +125,31 @@ def write_part(stem: Path, batch: Unchecked, roots: Roots, checks: Checks) -> Pa
     reader = Reader(roots)
     known_pixels: dict[int | None, int] = {}
 
-    def columns_of(conversation: Conversation | BadRow, watched: list[Place]) -> dict[str, Any]:
-        if isinstance(conversation, BadRow):
-            raise conversation
-        sample = measure(conversation.sample, reader, checks, watched)
+    def columns_of(parsed: ParsedRow | BadRow, watched: list[Place]) -> dict[str, Any]:
+        if isinstance(parsed, BadRow):
+            raise parsed
+        sample = measure(parsed.sample, reader, checks, watched)
         hashes = [media.content_hash for media in sample.media] or [text_hash(sample)]
         pixel_hashes = None
-        if checks.hash_pixels or conversation.split == "held_out":
+        if checks.hash_pixels or parsed.split == "held_out":
             pixel_hashes = [pixel_hash(media, roots, known_pixels) for media in sample.media] or hashes
         return {
             "sample": stored_text(sample),
             "modality": sample.modality,
             "characters": sample.characters,
-            "untagged": conversation.untagged,
+            "untagged": parsed.untagged,
             "unanswered": bool(sample.open_answers),
             "marks": hashes,
             "pixel_marks": pixel_hashes,
-            "source": conversation.source,
-            "split": conversation.split,
+            "source": parsed.source,
+            "split": parsed.split,
         }
 
     records, all_watched = [], []
-    for row, line, conversation in batch.rows:
+    for row, line, parsed in batch.rows:
         watched: list[Place] = []
         try:
-            columns = columns_of(conversation, watched)
+            columns = columns_of(parsed, watched)
         except BadRow as fault:
             columns = {"reason": str(fault).encode(errors="backslashreplace").decode()}
         records.append(columns | {"row": row, "line": line, "watched": json.dumps(watched)})
@@ -191,11 +191,11 @@ def is_fresh(part: Path, roots: Roots, checks: Checks) -> bool:
 class Scanner:
     """Parses in this process, and checks the media in a pool of others, unless there is to be one worker."""
 
-    def __init__(self, out: Path, checks: Checks, workers: int, on_part: Callable[[Part], None]) -> None:
+    def __init__(self, out: Path, checks: Checks, workers: int, on_part: Callable[[ScannedPart], None]) -> None:
         """`on_part` is called with each part in order, once it is on disk. `drain` waits for all."""
         self.out, self.checks, self.on_part = out, checks, on_part
         self.files: list[dict[str, Any]] = []  # as the manifest lists them
-        self.parts: list[Part] = []
+        self.parts: list[ScannedPart] = []
         self.fresh_rows = 0  # that no earlier part covered
         self.advice: list[str] = []  # on archives that cannot be read in place
 
@@ -265,7 +265,7 @@ class Scanner:
         while len(self._queue) > leave:
             job, origin = self._queue.popleft()
             path = job.result() if isinstance(job, Future) else job
-            self.parts.append(Part(path.name, read_part(path), **origin))
+            self.parts.append(ScannedPart(path.name, read_part(path), **origin))
             self.on_part(self.parts[-1])
 
     def close(self) -> None:

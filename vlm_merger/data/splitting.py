@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from vlm_merger.data.hashes import Hashes
 from vlm_merger.data.mixture import Mixture, Source
 from vlm_merger.data.sample import Split
-from vlm_merger.data.store import Indices, Part, Store, hashes_in, positions_of, row_hashes, row_name
+from vlm_merger.data.store import Indices, ScannedPart, Store, hashes_in, positions_of, row_hashes, row_name
 from vlm_merger.model.errors import UserError
 
 
@@ -123,7 +123,7 @@ def was_drawn_in_format_1(held_out: Store, mixture: Mixture) -> bool:
 class Splitter:
     """Its arrays have an entry for each usable row."""
 
-    def __init__(self, mixture: Mixture, parts: list[Part], out: Path) -> None:
+    def __init__(self, mixture: Mixture, parts: list[ScannedPart], out: Path) -> None:
         self.mixture, self.parts, self.out = mixture, parts, out
         self.remarks: list[str] = []
         self.tables = [part.table for part in parts]

@@ -66,7 +66,7 @@ class Row:
 
 
 @dataclass
-class Part:
+class ScannedPart:
     """Of a set that is being prepared."""
 
     name: str

@@ -32,7 +32,7 @@ BOX_SLACK = 0.02  # of a side, by which a drawn box may leave its picture
 
 
 @dataclass
-class Conversation:
+class ParsedRow:
     sample: Sample
     untagged: bool  # whether some media had no tags, and were put first
     notes: dict[str, Any]  # what to report of the row, each with an example
@@ -49,7 +49,7 @@ class Slot:
     index: Any = None
 
 
-def read_row(content: Any, reading: Reading) -> Conversation:
+def read_row(content: Any, reading: Reading) -> ParsedRow:
     if isinstance(content, BadRow):
         raise content
     require_shallow(content)
@@ -78,15 +78,19 @@ def read_row(content: Any, reading: Reading) -> Conversation:
         time_videos(row, videos)
     boxes = take_objects(row, turns) if any("<" in (part or "") for turn in turns for part in turn.parts) else []
     row.settle(media)
-    conversation = Conversation(checked(Sample(turns, media, boxes or ()), reading.unanswered), untagged, row.notes)
+    parsed = ParsedRow(checked(Sample(turns, media, boxes or ()), reading.unanswered), untagged, row.notes)
     if row.is_exported:
-        conversation.source, conversation.split = source_of(row), row.get("split")
-    return conversation
+        parsed.source, parsed.split = source_of(row), row.get("split")
+    return parsed
 
 
 def source_of(row: Fields) -> str | None:
     source = row.take("source")
-    return source.encode(errors="backslashreplace").decode() if isinstance(source, str) else None
+    return (
+        source.encode(errors="backslashreplace").decode()
+        if isinstance(source, str) and row.reading.keep_sources
+        else None
+    )
 
 
 def role_of(name: Any) -> Role:

@@ -21,7 +21,7 @@ LONGEST_HEADING = 200  # characters
 MEDIA_KEYS = {*ROLES["image"], *ROLES["video"]}
 KNOWN_KEYS = {key for keys in ROLES.values() for key in keys} | {"instruction", "text"}
 
-Line = tuple[int, list[str] | BadRow]  # its number from 1, and its cells
+NumberedCells = tuple[int, list[str] | BadRow]  # its number from 1, and its cells
 
 
 def read_csv_rows(path: Path) -> Rows:
@@ -61,7 +61,7 @@ def delimiter_of(line: str) -> str:
     return max(DELIMITERS, key=rank)
 
 
-def parsed(lines: Iterator[str], delimiter: str, above: int, path: Path) -> Iterator[Line]:
+def parsed(lines: Iterator[str], delimiter: str, above: int, path: Path) -> Iterator[NumberedCells]:
     """`lines` begin with the header, which has `above` lines before it."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -100,7 +100,7 @@ def find_header(lines: Sequence[Sequence[str]], where: str) -> int:
     return header
 
 
-def keyed_rows(lines: Iterable[Line], where: str) -> Rows:
+def keyed_rows(lines: Iterable[NumberedCells], where: str) -> Rows:
     """The first line is the header. Empty lines are no rows, and nor is the header where it is repeated."""
     header: list[str] = []
     for number, cells in lines:

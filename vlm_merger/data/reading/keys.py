@@ -65,6 +65,7 @@ class Reading:
     ignore: Sequence[str] = ()  # keys at any depth, and placeholders that are to stay text
     columns: Mapping[str, str] = field(default_factory=dict)  # by role, a key; for media, several with commas
     prompt: str | None = None  # for rows without a question
+    keep_sources: bool = True  # whether a row of `data export` keeps the source that it states
     files: Sequence[str] | None = None  # of a folder, those that become rows; None for all its pictures and videos
 
     def __post_init__(self) -> None:
@@ -101,7 +102,7 @@ class Fields(dict[str, Any]):
         self.reading = reading
         self.notes: dict[str, Any] = {} if row is None else row.notes  # what to report, each with an example
         self.inner: list[Fields] = [] if row is None else row.inner
-        self.is_exported = is_exported_row(entry) if row is None else row.is_exported
+        self.is_exported: bool = is_exported_row(entry) if row is None else row.is_exported
         for key, value in entry.items():
             name = plain(key)
             if value is not None and name not in reading.ignore:
