@@ -91,6 +91,20 @@ def test_only_what_is_new_or_damaged_is_tokenised_again(prepare, tmp_path):
     assert prepare(first.parent).fingerprint != before.fingerprint
 
 
+def test_a_file_replaced_with_its_size_and_time_is_noticed_and_an_earlier_releases_part_is_kept(prepare, tmp_path):
+    file = write_rows(tmp_path / "rows.jsonl", [{"text": "One"}])
+    before, written = prepare(file), file.stat()
+    write_rows(file, [{"text": "Two"}])
+    os.utime(file, ns=(written.st_atime_ns, written.st_mtime_ns))
+    assert documents(prepare(file)) == ["Two"]
+
+    note = (before.folder / before.parts[0]["file"]).with_suffix(".json")
+    stored = json.loads(note.read_text())
+    del stored["changed_at"]
+    note.write_text(json.dumps(stored))
+    assert documents(prepare(file, most_bytes=0)) == ["Two"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -124,7 +124,7 @@ def test_rows_without_answers_get_the_teachers(retrofit, teacher, media, tmp_pat
         cli(*answer, root / "asked")
     assert "3 rows are model-labelled, 1 left out" in " ".join(cli(*answer, root / "answered").split())
     with monkeypatch.context() as patch:
-        patch.setattr(Answerer, "answer_group", None)  # nothing is left to do
+        patch.setattr(ModelSource, "load", None)  # only the broken row is tried again, and it needs no model
         cli(*answer, root / "answered")
 
     store, answerer = Store(root.rename(tmp_path / "moved") / "answered"), Answerer(ModelSource(str(teacher)))

@@ -36,7 +36,7 @@ class Forecast(Estimate):
     recomputed_layers: int
 
 
-def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_disk: float = 0) -> Forecast:
+def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None) -> Forecast:
     epochs, steps = divmod(job.steps, job.plan.steps_per_epoch)
     samples = epochs * len(job.store) + steps * job.config.batch_size
     surveyed = sum(len(packer.survey) for packer in job.packers)
@@ -44,7 +44,7 @@ def forecast(job: Job, gpu_name: str, unknowns: Unknowns | None = None, extra_di
     kept = samples * len(layouts) / surveyed
     flops = kept * mean(packer.flops(layout) for packer in job.packers for layout in packer.surveyed_layouts)
     memory, recomputed = job.memory_needed(gpu_named(gpu_name).memory)
-    disk = extra_disk + job.disk_needed
+    disk = job.disk_needed
     if job.config.assembly:
         disk += job.memory.model_bytes
     shortened = Counter(loss for layout in layouts for loss in layout.shortened)

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from vlm_merger.language.recipe import LMConfig
 from vlm_merger.language.texts import new_tokenizer, open_tokenizer, read_texts, text_files, vocabulary_fingerprint
 from vlm_merger.model.errors import UserError
-from vlm_merger.support.files import atomic_file, atomic_folder, digest, read_json, read_versioned, stamp, write_json
+from vlm_merger.support.files import atomic_file, atomic_folder, digest, read_json, read_versioned, write_json
 from vlm_merger.support.locks import locked
 from vlm_merger.support.terminal import log, progress_bar
 
@@ -35,8 +35,8 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
     folder = corpus_folder(config)
     files = text_files(config.data)
     with locked(folder, wait=True):
-        parts = [(file, folder / f"{digest(file and file.resolve(), file and stamp(file))}.json") for file in files]
-        missing = [(file, note) for file, note in parts if not is_whole(note)]
+        parts = [(file, note_of(file, folder)) for file in files]
+        missing = [(file, note) for file, note in parts if not is_current(file, note)]
         if most_bytes is not None and sum(file.stat().st_size for file, _ in missing if file) > most_bytes:
             raise UserError("The other ranks cannot wait while so much text is tokenised. Run `lm prepare` first.")
         if not (folder / "tokenizer").exists():
@@ -49,7 +49,7 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
             tokenizer = open_tokenizer(folder / "tokenizer")
             with progress_bar() as progress, patch.dict(os.environ, TOKENIZERS_PARALLELISM="true"):
                 for file, note in progress.track(missing, description="Tokenising"):
-                    write_part(read_texts(file, config.column), tokenizer, note)
+                    write_part(file, config.column, tokenizer, note)
         notes = [read_json(note) for _, note in parts]
         write_json(folder / "corpus.json", {"format_version": FORMAT_VERSION, "parts": notes})
     empty = [file for file, note in zip(files, notes, strict=True) if not note["tokens"]]
@@ -57,9 +57,24 @@ def prepare(config: LMConfig, most_bytes: int | None = None) -> None:
         log.print(f"Warning: {len(empty):,} of the files hold no text, {empty[0]} among them.")
 
 
-def is_whole(note: Path) -> bool:
-    found = stamp(note.with_suffix(".bin"))
-    return note.exists() and found is not None and found[0] == read_json(note)["tokens"] * TOKEN.itemsize
+def changed_at(file: Path | None) -> int | None:
+    """It moves even where a copy has put the old modification time back."""
+    return file.stat().st_ctime_ns if file else None
+
+
+def note_of(file: Path | None, folder: Path) -> Path:
+    """The JSON file that describes its part."""
+    key = digest(file.resolve(), (file.stat().st_size, file.stat().st_mtime_ns)) if file else digest(None, None)
+    return folder / f"{key}.json"
+
+
+def is_current(file: Path | None, note: Path) -> bool:
+    tokens = note.with_suffix(".bin")
+    if not (note.exists() and tokens.exists()):
+        return False
+    part = read_json(note)
+    unchanged = "changed_at" not in part or part["changed_at"] == changed_at(file)  # the first releases kept none
+    return unchanged and tokens.stat().st_size == part["tokens"] * TOKEN.itemsize
 
 
 def in_batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
@@ -73,14 +88,15 @@ def in_batches(texts: Iterable[tuple[str, bool]]) -> Iterator[list[tuple[str, bo
     yield batch
 
 
-def write_part(texts: Iterable[tuple[str, bool]], tokenizer: PreTrainedTokenizerFast, note: Path) -> None:
+def write_part(source: Path | None, column: str, tokenizer: PreTrainedTokenizerFast, note: Path) -> None:
     backend = tokenizer.backend_tokenizer
     backend.encode_special_tokens = True  # a document that spells one out is still only text
     path = note.with_suffix(".bin")
     content = hashlib.sha256()
     count = 0
+    changed = changed_at(source)
     with atomic_file(path) as scratch, scratch.open("wb") as file:
-        for batch in in_batches(texts):
+        for batch in in_batches(read_texts(source, column)):
             ids = []
             for encoded, (_, ends) in zip(backend.encode_batch_fast([text for text, _ in batch]), batch, strict=True):
                 ids += encoded.ids
@@ -90,7 +106,7 @@ def write_part(texts: Iterable[tuple[str, bool]], tokenizer: PreTrainedTokenizer
             file.write(tokens.data)
             content.update(tokens.data)
             count += len(tokens)
-    write_json(note, {"file": path.name, "tokens": count, "content": content.hexdigest()[:24]})
+    write_json(note, {"file": path.name, "tokens": count, "content": content.hexdigest()[:24], "changed_at": changed})
 
 
 class Corpus:

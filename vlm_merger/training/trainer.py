@@ -1,1 +1,0 @@
-from vlm_merger.training.train import StageTrainer  # noqa: F401
