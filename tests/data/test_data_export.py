@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.data.common import outcomes
 from tests.helpers import chat, cli, encode, noise, picture_bytes, prepared, write_clip, write_rows
 from vlm_merger.data.store import Store
 from vlm_merger.model.errors import UserError
@@ -113,6 +114,19 @@ def test_an_exported_split_is_kept_and_protected(folder):
         sizes(file)
     (folder / "mix.yaml").write_text("sources: [{path: first.jsonl, name: mine}]")
     assert {row.source for row in prepared(folder / "mix.yaml", folder / "named")[1]} == {"mine"}
+
+
+def test_an_exported_row_that_was_edited(folder):
+    def edited(**facts):
+        row = chat("Who?", "Ada", source="wiki", split="train")
+        row["messages"][1] |= facts
+        return row
+
+    rows = [edited(references=["Eve", "Bob"]), edited(cut_at=4.0), edited(cut=False, cut_at=4), edited(cut_at="n/a")]
+    corrected, saved_by_pandas, completed, wrong = outcomes(folder, rows)
+    assert corrected.turns[1].references == ["Ada", "Eve", "Bob"]
+    assert (saved_by_pandas.turns[1].cut_at, completed.turns[1].cut_at) == (4, None)
+    assert "cut_at must be a number of tokens" in wrong
 
 
 def test_other_rows_keep_their_own_meaning_of_those_keys(folder):

@@ -159,6 +159,11 @@ def test_what_is_no_video_is_named(media, tmp_path):
             read(tmp_path / name)
 
 
+def test_a_picture_in_memory():
+    (media,) = question_about("?", images=[noise()]).media
+    assert np.array_equal(Reader().decode(media, 1, np.array)[0], [noise()])
+
+
 def test_a_folder_of_frames(tmp_path):
     for number in range(12):
         Image.fromarray(numbered_frame(number, 128, 64)).save(tmp_path / f"frame{number}.png")

@@ -69,7 +69,8 @@ class Roots:
             return os.path.join(self.media, place["path"])
         if "url" in place:
             return f"{self.downloads}/{hashlib.sha256(place['url'].encode()).hexdigest()}"
-        return None if "base64" in place else f"{self.rows}/{place.get('table') or place['shard']}"
+        container = place.get("table") or place.get("shard")
+        return f"{self.rows}/{container}" if container else None
 
     def open(self, place: Place) -> str | IO[bytes]:
         """A path, or the bytes in memory."""

@@ -303,8 +303,3 @@ def fill_boxes(sample: Sample, pictures: list[Media]) -> None:
         return json.dumps([min(max(value, 0), BOX_SCALE) for value in scaled])
 
     substitute(sample.turns, BOX, map(text, sample.boxes))
-
-
-def to_sample(row: Any) -> tuple[Sample, bool]:
-    conversation = read_row(row, Reading())
-    return conversation.sample, conversation.untagged

@@ -119,10 +119,10 @@ def exported_answer(text: str, fields: Fields) -> Turn:
     answer = with_references(text, references) if references else Turn("assistant", [text])
     cut_at = fields.take("cut_at")
     if cut_at is not None:
-        if type(cut_at) is not int or cut_at < 1:
+        tokens = number_of(cut_at)  # pandas writes 4.0 in a column that has a gap
+        if not tokens.is_integer() or tokens < 1:
             raise BadRow("malformed turn", f"cut_at must be a number of tokens, and not {cut_at!r:.60}")
-        if is_on(fields, "cut") is False:
-            cut_at = None
+        cut_at = None if is_on(fields, "cut") is False else int(tokens)
     return replace(answer, by_model=bool(is_on(fields, "model_written")), cut_at=cut_at)
 
 
