@@ -1,1 +1,0 @@
-from vlm_merger.data.reading.answers import CHOOSE as CHOOSE

@@ -1,1 +1,0 @@
-from vlm_merger.data.hashes import Hashes as Hashes
