@@ -1,6 +1,7 @@
 """What a release stored still opens, resumes and scores the same."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -15,7 +16,8 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.store import Store
 from vlm_merger.engine.run_folder import tracking_id
 from vlm_merger.evaluation.answering import Answerer, question_about
-from vlm_merger.support.files import read_json
+from vlm_merger.evaluation.each import ForEach, format_1_key
+from vlm_merger.support.files import digest, read_json, stamp
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 # The releases had these wrong: empty intervals, verdicts from three pictures, and rows that kept their own picture.
@@ -126,15 +128,31 @@ def test_results_compare_as_they_did(expected, metric):
 
 def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
     stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
-    monkeypatch.setattr("vlm_merger.workflows.steps.evaluate", None)
+    results = {file: file.read_bytes() for file in Path("study/arms").rglob("eval*.json")}
     monkeypatch.setattr("vlm_merger.workflows.training.run_stage", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)
+    assert sorted(Path("study/arms").rglob("eval*.json")) == sorted(results) and len(results) == 2
+    for file, before in results.items():  # the arms are timed anew, and together
+        assert contains(read_json(file), without(["ms"], json.loads(before)))
+
+
+def point_the_answers_here():
+    """Their record knew the folder's place and each file's exact time, and an archive keeps neither."""
+    note = Path(".answers.csv.json")
+    record = read_json(note)
+    written_in = Path(re.search(r'"([^"]+/photos)"', Path("unanswered/manifest.json").read_text())[1])
+    asked = Answerer(ModelSource("stock"), device="cpu"), ForEach("What?", None, 3)
+    assert record["asked"] == format_1_key(*asked, written_in)
+    record["asked"] = format_1_key(*asked, Path("photos"))
+    record["rows"] = {digest(row["file"], stamp(f"photos/{row['file']}")[:2]): row for row in record["rows"].values()}
+    note.write_text(json.dumps(record))
 
 
 def test_finished_work_of_the_later_formats_goes_on(expected):
     if "later" not in expected:
         pytest.skip("this release had no retrofit, sweep or folder of answers")
+    point_the_answers_here()
     kept = {file: file.read_bytes() for file in [Path("answers.csv"), *Path("retrofit/export").iterdir()]}
     answered = Store("answered").identity
     scores = [arm["score"] for arm in read_json(Path("retrofit/results.json"))["arms"]]
@@ -144,3 +162,4 @@ def test_finished_work_of_the_later_formats_goes_on(expected):
         cli(*command.split())
     assert {file: file.read_bytes() for file in kept} == kept and Store("answered").identity == answered
     assert [arm["score"] for arm in read_json(Path("retrofit/results.json"))["arms"]] == scores
+    assert not list(Path().glob("answers.earlier*"))
