@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from jinja2 import Template
@@ -65,7 +66,8 @@ class LanguageSource:
     def load(self, dtype: torch.dtype | None = None) -> SparseLMForCausalLM:
         """On the CPU, and by default in the dtype that it trained in."""
         config, checkpoint = self.config, self.checkpoint
-        folder, options = None, dict(LOAD_OPTIONS)
+        folder = None
+        options: dict[str, Any] = dict(LOAD_OPTIONS)
         try:
             if checkpoint:
                 options["state_dict"] = dict(checkpoint.tensors("weights"))

@@ -168,7 +168,7 @@ class LMJob(BaseJob):
         return LanguageRecord(
             step=step,
             steps=self.steps,
-            dtype=self.config.dtype,
+            dtype=self.identity["dtype"],
             history=[self.history_entry(step)],
             language_model=self.architecture.to_diff_dict(),
             vocabulary=vocabulary_fingerprint(self.corpus.tokenizer),

@@ -56,7 +56,7 @@ class FlopCounter:
             self.vit_grids.extend(map(tuple, grid_thw.tolist()))
             return run_vit(pixels, grid_thw, **options)
 
-        model.vlm.tower.unmerged = counted
+        model.vlm.tower.unmerged = counted  # type: ignore[method-assign, assignment]
 
     def of_step(self, packs: list[Pack], packer: Packer) -> float:
         shapes, recipe = packer.shapes, self.recipe

@@ -114,7 +114,7 @@ def show_first_sample(job: Job, step: int) -> None:
             continue
         text = marked(encoded, packer.encoder.tokenizer)
         if len(text) > SHOWN_CHARACTERS:
-            text = f"{text[: SHOWN_CHARACTERS // 2]} … {text[-SHOWN_CHARACTERS // 2 :]}"
+            text = text[: SHOWN_CHARACTERS // 2] + " … " + text[-SHOWN_CHARACTERS // 2 :]
         log.print(f"{row.name}, with the supervised part in ⟦ ⟧:")
         log.print(text)
         return
