@@ -97,6 +97,7 @@ def test_exports_give_the_training_logits_without_our_package(runs, exports, pro
         file,
         PYTHONPATH=path,
         HF_MODULES_CACHE=tmp_path / "code",
+        fresh=True,
     )
     found = load_file(f"{file}.safetensors")
     with safe_open(f"{file}.safetensors", "pt") as stored:

@@ -14,7 +14,6 @@ from .compressors import COMPRESSORS, SELECTORS, build_compressor
 from .drop import Drop
 
 ProjectorInit = Literal["torch", "fan_in"]
-DROP = "drop"
 
 
 @dataclass(frozen=True)
