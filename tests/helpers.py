@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 from tests.startup import fork_server
 from vlm_merger.cli.main import app
 from vlm_merger.data.media import Reader
-from vlm_merger.data.prepare import Options, mixture_of, prepare
+from vlm_merger.data.mixture import mixture_of
+from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.store import Store
 
 ROOT = Path(__file__).parents[1]

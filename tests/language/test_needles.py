@@ -41,7 +41,7 @@ def test_a_problem_has_its_length_and_its_answer_stands_once_where_it_says(needl
 def test_a_problem_follows_from_its_own_seed(needles):
     text = scoring.haystack_text(needles, None)
     few, more, other = (
-        list(scoring.problems(needles, text, "multikey", 200, scoring.Protocol(samples=samples, seed=seed)))
+        list(scoring.problems(needles, text, "multikey", 200, scoring.NeedleProtocol(samples=samples, seed=seed)))
         for samples, seed in [(2, 0), (4, 0), (2, 1)]
     )
     assert few == more[:2] and len({problem.questions[0].reference for problem in more + other}) == 6
@@ -61,7 +61,7 @@ def test_a_reader_that_sees_only_the_last_tokens_scores_as_far_as_it_sees(lm_run
 
     reader = SimpleNamespace(generate=generate, device="cpu", dtype=torch.float32, num_parameters=int)
     monkeypatch.setattr(LanguageSource, "load", lambda *_: SimpleNamespace(to=lambda _: reader))
-    result = scoring.evaluate(LanguageSource(str(lm_run)), scoring.Protocol((300, 120), samples=20))
+    result = scoring.evaluate(LanguageSource(str(lm_run)), scoring.NeedleProtocol((300, 120), samples=20))
     for row in result["rows"]:
         size = len(needles.encode(f"{row['question'].removeprefix('Recall:')} {row['reference']}."))
         assert row["found"] == (row["distance"] + size <= 70)

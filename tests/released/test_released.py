@@ -128,13 +128,13 @@ def test_results_compare_as_they_did(expected, metric):
 
 def test_a_finished_study_is_not_trained_again(expected, monkeypatch):
     stored = without(["prefill_ms"], read_json(Path("study/results.json"))["arms"])
-    results = {file: file.read_bytes() for file in Path("study/arms").rglob("eval*.json")}
+    results = {file: read_json(file) for file in Path("study/arms").rglob("eval*.json")}
     monkeypatch.setattr("vlm_merger.workflows.training.run_stage", None)
     cli("study", "study.yaml", "--out", "study")
     assert contains(read_json(Path("study/results.json"))["arms"], stored)
     assert sorted(Path("study/arms").rglob("eval*.json")) == sorted(results) and len(results) == 2
-    for file, before in results.items():  # the arms are timed anew, and together
-        assert contains(read_json(file), without(["ms"], json.loads(before)))
+    for file, before in results.items():  # only the prefill is timed anew, for all arms together
+        assert contains(read_json(file), before | {"prefill": {}})
 
 
 def point_the_answers_here():

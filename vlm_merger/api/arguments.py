@@ -10,7 +10,7 @@ from vlm_merger.model.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-Location = str | os.PathLike[str]
+PathArgument = str | os.PathLike[str]
 Dtype = Literal["bfloat16", "float32"]
 
 
@@ -27,7 +27,7 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def path_of(place: Location) -> Path:
+def path_of(place: PathArgument) -> Path:
     return Path(place).expanduser()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlm_merger.api.arguments import (
     Dtype,
-    Location,
+    PathArgument,
     caps_of,
     given,
     path_of,
@@ -23,7 +23,7 @@ from vlm_merger.evaluation.chat import Conversation, Sampling
 from vlm_merger.support.settings import validate
 
 Pictures = Picture | Sequence[Picture]
-Videos = Location | Sequence[Location]
+Videos = PathArgument | Sequence[PathArgument]
 
 
 class Chat(Conversation):
@@ -75,8 +75,8 @@ class Model:
     def ask_each(
         self,
         question: str,
-        folder: Location,
-        out: Location | None = None,
+        folder: PathArgument,
+        out: PathArgument | None = None,
         *,
         max_new_tokens: int = 256,
         system: str | None = None,
@@ -91,7 +91,7 @@ class Model:
 
 
 def open_answerer(
-    model: Location,
+    model: PathArgument,
     *,
     dtype: Dtype | None = None,
     device: str | None = None,
@@ -111,7 +111,7 @@ def open_answerer(
     return Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, cache, **caps)
 
 
-def load(model: Location, **options: Any) -> Model:
+def load(model: PathArgument, **options: Any) -> Model:
     """A model's folder, a run, a checkpoint or a hub id. `options` are those of `open_answerer`.
 
     `ranks` processes share long jobs; None is one for each GPU.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from vlm_merger.api.arguments import Location, caps_of, given, path_of, plain, require_positive, several
+from vlm_merger.api.arguments import PathArgument, caps_of, given, path_of, plain, require_positive, several
 from vlm_merger.api.results import Budget
 from vlm_merger.data.media import Reader
 from vlm_merger.data.reading.media_entries import with_frames
@@ -20,7 +20,7 @@ from vlm_merger.model.sizing import Resolution
 from vlm_merger.reports import budget as budget_views
 
 
-def media_of(what: Location | Image.Image, kind: Kind, fps: float) -> list[Media]:
+def media_of(what: PathArgument | Image.Image, kind: Kind, fps: float) -> list[Media]:
     """A file may hold several pages."""
     if isinstance(what, Image.Image):
         return [Media(kind, [], False, *upright_size(what))]
@@ -30,18 +30,18 @@ def media_of(what: Location | Image.Image, kind: Kind, fps: float) -> list[Media
 
 
 def budget(
-    image: Location | Image.Image | None = None,
+    image: PathArgument | Image.Image | None = None,
     *,
-    video: Location | None = None,
-    data: Location | None = None,
+    video: PathArgument | None = None,
+    data: PathArgument | None = None,
     max_visual_tokens: int | None = None,
-    model: Location | None = None,
+    model: PathArgument | None = None,
     mergers: Sequence[str] = budgeting.PAPER_KINDS,
     sizes: Sequence[int] = (),
     max_pixels: int | None = None,
     max_frames: int | None = None,
     fps: float | None = None,
-    plot: Location | None = None,
+    plot: PathArgument | None = None,
     trust_remote_code: bool = False,
 ) -> Budget:
     """Each merger's tokens, FLOPs and KV cache, for a picture or "WxH", a video or "WxHxFRAMES", or a prepared set."""

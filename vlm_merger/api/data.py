@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from vlm_merger.api.arguments import Location, given, path_of, plain, require_positive, several
+from vlm_merger.api.arguments import PathArgument, given, path_of, plain, require_positive, several
 from vlm_merger.api.results import PreparedSet
 from vlm_merger.data import prepare as preparing
 from vlm_merger.data.mixture import Mixture, Overlap, mixture_of
@@ -10,11 +10,11 @@ from vlm_merger.support.settings import validate
 
 
 def prepare(
-    files: Location | Sequence[Location],
-    out: Location,
+    files: PathArgument | Sequence[PathArgument],
+    out: PathArgument,
     *,
-    media_root: Location | None = None,
-    root: Location | None = None,
+    media_root: PathArgument | None = None,
+    root: PathArgument | None = None,
     held_out: float | None = None,
     seed: int | None = None,
     decode: bool = False,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlm_merger.api.arguments import Location, given, path_of, plain, require_positive, several
+from vlm_merger.api.arguments import PathArgument, given, path_of, plain, require_positive, several
 from vlm_merger.api.asking import Model, open_answerer
 from vlm_merger.api.results import Compared, Retrofitted, Scores
 from vlm_merger.checkpoints.features import FeatureCache
@@ -27,9 +27,9 @@ def is_part_of(earlier: Mapping[str, Any], result: Mapping[str, Any]) -> bool:
 
 
 def evaluate(
-    model: Model | Location,
-    data: Location | None = None,
-    out: Location | None = None,
+    model: Model | PathArgument,
+    data: PathArgument | None = None,
+    out: PathArgument | None = None,
     *,
     tasks: str | Sequence[str] | None = None,
     split: Split | None = None,
@@ -37,10 +37,10 @@ def evaluate(
     limit: int | None = None,
     batch_size: int = 16,
     max_new_tokens: int | None = None,
-    media_root: Location | None = None,
-    include_path: Location | None = None,
+    media_root: PathArgument | None = None,
+    include_path: PathArgument | None = None,
     system: str | None = None,
-    feature_cache: Location | None = None,
+    feature_cache: PathArgument | None = None,
     cache_gb: float = 50,
     **loading: Any,
 ) -> Scores:
@@ -89,10 +89,10 @@ def evaluate(
 
 
 def compare(
-    runs: Location | Sequence[Location] | Mapping[str, Location],
-    out: Location,
+    runs: PathArgument | Sequence[PathArgument] | Mapping[str, PathArgument],
+    out: PathArgument,
     *,
-    data: Location | None = None,
+    data: PathArgument | None = None,
     metric: Metric = "exact_match",
     baseline: str | None = None,
     paper: bool = False,
@@ -109,10 +109,10 @@ def compare(
 
 
 def retrofit(
-    model: Location,
-    data: Location,
+    model: PathArgument,
+    data: PathArgument,
     size: int,
-    out: Location,
+    out: PathArgument,
     overrides: Sequence[str] = (),
     *,
     prompt: str | None = None,
@@ -121,7 +121,7 @@ def retrofit(
     limit: int = 500,
     max_new_tokens: int | None = None,
     max_pixels: int | None = None,
-    media_root: Location | None = None,
+    media_root: PathArgument | None = None,
     ranks: int | None = None,
     pictures: bool = True,
     trust_remote_code: bool = False,

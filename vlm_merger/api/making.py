@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from vlm_merger.api.arguments import Dtype, Location, given, path_of, plain, require_positive, several, torch_dtype
+from vlm_merger.api.arguments import Dtype, PathArgument, given, path_of, plain, require_positive, several, torch_dtype
 from vlm_merger.api.results import Run, Written
 from vlm_merger.checkpoints import assemble as assembling
 from vlm_merger.checkpoints import export as exporting
-from vlm_merger.checkpoints.export import Layout
+from vlm_merger.checkpoints.export import ExportLayout
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import holds_language_model
 from vlm_merger.engine.run_folder import read_metrics
@@ -20,10 +20,10 @@ from vlm_merger.workflows.training import finished, launch
 
 
 def assemble(
-    vision: Location,
-    out: Location,
+    vision: PathArgument,
+    out: PathArgument,
     *,
-    llm: Location | None = None,
+    llm: PathArgument | None = None,
     merger: str = "ttr_conv",
     size: int = 3,
     inherit: bool = False,
@@ -36,7 +36,7 @@ def assemble(
     return Written(path_of(out))
 
 
-def train(config: Location, overrides: Sequence[str] = (), *, ranks: int = 1, **settings: Any) -> Run:
+def train(config: PathArgument, overrides: Sequence[str] = (), *, ranks: int = 1, **settings: Any) -> Run:
     """Runs or resumes a stage: a YAML file, or a shipped config. `overrides` are key=value, and `settings` are keys.
 
     One rank is this process, which may itself be one of a launcher's. More are started on this node.
@@ -53,18 +53,18 @@ def train(config: Location, overrides: Sequence[str] = (), *, ranks: int = 1, **
 
 
 def export(
-    model: Location,
-    out: Location,
+    model: PathArgument,
+    out: PathArgument,
     *,
     dtype: Dtype | None = None,
     size: int | None = None,
-    layout: Layout = "auto",
-    base: Location | None = None,
+    layout: ExportLayout = "auto",
+    base: PathArgument | None = None,
     trust_remote_code: bool = False,
 ) -> Written:
     """Writes a run, a checkpoint or the authors' layout as a Hugging Face folder."""
-    if layout not in get_args(Layout):
-        raise UserError(f"layout must be one of {', '.join(get_args(Layout))}, and not {layout}.")
+    if layout not in get_args(ExportLayout):
+        raise UserError(f"layout must be one of {', '.join(get_args(ExportLayout))}, and not {layout}.")
     name = plain(model)
     if holds_language_model(name):
         from vlm_merger.language import source as language

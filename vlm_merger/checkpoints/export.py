@@ -24,10 +24,10 @@ from vlm_merger.support.files import atomic_folder, read_json, require_empty, wr
 from vlm_merger.support.terminal import log
 
 CARD = Template(Path(__file__).with_name("card.md.jinja").read_text(encoding="utf-8"), keep_trailing_newline=True)
-Layout = Literal["auto", "code", "authors"]
+ExportLayout = Literal["auto", "code", "authors"]
 
 
-def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, layout: Layout = "auto") -> None:
+def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, layout: ExportLayout = "auto") -> None:
     require_empty(out)
     if source.checkpoint:
         source.checkpoint.warn_if_unfinished("Exporting")
@@ -41,7 +41,7 @@ def save_model(
     preprocessing: Preprocessing,
     out: Path,
     history: list[Stage] | None,
-    layout: Layout = "auto",
+    layout: ExportLayout = "auto",
     inheritance: Inheritance | None = None,
 ) -> None:
     """`history` describes the training stages; None says that the mergers are new.
@@ -113,7 +113,7 @@ def model_card(
     model: VLM,
     preprocessing: Preprocessing,
     history: list[Stage] | None,
-    layout: Layout,
+    layout: ExportLayout,
     inheritance: Inheritance | None,
 ) -> str:
     family = family_of(model.config.model_type)

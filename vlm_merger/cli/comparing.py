@@ -9,13 +9,13 @@ import vlm_merger
 from vlm_merger.api.arguments import torch_dtype
 from vlm_merger.api.results import Compared
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, Model, OutFolder, Trust
+from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, ModelArgument, OutFolder, Trust
 from vlm_merger.model.errors import UserError
 from vlm_merger.reports.summary import Comparison
 from vlm_merger.support.terminal import out as terminal
 
-Metric = Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"]
-Scoring = Annotated[Metric, Option(help="How answers on a prepared set are scored.")]
+MetricName = Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"]
+MetricOption = Annotated[MetricName, Option(help="How answers on a prepared set are scored.")]
 OutUnlessDry = Annotated[Path | None, Option("--out", help="The folder to write. A dry run needs none.")]
 
 
@@ -54,7 +54,7 @@ def sweep(
     data: Annotated[str, Option(help="A prepared set, with or without answers. Its held-out rows, if it has any.")],
     out: OutFolder,
     keep: Annotated[float, Option(min=0.01, max=1, help="The share of the score to keep.")] = 0.95,
-    metric: Scoring = "word_f1",
+    metric: MetricOption = "word_f1",
     tokens: Annotated[
         list[int] | None,
         Option("--visual-tokens", "--tokens", min=1, help="A budget to try, for a sample. May be repeated."),
@@ -66,7 +66,7 @@ def sweep(
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
     media_root: shared.MediaRoot = None,
-    dtype: shared.Dtype = None,
+    dtype: shared.DtypeOption = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Find how small a model's pictures can be, with no training."""
@@ -94,15 +94,15 @@ def retrofit(
     overrides: Annotated[list[str] | None, Argument(help="key=value for the training, such as epochs=2.")] = None,
     prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
     held_out: Annotated[float | None, Option(help="Rows to hold out, or a share. The default is a tenth.")] = None,
-    metric: Scoring = "word_f1",
+    metric: MetricOption = "word_f1",
     limit: Annotated[int, Option(min=1, help="The most held-out rows to score.")] = 500,
     max_new_tokens: shared.AnswerLimit = None,
     max_pixels: MaxPixels = None,
     media_root: shared.MediaRoot = None,
-    ranks: shared.Ranks = None,
+    ranks: shared.RanksOption = None,
     trust_remote_code: Trust = False,
-    pictures: shared.Pictures = True,
-    dry_run: shared.DryRun = False,
+    pictures: shared.PicturesOption = True,
+    dry_run: shared.DryRunOption = False,
     gpu: shared.Gpu = None,
     gpus: shared.Gpus = None,
     as_json: Json = False,
@@ -134,8 +134,8 @@ def study(
     out: OutUnlessDry = None,
     overrides: Annotated[list[str] | None, Argument(help="key=value, such as vary.model.size=2,3,4.")] = None,
     arms: Annotated[str | None, Option(help="Run only these arms, such as mlp-2x2,ttr_conv-3x3.")] = None,
-    ranks: shared.Ranks = None,
-    dry_run: shared.DryRun = False,
+    ranks: shared.RanksOption = None,
+    dry_run: shared.DryRunOption = False,
     gpu: shared.Gpu = None,
     gpus: shared.Gpus = None,
     as_json: Json = False,
@@ -170,11 +170,11 @@ def compare(
     baseline: Annotated[
         str | None, Option(help="An arm's name. By default the stock MLP, or attention pooling.")
     ] = None,
-    metric: Scoring = "exact_match",
+    metric: MetricOption = "exact_match",
     paper: Annotated[bool, Option("--paper", help="Lay the paper's table beside them.")] = False,
     max_new_tokens: shared.AnswerLimit = None,
     trust_remote_code: Trust = False,
-    pictures: shared.Pictures = True,
+    pictures: shared.PicturesOption = True,
 ) -> None:
     """Set results side by side, as a page, tables and figures."""
     options = shared.given(
@@ -189,7 +189,7 @@ def show(summary: Comparison, out: Path) -> None:
 
 
 def inspect(
-    model: Model,
+    model: ModelArgument,
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
     data: Annotated[str | None, Option(help="A prepared set.")] = None,
     out: Annotated[Path | None, Option(help="Draw the first picture here, as .png, .svg or .pdf.")] = None,

@@ -68,8 +68,8 @@ def answer(
     fps: shared.Fps = None,
     media_root: MediaRoot = None,
     trust_remote_code: Trust = False,
-    dtype: shared.Dtype = None,
-    ranks: shared.Ranks = None,
+    dtype: shared.DtypeOption = None,
+    ranks: shared.RanksOption = None,
 ) -> None:
     """Have a model write the answers that a set lacks.
 

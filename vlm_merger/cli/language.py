@@ -8,7 +8,7 @@ from typer import Argument, BadParameter, Option, Typer
 
 from vlm_merger.api.arguments import torch_dtype
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, Json
+from vlm_merger.cli.options import DtypeOption, Json
 from vlm_merger.support.processes import die_with_launcher
 from vlm_merger.support.terminal import out as terminal
 
@@ -34,7 +34,7 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 def train(
     config: ConfigName,
     overrides: Overrides = None,
-    dry_run: shared.DryRun = False,
+    dry_run: shared.DryRunOption = False,
     gpu: shared.Gpu = None,
     gpus: shared.Gpus = None,
     as_json: Json = False,
@@ -68,7 +68,7 @@ def evaluate(
     gap: Annotated[int, Option(min=0, help="The fewest tokens between a needle and the question.")] = 0,
     essays: Annotated[str | None, Option(help="Text for the haystacks, in place of generated prose.")] = None,
     seed: shared.Seed = 0,
-    dtype: Dtype = None,
+    dtype: DtypeOption = None,
     as_json: Json = False,
 ) -> None:
     """Score three single-needle tasks and a multi-key task, by length."""
@@ -80,7 +80,7 @@ def evaluate(
     parts = lengths.split(",") if lengths else []
     if not all(part.strip().isdecimal() for part in parts):
         raise BadParameter(f"expected numbers with commas between them, got {lengths!r}", param_hint="--lengths")
-    protocol = scoring.Protocol(tuple(map(int, parts)), samples, seed, gap, essays)
+    protocol = scoring.NeedleProtocol(tuple(map(int, parts)), samples, seed, gap, essays)
     with claimed_file(out, is_result):
         result = scoring.evaluate(LanguageSource(run), protocol, torch_dtype(dtype))
         write_json(out, result)

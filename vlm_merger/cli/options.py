@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from vlm_merger.api.arguments import Dtype as Precision
+from vlm_merger.api.arguments import Dtype
 from vlm_merger.api.arguments import caps_of as caps_of
 from vlm_merger.api.arguments import given as given
 from vlm_merger.api.results import Shown
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 SplitName = Literal["train", "held_out"]
 DEFAULT_GPU, DEFAULT_GPUS = "H100", 8
 
-Model = Annotated[str, Argument(help="A model's folder, a run, a checkpoint or a hub id.")]
+ModelArgument = Annotated[str, Argument(help="A model's folder, a run, a checkpoint or a hub id.")]
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the custom compressor that the model carries.")]
-Dtype = Annotated[Precision | None, Option(help="The default is the model's own, or float32 on a CPU without bf16.")]
+DtypeOption = Annotated[Dtype | None, Option(help="The default is the model's own, or float32 on a CPU without bf16.")]
 MediaRoot = Annotated[str | None, Option(help="Where the media are now, if they have moved.")]
 MinPixels = Annotated[int | None, Option(min=1, help="Smaller pictures are enlarged.")]
 MaxPixels = Annotated[int | None, Option(min=1, help="Larger pictures are shrunk; for SmolVLM, to fewer tiles.")]
@@ -34,9 +34,9 @@ Size = Annotated[int | None, Option(help="An elastic model's block size.")]
 VideoSize = Annotated[int | None, Option(help="Another block size for videos.")]
 AnswerLimit = Annotated[int | None, Option(min=1, help="The longest answer. By default it follows the references.")]
 BatchSize = Annotated[int, Option(min=1, help="Questions that are answered together.")]
-Ranks = Annotated[int | None, Option(min=1, help="Processes on this node. The default is one for each GPU.")]
-Pictures = Annotated[bool, Option(help="Embed small copies of the examples' pictures in the report.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only estimate hours, memory, downloads and disk.")]
+RanksOption = Annotated[int | None, Option(min=1, help="Processes on this node. The default is one for each GPU.")]
+PicturesOption = Annotated[bool, Option(help="Embed small copies of the examples' pictures in the report.")]
+DryRunOption = Annotated[bool, Option("--dry-run", help="Only estimate hours, memory, downloads and disk.")]
 Gpu = Annotated[str | None, Option(help=f"The kind of GPU, for --dry-run. The default is {DEFAULT_GPU}.")]
 Gpus = Annotated[int | None, Option(min=1, help=f"The number of GPUs, for --dry-run. The default is {DEFAULT_GPUS}.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]

@@ -10,7 +10,17 @@ from typer import Argument, Option
 
 import vlm_merger
 from vlm_merger.cli import options as shared
-from vlm_merger.cli.options import Dtype, MaxFrames, MaxPixels, MediaRoot, Model, Size, SplitName, Trust, VideoSize
+from vlm_merger.cli.options import (
+    DtypeOption,
+    MaxFrames,
+    MaxPixels,
+    MediaRoot,
+    ModelArgument,
+    Size,
+    SplitName,
+    Trust,
+    VideoSize,
+)
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.terminal import log
 from vlm_merger.support.terminal import out as terminal
@@ -22,7 +32,7 @@ MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 
 
 def ask(
-    model: Model,
+    model: ModelArgument,
     question: Annotated[str | None, Argument(help="Plain text, after the media. Without one, it holds a chat.")] = None,
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A video, or a folder of frames.")] = None,
@@ -33,7 +43,7 @@ def ask(
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
-    dtype: Dtype = None,
+    dtype: DtypeOption = None,
     trust_remote_code: Trust = False,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="Sample, in place of the likeliest answer.")] = None,
@@ -43,7 +53,7 @@ def ask(
     each: Annotated[Path | None, Option(help="Ask about every picture and video in this folder.")] = None,
     out: Annotated[Path | None, Option(help="For --each: a .jsonl or .csv file. The same command resumes.")] = None,
     batch_size: shared.BatchSize = 16,
-    ranks: shared.Ranks = None,
+    ranks: shared.RanksOption = None,
 ) -> None:
     """Answer a question about pictures or videos, or hold a chat."""
     if size is not None and max_visual_tokens:
@@ -101,7 +111,7 @@ def report(rows: "list[FileAnswer]", out: Path) -> None:
 
 
 def evaluate(
-    model: Model,
+    model: ModelArgument,
     out: Annotated[Path, Option(help="The JSON file to write.")],
     data: Annotated[str | None, Option(help="A prepared set.")] = None,
     tasks: Annotated[str | None, Option(help="lmms-eval tasks, with commas; `paper` is the paper's ten.")] = None,
@@ -117,12 +127,12 @@ def evaluate(
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
     media_root: MediaRoot = None,
-    dtype: Dtype = None,
+    dtype: DtypeOption = None,
     trust_remote_code: Trust = False,
     feature_cache: Annotated[str | None, Option(help="Keep the ViT's features here, or find them here.")] = None,
     cache_gb: Annotated[float, Option(min=0.001, help="The most that the feature cache may hold.")] = 50,
     system: Annotated[str | None, Option(help="A system prompt, for --tasks.")] = None,
-    ranks: shared.Ranks = None,
+    ranks: shared.RanksOption = None,
 ) -> None:
     """Score a model on a prepared set, or on benchmarks.
 

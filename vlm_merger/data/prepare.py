@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 
 from vlm_merger.data.mixture import Mixture, Source
-from vlm_merger.data.mixture import mixture_of as mixture_of
 from vlm_merger.data.reading.containers import Found, find_source
 from vlm_merger.data.reading.keys import Reading, lacking_column
 from vlm_merger.data.report import (

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from torch import Tensor
 from transformers import GenerationConfig
 
 from vlm_merger.checkpoints import custom
@@ -44,11 +43,6 @@ Picture = str | os.PathLike[str] | Image.Image
 class Reply(NamedTuple):
     text: str
     cut: bool  # whether the limit ended it
-
-
-def model_inputs(samples: Sequence[Encoded], preprocessing: Preprocessing) -> dict[str, Tensor]:
-    """What the exported processor gives for the same conversations, padded on the left."""
-    return preprocessing.model_inputs(samples)
 
 
 def picture_of(image: Image.Image) -> Media:

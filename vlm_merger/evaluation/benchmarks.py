@@ -87,7 +87,8 @@ def run_tasks(answerer: Answerer, settings: Benchmarks, out: Path, kept: Kept) -
         raise UserError(f"lmms-eval failed: {type(error).__name__}: {error}") from error
 
     scores = {task: score(task, metrics, found["samples"].get(task, [])) for task, metrics in found["results"].items()}
-    if empty := [task for task in found["samples"] if not scores[task]["metrics"] and not scores[task]["rows"]]:
+    empty = [task for task in found["samples"] if not scores[task]["metrics"] and not scores[task]["rows"]]
+    if empty:
         raise UserError(f"lmms-eval gave neither scores nor answers for {', '.join(empty)}.")
     facts = describe_model(answerer, kept)
     result = facts | {

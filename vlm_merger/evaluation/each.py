@@ -57,7 +57,8 @@ FORMATS: dict[str, Render] = {".jsonl": as_jsonl, ".csv": as_csv}
 def files_in(folder: Path) -> list[str]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder.")
-    if not (names := media_names(folder)):
+    names = media_names(folder)
+    if not names:
         raise UserError(f"{folder} has no pictures or videos.")
     return names
 

@@ -34,7 +34,7 @@ class ModelFacts(TypedDict):
     resolution: dict[str, Any]
 
 
-class Scores(TypedDict):
+class MetricScores(TypedDict):
     exact_match: float
     anls: float
     relaxed_accuracy: float
@@ -55,7 +55,7 @@ class Asked(TypedDict):
     trained_on: bool  # the row, or another about its picture
 
 
-class Answered(Asked, Scores):
+class Answered(Asked, MetricScores):
     answer: str | None
     visual_tokens: int
     cut: bool  # by the length limit
@@ -64,7 +64,7 @@ class Answered(Asked, Scores):
     blind_answer: NotRequired[str | None]  # absent where the source has no other picture to give
 
 
-class Summary(Scores):
+class Summary(MetricScores):
     questions: int
     different_pictures: int  # which the intervals resample
     unreadable: int
@@ -75,7 +75,7 @@ class Summary(Scores):
     accuracy: float
     visual_tokens: float
     intervals: dict[str, list[float]]  # by metric
-    blind: NotRequired[Scores]
+    blind: NotRequired[MetricScores]
 
 
 class Evaluation(ModelFacts, Summary):

@@ -24,8 +24,8 @@ from vlm_merger.evaluation.result import (
     Answered,
     Asked,
     Evaluation,
+    MetricScores,
     ModelFacts,
-    Scores,
     Summary,
     warnings_of,
 )
@@ -168,8 +168,8 @@ def length_limit(answerer: Answerer, sample: Sample, position: int, protocol: Pr
     return protocol.max_new_tokens or turn.cut_at or max(least, 2 * longest)
 
 
-def scored(asked: Asked, answer: str | None) -> Scores:
-    return cast(Scores, scores_of(asked["question"], answer, asked.get("references") or [asked["reference"]]))
+def scored(asked: Asked, answer: str | None) -> MetricScores:
+    return cast(MetricScores, scores_of(asked["question"], answer, asked.get("references") or [asked["reference"]]))
 
 
 def answered(asked: Asked, answer: str | None, visual_tokens: int, cut: bool = False) -> Answered:
@@ -180,8 +180,8 @@ def by_metric(scores: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {name: np.array([found[name] for found in scores]) for name in METRICS}
 
 
-def means(scores: Sequence[Scores]) -> Scores:
-    return cast(Scores, {name: mean(values.tolist()) for name, values in by_metric(scores).items()})
+def means(scores: Sequence[MetricScores]) -> MetricScores:
+    return cast(MetricScores, {name: mean(values.tolist()) for name, values in by_metric(scores).items()})
 
 
 def summarise(answers: list[Answered]) -> Summary:
@@ -203,7 +203,8 @@ def summarise(answers: list[Answered]) -> Summary:
             for name, values in by_metric(answers).items()
         },
     }
-    if blind := [scored(answer, answer["blind_answer"]) for answer in answers if "blind_answer" in answer]:
+    blind = [scored(answer, answer["blind_answer"]) for answer in answers if "blind_answer" in answer]
+    if blind:
         summary["blind"] = means(blind)
     return summary
 

@@ -31,7 +31,7 @@ HAYSTACK_CHARACTERS = 2**23
 
 
 @dataclass(frozen=True)
-class Protocol:
+class NeedleProtocol:
     lengths: tuple[int, ...] = ()  # by default 1, 2 and 4 times the training length
     samples: int = 100
     seed: int = 0
@@ -49,7 +49,7 @@ def haystack_text(needles: Needles, source: str | None) -> list[int]:
     return needles.tokenizer.encode(text, split_special_tokens=True)
 
 
-def problems(needles: Needles, text: list[int], task: str, length: int, protocol: Protocol) -> Iterator[Problem]:
+def problems(needles: Needles, text: list[int], task: str, length: int, protocol: NeedleProtocol) -> Iterator[Problem]:
     """Each follows from its own seed, so more samples or lengths leave the others as they were."""
     for number in range(protocol.samples):
         rng = Random(f"needles {protocol.seed} {task} {length} {number}")
@@ -75,7 +75,7 @@ def answer_all(model: SparseLMForCausalLM, tokenizer: PreTrainedTokenizerFast, a
     return [answers[number] for number in range(len(asked))]
 
 
-def evaluate(source: LanguageSource, protocol: Protocol, dtype: torch.dtype | None = None) -> dict[str, Any]:
+def evaluate(source: LanguageSource, protocol: NeedleProtocol, dtype: torch.dtype | None = None) -> dict[str, Any]:
     spec = source.config.attention_spec()
     needles = Needles(source.tokenizer)
     lengths = protocol.lengths or [times * spec.train_length for times in (1, 2, 4)]

@@ -62,7 +62,7 @@ def is_result(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Kind:
+class OutputKind:
     """A folder that a command writes into, and may write into again."""
 
     title: str
@@ -71,18 +71,18 @@ class Kind:
 
 
 TITLES = b"Mergers compared", b"Attention compared"
-PREPARED_SET = Kind(
+PREPARED_SET = OutputKind(
     "a prepared set",
     {"manifest.json": record("splits", "parts", without="answered_by"), "report.json": record("sources", "rejected")},
 )
-ANSWERED_SET = Kind("a set of `data answer`", {"manifest.json": record("splits", "parts", "answered_by")})
-ANY_SET = Kind("a prepared set", {"manifest.json": record("splits", "parts")})
-RUN = Kind(
+ANSWERED_SET = OutputKind("a set of `data answer`", {"manifest.json": record("splits", "parts", "answered_by")})
+ANY_SET = OutputKind("a prepared set", {"manifest.json": record("splits", "parts")})
+RUN = OutputKind(
     "a run",
     {"run.json": record("identity", "config")},
     ["checkpoint-*", ".checkpoint-*", "metrics.jsonl", "config.json", "tokenizer", ".rows", "trained_on.npy"],
 )
-COMPARISON = Kind(
+COMPARISON = OutputKind(
     "a comparison",
     {
         "results.json": record("arms", "baseline"),
@@ -91,19 +91,22 @@ COMPARISON = Kind(
         "accuracy.png": or_unmarked(is_signed, b"Matplotlib"),
     },
 )
-STUDY = Kind("a study", {"study.json": record("arms"), **COMPARISON.files}, ["[!.]*"])
-SWEEP = Kind("a sweep", {"sweep.json": record("curves"), "sweep.png": is_signed}, ["evaluations", "asked", "answered"])
-RETROFIT = Kind("a retrofit", {"retrofit.json": record("identity"), **COMPARISON.files}, ["[!.]*"])
+STUDY = OutputKind("a study", {"study.json": record("arms"), **COMPARISON.files}, ["[!.]*"])
+SWEEP = OutputKind(
+    "a sweep", {"sweep.json": record("curves"), "sweep.png": is_signed}, ["evaluations", "asked", "answered"]
+)
+RETROFIT = OutputKind("a retrofit", {"retrofit.json": record("identity"), **COMPARISON.files}, ["[!.]*"])
 
 
 def is_foreign(path: Path, test: Test) -> bool:
     """An empty file, as mktemp makes it, has nothing to lose."""
-    return os.path.lexists(path) and not (
-        path.is_file() and (size := path.stat().st_size) < LARGEST and (not size or test(path))
-    )
+    if not path.is_file():
+        return os.path.lexists(path)
+    size = path.stat().st_size
+    return size > 0 and (size >= LARGEST or not test(path))
 
 
-def require_ours(folder: Path, kind: Kind) -> None:
+def require_ours(folder: Path, kind: OutputKind) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, and {kind.title} needs a folder.")
     foreign = [folder / name for name, test in kind.files.items() if is_foreign(folder / name, test)]
@@ -117,7 +120,7 @@ def require_ours(folder: Path, kind: Kind) -> None:
 
 
 @contextmanager
-def claimed(folder: Path, kind: Kind, wait: bool = False) -> Iterator[None]:
+def claimed(folder: Path, kind: OutputKind, wait: bool = False) -> Iterator[None]:
     """Refuses a folder where something would be lost, and a second writer."""
     require_ours(folder, kind)  # before a lock file is left there
     with locked(folder, wait):

@@ -23,7 +23,7 @@ from vlm_merger.training.config import StageConfig
 from vlm_merger.training.job import Job
 from vlm_merger.training.memory import MEMORY_ADVICE
 from vlm_merger.workflows.retrofit import Retrofit, Retrofitting
-from vlm_merger.workflows.study_config import Arm, Search, Study
+from vlm_merger.workflows.study_config import Search, Study, StudyArm
 from vlm_merger.workflows.study_run import settled_arms
 
 BENCHMARK_GPU_HOURS, BENCHMARK_GB = 1.0, 15.0  # guesses, for the paper's ten: one model's run, and their data
@@ -95,10 +95,10 @@ class DryRun:
         return estimate_of(self.gpu, self.gpus, hours, memory, self.kept_bytes + self.passing_bytes, self.unknowns)
 
 
-def plan_study(study: Study, arms: list[Arm], out: Path, gpu: str, gpus: int) -> StudyForecast:
+def plan_study(study: Study, arms: list[StudyArm], out: Path, gpu: str, gpus: int) -> StudyForecast:
     plan = DryRun(gpu, gpus, kept_bytes=study.cache_gb * 1e9)
 
-    def job_of(arm: Arm, stage: StageConfig) -> Job:
+    def job_of(arm: StudyArm, stage: StageConfig) -> Job:
         rows = None
         if study.synthetic and Path(stage.data) == out / "data" / "all" and not is_prepared(stage.data):
             count = sum(study.synthetic.rows.values())

@@ -137,7 +137,8 @@ class Scoring(Step):
             result = run_tasks(self.model, self.test, self.file, kept)
         else:
             result = dict(evaluate(self.model, *self.test, kept))
-        if reference := self.reference:
+        reference = self.reference
+        if reference:
             result["kl"] = kept.made(
                 key_of("kl", self.key, result["unreadable"]), lambda: reference.divergence(self.model)
             )

@@ -25,7 +25,7 @@ from vlm_merger.support.reuse import Kept
 from vlm_merger.support.terminal import log
 from vlm_merger.workflows.compare import STUDY, STUDY_VERSION, compare, read_arms
 from vlm_merger.workflows.steps import Action, Runner
-from vlm_merger.workflows.study_config import Arm, Study, baseline_of, has_trained
+from vlm_merger.workflows.study_config import Study, StudyArm, baseline_of, has_trained
 from vlm_merger.workflows.study_run import SeedRun, questions_for, settled_arms
 from vlm_merger.workflows.sweep import Sweep, sweep
 from vlm_merger.workflows.training import Stopped
@@ -33,7 +33,7 @@ from vlm_merger.workflows.training import Stopped
 CHECKED_ROWS = 2000  # of the questions, before training. A result counts all of them
 
 
-def run_study(study: Study, arms: list[Arm], out: Path, ranks: int | None = None) -> Comparison | None:
+def run_study(study: Study, arms: list[StudyArm], out: Path, ranks: int | None = None) -> Comparison | None:
     """Returns the comparison, or None where another process will write it."""
     runner, ranks = Runner(), ranks or torch.cuda.device_count() or 1
     with ownership.claimed(out, ownership.STUDY, wait=True):
@@ -86,7 +86,7 @@ def work(runs: list[SeedRun], runner: Runner, keep_all: bool) -> list[str]:
     return failures
 
 
-def list_arms(arms: list[Arm], out: Path) -> None:
+def list_arms(arms: list[StudyArm], out: Path) -> None:
     """`compare` reads these, and no other arm that the folder holds."""
     write_json(out / STUDY, {"format_version": STUDY_VERSION, "arms": {arm.name: arm.seeds for arm in arms}})
 
@@ -102,7 +102,7 @@ def sweep_baseline(study: Study, first_seeds: list[SeedRun], out: Path, runner: 
                 sweep([model], questions_for(run.arm), out / "sweep", settings, runner)
 
 
-def set_up(study: Study, arms: list[Arm], out: Path) -> None:
+def set_up(study: Study, arms: list[StudyArm], out: Path) -> None:
     """Makes what the study makes itself, and looks for the rest before anything trains."""
     if (out / STUDY).exists():
         read_versioned(out / STUDY, STUDY_VERSION)
@@ -124,7 +124,7 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
             include_path = Path(folder) if folder else None
             require_data(*find_tasks(tasks, include_path), include_path)
 
-    def steps(arm: Arm) -> list[Any]:
+    def steps(arm: StudyArm) -> list[Any]:
         return [(s.data, s.batch_size, s.steps or s.epochs, s.balance) for s in arm.stages.values()]
 
     for arm in arms:
@@ -136,7 +136,7 @@ def set_up(study: Study, arms: list[Arm], out: Path) -> None:
         warn_if_too_few(questions_for(arm), arm.eval.limit)
 
 
-def require_unseen(arm: Arm, questions: Store) -> None:
+def require_unseen(arm: StudyArm, questions: Store) -> None:
     """A few shared pictures are a warning, and so is overlap that the set's maker allowed."""
     stores = [Store(data) for data in {stage.data for stage in arm.stages.values()}]
     asked = spread(len(questions), min(len(questions), CHECKED_ROWS))

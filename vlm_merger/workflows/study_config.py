@@ -94,7 +94,7 @@ class Study(Settings):
 
 
 @dataclass(frozen=True)
-class Arm:
+class StudyArm:
     """Whole: the stages lack only what differs between seeds."""
 
     name: str
@@ -105,7 +105,7 @@ class Arm:
     seeds: list[int]
 
 
-def load_study(name: str | Path, overrides: Sequence[str], out: Path) -> tuple[Study, list[Arm]]:
+def load_study(name: str | Path, overrides: Sequence[str], out: Path) -> tuple[Study, list[StudyArm]]:
     """Every arm is checked here, so that a slip in the last does not wait for the others."""
     path = find_config(name, "study")
     study = validate(Study, overridden(read_yaml(path), overrides), path.name)
@@ -126,7 +126,7 @@ def has_trained(home: Path) -> bool:
     return any(home.glob("seed-*/*/checkpoint-*")) or any(home.glob("seed-*/export"))
 
 
-def baseline_of(study: Study, arms: list[Arm]) -> str | None:
+def baseline_of(study: Study, arms: list[StudyArm]) -> str | None:
     """As the report names it. An elastic arm is reported at each size, and its own name stands for its default size."""
     names: dict[str | None, str | None] = {None: None}
     for arm in arms:
@@ -138,7 +138,7 @@ def baseline_of(study: Study, arms: list[Arm]) -> str | None:
     return names[study.baseline]
 
 
-def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
+def resolve(study: Study, name: str, out: Path, where: str) -> StudyArm:
     arm = validate(ArmSettings, merge(study.base, study.arms[name] or {}), where)
     for folder in (name, *arm.stages):
         if not re.fullmatch(NAME, folder) or folder in ("model", "export"):
@@ -165,7 +165,7 @@ def resolve(study: Study, name: str, out: Path, where: str) -> Arm:
         raise UserError(f"{where} has no stage.")
     if not arm.eval.tasks:
         arm.eval.data = arm.eval.data or list(stages.values())[-1].data
-    return Arm(name, arm.model, stages, arm.eval, arm.search, list(dict.fromkeys(arm.seeds)))
+    return StudyArm(name, arm.model, stages, arm.eval, arm.search, list(dict.fromkeys(arm.seeds)))
 
 
 def stage_config(stage: str, changes: dict[str, Any], where: str) -> StageConfig:

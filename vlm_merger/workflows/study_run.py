@@ -24,7 +24,7 @@ from vlm_merger.support.reuse import Kept
 from vlm_merger.training.config import StageConfig
 from vlm_merger.workflows.compare import result_name, seed_folder
 from vlm_merger.workflows.steps import Scoring, Step
-from vlm_merger.workflows.study_config import Arm, has_trained
+from vlm_merger.workflows.study_config import StudyArm, has_trained
 from vlm_merger.workflows.training import FORMAT_VERSION, Training, identify
 
 
@@ -48,12 +48,12 @@ def stored_inputs(home: Path) -> dict[str, Any]:
     return inputs
 
 
-def settled_arms(study: Path, arms: list[Arm], dtype: str | None = None) -> list[Arm]:
+def settled_arms(study: Path, arms: list[StudyArm], dtype: str | None = None) -> list[StudyArm]:
     """What is left to `auto` stays as the study began. An arm that has not begun follows those that have."""
     homes = [record.parent for record in sorted(study.glob("arms/*/arm.json")) if has_trained(record.parent)]
     begun = {home.name: stored_inputs(home)["stages"] for home in homes}
 
-    def settled(arm: Arm, name: str) -> StageConfig:
+    def settled(arm: StudyArm, name: str) -> StageConfig:
         for stages in (begun.get(arm.name, {}), *begun.values()):
             if name in stages:
                 video = {"min_frame_pixels": dict(stages[name]["resolution"]).get("min_frame_pixels")}
@@ -63,7 +63,7 @@ def settled_arms(study: Path, arms: list[Arm], dtype: str | None = None) -> list
     return [replace(arm, stages={name: settled(arm, name) for name in arm.stages}) for arm in arms]
 
 
-def questions_for(arm: Arm) -> Store:
+def questions_for(arm: StudyArm) -> Store:
     return evaluation_split(arm.eval.data or "", None, arm.eval.media_root)
 
 
@@ -72,7 +72,7 @@ class SeedRun:
     """One seed of one arm."""
 
     study: Path
-    arm: Arm
+    arm: StudyArm
     seed: int
     ranks: int
 

@@ -62,11 +62,11 @@ def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export:
     if not score(full):
         return ["This shows nothing.", "The stock model scores 0. Look at its answers, or try another --metric."]
     reasons = [account("The retrofit keeps", ours)]
-    leads = [
-        (rival, lead)
-        for rival in sorted(others, key=score, reverse=True)
-        if (lead := difference(ours, rival, tasks, max(RIVALS, len(others))))
-    ]
+    leads = []
+    for rival in sorted(others, key=score, reverse=True):
+        lead = difference(ours, rival, tasks, max(RIVALS, len(others)))
+        if lead:
+            leads.append((rival, lead))
     if not leads:
         return ["No smaller picture has as few tokens, so there is no rival.", *reasons, place]
     # A rival that is shown to lead decides. Otherwise the retrofit must be shown to lead every one.
