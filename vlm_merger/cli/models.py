@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import vlm_merger
-from vlm_merger.api.arguments import DtypeOption
+from vlm_merger.api.arguments import Dtype
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxPixels, MinPixels, OutFolder, Trust
 from vlm_merger.model.errors import UserError
@@ -115,7 +115,7 @@ def train(
 def export(
     source: Annotated[str, Argument(metavar="MODEL", help="A model's folder, a run, a checkpoint or a hub id.")],
     out: OutFolder,
-    dtype: Annotated[DtypeOption | None, Option(help="The default is the model's own.")] = None,
+    dtype: Annotated[Dtype | None, Option(help="The default is the model's own.")] = None,
     size: Annotated[int | None, Option(help="Fix an elastic model at this block size.")] = None,
     layout: Annotated[LayoutName, Option(help="`code` always has our code; `authors` is the paper's.")] = "auto",
     push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
