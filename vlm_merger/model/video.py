@@ -77,7 +77,7 @@ def display_matrix(frame: Any) -> tuple[float, float, float, float]:
     """a, b, c and d, which take (x, y) to (a·x + c·y, b·x + d·y)."""
     try:
         # `frame.side_data` would keep the frame alive until the next garbage collection.
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     except ValueError:  # PyAV fails on side data that it has no name for, as in a spatial video
         cos, sin = math.cos(math.radians(frame.rotation)), math.sin(math.radians(frame.rotation))
         return cos, -sin, sin, cos
