@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.common import DEVICE, best_times, table
 from vlm_merger.engine.ranks import fast_dtype
-from vlm_merger.model.lm_attention import Growing, Memory, SparseAttention
+from vlm_merger.model.lm_attention import AttentionMemory, Growing, SparseAttention
 from vlm_merger.model.lm_summaries import AttentionSpec
 
 LENGTHS = 4096, 8192, 16_384, 32_768
@@ -30,12 +30,12 @@ def peak_bytes(work: Callable[[], object]) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def decode(layer: SparseAttention, tokens: torch.Tensor, memory: Memory) -> None:
+def decode(layer: SparseAttention, tokens: torch.Tensor, memory: AttentionMemory) -> None:
     for token in tokens.split(1, dim=1):
         layer(token, memory)
 
 
-def cache_bytes(memory: Memory) -> int:
+def cache_bytes(memory: AttentionMemory) -> int:
     return sum(part.all.nbytes for part in vars(memory).values() if isinstance(part, Growing))
 
 
@@ -46,7 +46,7 @@ def both(values: dict[str, float], form: str) -> str:
 @torch.inference_mode()
 def measure(length: int, dtype: torch.dtype) -> dict[str, str]:
     layers = {kind: SparseAttention(AttentionSpec(kind)).to(DEVICE, dtype) for kind in KINDS}
-    spec, memories = AttentionSpec(), {kind: Memory() for kind in KINDS}
+    spec, memories = AttentionSpec(), {kind: AttentionMemory() for kind in KINDS}
     x = torch.randn(1, length, spec.width, device=DEVICE, dtype=dtype)
     peaks = {kind: peak_bytes(partial(layers[kind], x, memories[kind])) / MIB for kind in KINDS}
     caches = {kind: cache_bytes(memories[kind]) / MIB for kind in KINDS}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlm_merger.model.lm_attention import Memory
+from vlm_merger.model.lm_attention import AttentionMemory
 from vlm_merger.model.lm_summaries import AttentionSpec
 from vlm_merger.model.ridge import solve_dtype
 
@@ -34,7 +34,7 @@ def token_weights(z: Tensor, s: Tensor, spec: AttentionSpec) -> tuple[Tensor, Te
     return of_window + torch.nn.functional.pad(of_far, (0, tokens - blocks * spec.block)), of_sink.squeeze(-1)
 
 
-def scores(q: Tensor, r: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+def scores(q: Tensor, r: Tensor, memory: AttentionMemory) -> tuple[Tensor, Tensor]:
     """q, r [Z,L,h,e] → z [Z,L,h,N] and s [Z,L,h,C]."""
 
     def product(queries: Tensor, keys: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def scores(q: Tensor, r: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
     return z, product(r, memory.block_keys.all) + memory.block_biases.all.mT.unsqueeze(1)
 
 
-def attend_densely(q: Tensor, r: Tensor, memory: Memory, spec: AttentionSpec) -> Tensor:
+def attend_densely(q: Tensor, r: Tensor, memory: AttentionMemory, spec: AttentionSpec) -> Tensor:
     """As `attend`."""
     weights, _ = token_weights(*scores(q, r, memory), spec)
     return weights.to(q.dtype) @ memory.values.all.unsqueeze(1)

@@ -16,7 +16,7 @@ from tests.language.reference import attend_densely, scores, token_weights
 from tests.model.primal import primal_solve
 from vlm_merger.model import lm_attention as fast
 from vlm_merger.model import lm_attention as layers
-from vlm_merger.model.lm_attention import Memory, SparseAttention
+from vlm_merger.model.lm_attention import AttentionMemory, SparseAttention
 from vlm_merger.model.lm_summaries import KINDS, AttentionSpec, frequencies, rotate
 
 S, W, K, WIDTH, LENGTH = 4, 6, 3, 16, 45
@@ -45,7 +45,7 @@ def tokens(length=LENGTH, batch=2):
 
 def inside(layer, x):
     """The fast path's output before the last projection, the scores z and s, and the memory."""
-    q, r = layer.take_in(x, memory := Memory())
+    q, r = layer.take_in(x, memory := AttentionMemory())
     return fast.attend(q, r, memory, layer.spec), *scores(q, r, memory), memory
 
 
@@ -83,7 +83,7 @@ def test_the_fast_path_gives_the_references_values_and_gradients(kind, changes, 
 def test_the_devices_own_kernels_agree_with_float64(kind, dtype, error, device):
     """Every block is read, since rounding may change which of two is chosen."""
     layer, x = layer_of(kind=kind, top_k=99, head_width=64).to(dtype), tokens().to(dtype).requires_grad_()
-    found, memory = deepcopy(layer).to(device), Memory()
+    found, memory = deepcopy(layer).to(device), AttentionMemory()
     y = torch.cat([found(part, memory) for part in x.to(device).split([30, 14, 1], dim=1)], dim=1).cpu()
     exact = layer.double()(x.double())
     gradients = [torch.autograd.grad(output.square().sum(), x)[0] for output in (y, exact)]
@@ -116,7 +116,7 @@ def test_a_token_by_hand():
 
 def test_the_full_kind_is_causal_attention():
     layer, x = layer_of(kind="full"), tokens()
-    q, _ = layer.take_in(x, memory := Memory())
+    q, _ = layer.take_in(x, memory := AttentionMemory())
     expected = masked_attention(scores(q, q, memory)[0], causal(LENGTH), memory, sink=False)
     assert_close(layers.attend_fully(q, memory), expected)
 
@@ -165,7 +165,7 @@ def test_the_future_changes_nothing_and_any_split_gives_one_pass(kind):
         assert_close(layer(torch.cat([x[:, :cut], tokens(LENGTH - cut)], dim=1))[:, :cut], whole[:, :cut])
     for grad, split in [(False, 1), (False, [23, 1, 1, 2, 18]), (False, S), (True, [2, 9, 34])]:
         with torch.set_grad_enabled(grad):
-            memory = Memory()
+            memory = AttentionMemory()
             parts = torch.cat([layer(part, memory) for part in x.split(split, dim=1)], dim=1)
         assert_close(parts, whole)
     assert_close(*(torch.autograd.grad(y.sum(), layer.k_proj.weight) for y in (parts, whole)))
@@ -265,7 +265,7 @@ def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
 def test_full_attention_builds_no_mask_for_a_prompt(monkeypatch):
     masks, build = [], layers.causal_lower_right
     monkeypatch.setattr(layers, "causal_lower_right", lambda *size: masks.append(size) or build(*size))
-    layer, x, memory = layer_of(kind="full"), tokens(), Memory()
+    layer, x, memory = layer_of(kind="full"), tokens(), AttentionMemory()
     assert_close(torch.cat([layer(x[:, :40], memory), layer(x[:, 40:], memory)], dim=1), layer(x))
     assert masks == [(LENGTH - 40, LENGTH)]
 

@@ -53,7 +53,7 @@ class Growing:
 
 
 @dataclass
-class Memory:
+class AttentionMemory:
     """Z counts the KV groups of all B sequences, and h a group's heads."""
 
     keys: Growing = field(default_factory=Growing)  # [Z,N,e], rotated
@@ -62,15 +62,15 @@ class Memory:
     block_biases: Growing = field(default_factory=Growing)  # [Z,C,h]
     pending: Tensor | None = None  # [B, N mod S, d]: the inputs of the unfinished block
 
-    def select(self, sequences: list[int], groups: int) -> "Memory":
+    def select(self, sequences: list[int], groups: int) -> "AttentionMemory":
         """A copy with these of the B sequences, each of which has `groups` KV groups."""
         rows = [sequence * groups + group for sequence in sequences for group in range(groups)]
         grown = {name: part.select(rows) for name, part in vars(self).items() if isinstance(part, Growing)}
-        return Memory(**grown, pending=None if self.pending is None else self.pending[sequences])
+        return AttentionMemory(**grown, pending=None if self.pending is None else self.pending[sequences])
 
 
 class Past(NamedTuple):
-    """A `Memory` as it stands now."""
+    """A `AttentionMemory` as it stands now."""
 
     keys: Tensor
     values: Tensor
@@ -78,7 +78,7 @@ class Past(NamedTuple):
     block_biases: Tensor
 
 
-def attend(q: Tensor, r: Tensor, memory: Memory, spec: AttentionSpec) -> Tensor:
+def attend(q: Tensor, r: Tensor, memory: AttentionMemory, spec: AttentionSpec) -> Tensor:
     """Queries q and retrieval queries r [Z,L,h,e], of the last L tokens in `memory` → [Z,L,h,e]."""
     past = Past(memory.keys.all, memory.values.all, memory.block_keys.all, memory.block_biases.all)
     starts = range(memory.keys.length - q.shape[1], memory.keys.length, SPAN)
@@ -210,7 +210,7 @@ class SparseAttention(nn.Module):
         """[B,L,d] → [Z,L,e], not rotated."""
         return self.k_norm(self.by_group(self.k_proj(x)).squeeze(2))
 
-    def take_in(self, x: Tensor, memory: Memory, shift: int = 0) -> tuple[Tensor, Tensor]:
+    def take_in(self, x: Tensor, memory: AttentionMemory, shift: int = 0) -> tuple[Tensor, Tensor]:
         """Adds x [B,L,d] to `memory`, and returns its queries and retrieval queries, [Z,L,h,e] each."""
         positions = torch.arange(x.shape[1], device=x.device) + memory.keys.length + shift
         omega = frequencies(self.spec, x)
@@ -237,15 +237,15 @@ class SparseAttention(nn.Module):
             memory.block_biases.append(biases)
         return q, r
 
-    def forward(self, x: Tensor, memory: Memory | None = None, shift: int = 0) -> Tensor:
+    def forward(self, x: Tensor, memory: AttentionMemory | None = None, shift: int = 0) -> Tensor:
         """x [B,L,d] → [B,L,d]. x follows what `memory` holds, and joins it. `shift` moves only the rotations."""
-        memory = memory or Memory()
+        memory = memory or AttentionMemory()
         q, r = self.take_in(x, memory, shift)
         output = attend_fully(q, memory) if self.spec.kind == "full" else attend(q, r, memory, self.spec)
         return self.o_proj(output.unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2))
 
 
-def attend_fully(q: Tensor, memory: Memory) -> Tensor:
+def attend_fully(q: Tensor, memory: AttentionMemory) -> Tensor:
     """Plain causal attention. q [Z,L,h,e] → [Z,L,h,e]."""
     k = memory.keys.all.unsqueeze(1)
     v = memory.values.all.unsqueeze(1)

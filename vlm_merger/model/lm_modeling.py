@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicLayer
 
 from .errors import UserError
 from .exact_loading import ExactLoading
-from .lm_attention import Memory, SparseAttention
+from .lm_attention import AttentionMemory, SparseAttention
 from .lm_summaries import AttentionSpec
 
 FORMAT_VERSION = 1
@@ -45,7 +45,7 @@ class MemoryLayer(DynamicLayer):
         super().__init__()
         self.batch = batch
         self.groups = groups
-        self.memories = [Memory()]
+        self.memories = [AttentionMemory()]
         self.length = 0
 
     @classmethod
@@ -59,7 +59,7 @@ class MemoryLayer(DynamicLayer):
             layer = cache.layers[number] = cls(batch, groups)
         return layer
 
-    def by_row(self) -> list[Memory]:
+    def by_row(self) -> list[AttentionMemory]:
         if len(self.memories) < self.batch:
             self.memories = [self.memories[0].select([row], self.groups) for row in range(self.batch)]
         return self.memories
@@ -82,7 +82,7 @@ class MemoryLayer(DynamicLayer):
         self.batch_select_indices(torch.arange(self.batch).repeat_interleave(repeats))
 
     def reset(self) -> None:
-        self.memories = [Memory()]
+        self.memories = [AttentionMemory()]
         self.length = 0
 
     def crop(self, tokens: int) -> None:
