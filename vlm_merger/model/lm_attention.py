@@ -70,7 +70,7 @@ class AttentionMemory:
 
 
 class Past(NamedTuple):
-    """A `AttentionMemory` as it stands now."""
+    """An `AttentionMemory` as it stands now."""
 
     keys: Tensor
     values: Tensor
