@@ -131,7 +131,9 @@ def claimed(folder: Path, kind: OutputKind, wait: bool = False) -> Iterator[None
 def require_our_file(path: Path, test: Test) -> None:
     require_writable(path)
     if is_foreign(path, test):
-        raise UserError(f"{path} was not written by this command, and would be lost. Choose another name.")
+        raise UserError(
+            f"{path} was edited, or was not written by this command, and would be lost. Choose another name."
+        )
 
 
 @contextmanager
