@@ -15,7 +15,16 @@ from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.chat import with_system
 from vlm_merger.evaluation.questions import Outcome, Question
 from vlm_merger.model.errors import UserError
-from vlm_merger.support.files import atomic_file, csv_bytes, digest, read_versioned, stamp, write_json
+from vlm_merger.support.files import (
+    atomic_file,
+    candidates,
+    csv_bytes,
+    digest,
+    read_versioned,
+    remember,
+    stamp,
+    write_json,
+)
 from vlm_merger.support.ownership import claimed_file
 from vlm_merger.support.reuse import Kept, kept_beside, key_of, set_aside
 from vlm_merger.support.terminal import log
@@ -138,6 +147,14 @@ def is_unedited(content: bytes, record: dict[str, Any], render: Render) -> bool:
     return content == whole or lost_its_end or key_of(content) == record["replaced"]
 
 
+def require_same_folder(folder: Path, record: dict[str, Any], out: Path) -> None:
+    if "folder" not in record:
+        return
+    places = [place.resolve() for place in candidates(record["folder"], out.parent)]
+    if folder.resolve() not in places:
+        raise UserError(f"{out} has answers about another folder, {places[0]}. Choose another name.")
+
+
 def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: int, out: Path) -> list[FileAnswer]:
     """The same call again asks only about the files that are new, have changed, or had no answer.
 
@@ -151,14 +168,14 @@ def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: in
     record = read_versioned(note, FORMAT_VERSION, "asked", "rows") if before and note.exists() else {}
 
     with claimed_file(out, lambda _: bool(record) and is_unedited(before, record, render)), kept_beside(out) as kept:
-        key, place = key_of(answerer, asked), str(folder.resolve())
+        key = key_of(answerer, asked)
         lines = lines_in(record, folder) if record else {}
         new = [name for name in names if name not in lines or not lines[name].is_about(folder / name)]
         changed = [name for name in new if name in lines and "error" not in lines[name].row]
         if record and record["asked"] != key and record["asked"] != format_1_key(answerer, asked, folder):
             raise UserError(f"{out} has answers from another question, model or setting. Choose another name.")
-        if record.get("folder", place) != place and len(new) == len(names):  # or the folder has only moved
-            raise UserError(f"{out} has answers about another folder, {record['folder']}. Choose another name.")
+        if len(new) == len(names):  # otherwise the folder has only moved
+            require_same_folder(folder, record, out)
         if len(new) < len(names):
             log.print(f"{len(names) - len(new):,} of {len(names):,} files have their answers already.")
 
@@ -170,6 +187,7 @@ def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: in
         if changed or (record.get("format_version") == 1 and set(before.splitlines()) - set(content.splitlines())):
             set_aside(out)
         # The record goes first, and also knows the file that is being replaced, in case of a kill between the two.
+        place = remember(folder, out.parent)
         facts = {"asked": key, "folder": place, "replaced": key_of(before), "rows": [vars(line) for line in ordered]}
         write_json(note, {"format_version": FORMAT_VERSION, **facts})
         with atomic_file(out) as scratch:
