@@ -14,6 +14,7 @@ from vlm_merger.data.hashes import Hashes, sampled_hash
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.model.errors import UserError
+from vlm_merger.support.reuse import Kept
 
 
 @pytest.fixture
@@ -104,7 +105,7 @@ def test_other_pictures_in_the_old_place_are_refused(tmp_path):
     assert (picture_of(tmp_path / "data", media_root=tmp_path / "old") == np.array(noise(seed=1))).all()
 
 
-def test_copies_with_the_same_pixels_stay_on_one_side(tmp_path):
+def test_copies_with_the_same_pixels_stay_on_one_side(tmp_path, monkeypatch):
     exif, rows = Image.Exif(), []
     exif[305] = "A photo manager"
     for number in range(30):
@@ -114,10 +115,13 @@ def test_copies_with_the_same_pixels_stay_on_one_side(tmp_path):
         rows += [chat("<image>", str(number), images=[f"{number}{end}"]) for end in (".jpg", "-tagged.jpg", ".png")]
     file = write_rows(tmp_path / "rows.jsonl", rows)
     sides(tmp_path / "data", file)  # its parts know no pixels, so the next call cannot use them
-    halves = split_in_two(store := Store(tmp_path / "data"), 0.3, 0).values()
+    halves = split_in_two(store := Store(tmp_path / "data"), 0.3, 0, Kept(tmp_path / "kept")).values()
     later = [{store.sample(*row).turns[1].text for row in index.tolist()} for index in halves]
     train, held = sides(tmp_path / "data", file, "--held-out", 0.3)
     assert held and not train & held and later == [train, held]
+    monkeypatch.setattr("vlm_merger.data.media.pixels_in_brief", None)  # what is kept needs no decoding
+    again = split_in_two(store, 0.3, 0, Kept(tmp_path / "kept")).values()
+    assert all(map(np.array_equal, again, halves))
 
 
 def test_large_scans_that_differ_in_one_dot_are_told_apart(tmp_path):

@@ -12,6 +12,7 @@ from vlm_merger.data.splitting import hold_out
 from vlm_merger.data.store import Indices, Store, read_part, write_indices
 from vlm_merger.support.files import atomic_file, link_or_copy, remember, write_json
 from vlm_merger.support.ownership import ANY_SET, claimed
+from vlm_merger.support.reuse import Kept
 
 
 def write_manifest(store: Store, parts: list[Path], splits: Indices, out: Path, **facts: Any) -> None:
@@ -41,10 +42,10 @@ def rearranged(store: Store, splits: Indices, out: Path) -> None:
         write_manifest(store, parts, {"train": store.index[:0], "held_out": store.index[:0], **splits}, out)
 
 
-def split_in_two(store: Store, amount: float, seed: int) -> Indices:
-    """By the rule of `data prepare --held-out`, for all sources together."""
+def split_in_two(store: Store, amount: float, seed: int, kept: Kept) -> Indices:
+    """By the rule of `data prepare --held-out`, for all sources together. `kept` spares decoding a picture twice."""
     hashes, pixel_hashes = [], []
-    known_pixels: dict[int | None, int] = {}
+    known_pixels: dict[int | None, int] = {int(content): pixels for content, pixels in kept.values.items()}
     for position in range(len(store)):
         row = store[position]
         *own, whole_row = store.hashes_of(position)
@@ -53,6 +54,8 @@ def split_in_two(store: Store, amount: float, seed: int) -> Indices:
             pixel_hashes += [pixel_hash(media, row.roots, known_pixels) for media in row.sample.media]
         else:
             pixel_hashes += hashes[-1]
+    decoded = {str(content): pixels for content, pixels in known_pixels.items() if content not in (None, pixels)}
+    kept.add({content: pixels for content, pixels in decoded.items() if content not in kept})
     groups = Hashes.of_rows(hashes).merged_by(np.array(pixel_hashes, np.uint64)).groups()
     none = np.zeros(len(store), bool)
     held = np.isin(groups, hold_out(groups, amount, seed, free=~none, held=none, label=str(store.folder)))

@@ -40,7 +40,7 @@ from vlm_merger.reports.results import read_result
 from vlm_merger.reports.summary import Comparison
 from vlm_merger.support.files import read_json, read_versioned, write_json
 from vlm_merger.support.ownership import RETROFIT, claimed
-from vlm_merger.support.reuse import key_of
+from vlm_merger.support.reuse import Kept, key_of
 from vlm_merger.support.settings import Location, Settings, merge, override, validate
 from vlm_merger.support.terminal import log
 from vlm_merger.training.config import Recipe, StageConfig
@@ -202,14 +202,17 @@ class Retrofitting:
             raise UserError(f"{settings.data} has its own held-out rows. Drop --held-out.")
         train.require_media()
         amount = settings.held_out or (HELD_OUT if HELD_OUT * len(train) < settings.limit else settings.limit)
-        own: Indices = {"train": train.index, "held_out": held_out.index}
-        rearranged(train, own if len(held_out) else split_in_two(train, amount, self.typed.seed), self.out / "data")
+        splits: Indices = {"train": train.index, "held_out": held_out.index}
+        if not len(held_out):
+            splits = split_in_two(train, amount, self.typed.seed, Kept(self.out / ".pixels"))
+        rearranged(train, splits, self.out / "data")
 
     def steps(self) -> Iterator[Step]:
         settings, file, earlier = self.settings, self.out / FILE, self.training(self.typed)
         record = read_versioned(file, FORMAT_VERSION, "identity") if file.exists() else {}
         keeps_its_rows = record.get("format_version") == 1 and earlier.began
-        if keeps_its_rows and (changes := self.format_1_changes(record["identity"])):
+        changes = self.format_1_changes(record["identity"]) if keeps_its_rows else []
+        if changes:
             earlier.set_aside("; ".join(changes))
             keeps_its_rows = False
         if not keeps_its_rows:
