@@ -7,11 +7,13 @@ from weakref import WeakKeyDictionary
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures, rotate_half
 from transformers.utils import ModelOutput
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from .blocks import from_elastic, in_patches
 from .compressors import require_size
+from .folding import Folding, through
 from .merger import Merger, MergerSpec, build_mergers, merge
 from .vlm import VLM, Body, MergerConfig, Tower, features_of, keep_initial_values
 
@@ -27,7 +29,7 @@ class PatchProjection(nn.Conv3d):
 class NoRotation(nn.Module):
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """The cosine and sine of zero, [N,1] each."""
-        return x.new_ones(len(x), 1), x.new_zeros(len(x), 1)
+        return x.new_ones(len(position_ids), 1), x.new_zeros(len(position_ids), 1)
 
 
 class QwenTower(Tower):
@@ -41,9 +43,9 @@ class QwenTower(Tower):
         self.patch_embed.proj = PatchProjection(stock.in_channels, stock.out_channels, stock.kernel_size, stock.stride)
         self.merger, *deepstack = build_mergers(spec, config)
         self.deepstack_merger_list = nn.ModuleList(deepstack)
-        for name, child in list(self.named_children()):  # its name differs between transformers releases
-            if not rope and type(child).__name__.endswith("RotaryEmbedding"):
-                setattr(self, name, NoRotation())
+        self.rotary_name = "rotary_emb" if hasattr(self, "rotary_emb") else "rotary_pos_emb"  # by transformers release
+        if not rope:
+            setattr(self, self.rotary_name, NoRotation())
         keep_initial_values(self.mergers)
 
     @property
@@ -58,6 +60,32 @@ class QwenTower(Tower):
                 grid_thw, self.num_grid_per_side, self.interpolation_mode, self.interpolation_align_corners, size
             )
         return super(Tower, self).forward(hidden_states, grid_thw, return_dict=True, **kwargs)
+
+    def planned(self, hidden_states: Tensor, grid_thw: Tensor, offsets: Tensor) -> ModelOutput:
+        folding = Folding(offsets, grid_thw)
+        size = self.spatial_merge_size
+        corners, shares = get_vision_interpolation_indices_and_weights(
+            grid_thw, self.num_grid_per_side, self.interpolation_mode, self.interpolation_align_corners, size
+        )
+        x = self.patch_embed(hidden_states[folding.computed])
+        x = x + (self.pos_embed(corners[folding.computed]) * shares[folding.computed, :, None]).sum(1).to(x.dtype)
+        cos, sin = getattr(self, self.rotary_name)(x, get_vision_position_ids(grid_thw, size))
+
+        def rotated(heads: Tensor, patches: Tensor | slice) -> Tensor:
+            exact = heads.float()
+            return (exact * cos[patches, None] + rotate_half(exact) * sin[patches, None]).to(heads.dtype)
+
+        def step(block: Any, x: Tensor) -> Tensor:
+            q, k, v = block.attn.qkv(block.norm1(x)).unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
+            x = x + block.attn.proj(folding.rotary_attention(q, k, v, rotated))
+            return x + block.mlp(block.norm2(x))
+
+        deepstack = []
+        for depth, block in enumerate(self.blocks):
+            x = through(step, block, x)
+            if depth in getattr(self, "deepstack_visual_indexes", ()):
+                deepstack.append(x[folding.stand_ins])
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=x[folding.stand_ins], deepstack_features=deepstack)
 
     def forward(
         self, hidden_states: Tensor, grid_thw: Tensor, elastic: tuple[Tensor, int] | None = None, **kwargs: Any

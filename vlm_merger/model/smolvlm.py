@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from .compressors import require_size
+from .folding import Folding, through
 from .sizing import count_tokens
 from .smolvlm_connector import connector_of, tile_tokens
 from .vlm import VLM, Body, MergerConfig, Tower, keep_initial_values
@@ -81,6 +82,26 @@ class SmolTower(Tower):
         tiles = to_tiles(hidden_states, int(grid_thw[0, 1]), self.patch_size).to(self.dtype)
         features = super(Tower, self).forward(pixel_values=tiles, return_dict=True).last_hidden_state
         return BaseModelOutputWithPooling(last_hidden_state=features, pooler_output=features.flatten(0, 1))
+
+    def planned(self, hidden_states: Tensor, grid_thw: Tensor, offsets: Tensor) -> ModelOutput:
+        folding = Folding(offsets, grid_thw)
+
+        def step(block: Any, x: Tensor) -> Tensor:
+            own = block.self_attn
+            normed = block.layer_norm1(x)
+            q, k, v = (
+                linear(normed).unflatten(1, (own.num_heads, -1)) for linear in (own.q_proj, own.k_proj, own.v_proj)
+            )
+            x = x + own.out_proj(folding.attention(q, k, v))
+            return x + block.mlp(block.layer_norm2(x))
+
+        side = int(grid_thw[0, 1])
+        tiles = to_tiles(hidden_states, side, self.patch_size).to(self.dtype)
+        whole = tiles.new_ones(len(tiles), side, side, dtype=torch.bool)
+        x = self.embeddings(pixel_values=tiles, patch_attention_mask=whole).flatten(0, 1)[folding.computed]
+        for block in self.encoder.layers:
+            x = through(step, block, x)
+        return BaseModelOutputWithPooling(pooler_output=self.post_layernorm(x)[folding.stand_ins])
 
     def forward(self, pixel_values: Tensor, patch_attention_mask: Tensor | None = None, **kwargs: Any) -> ModelOutput:
         """As the stock one. Whole tiles go by way of `unmerged`, where a feature cache may stand."""

@@ -80,6 +80,10 @@ class Tower(PreTrainedModel):
         """Patches [N,P], grid_thw [items,3] → `pooler_output` and any `deepstack_features`, [N,d] each."""
         raise NotImplementedError
 
+    def planned(self, hidden_states: Tensor, grid_thw: Tensor, offsets: Tensor) -> ModelOutput:
+        """The same under a plan's `offsets` [N]: a patch that is skipped gets the features of its stand-in."""
+        raise NotImplementedError
+
 
 def features_of(output: ModelOutput) -> list[Tensor]:
     """A tower's output as one tensor for each merger."""
