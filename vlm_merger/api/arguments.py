@@ -42,12 +42,14 @@ def require_positive(**counts: int | None) -> None:
             raise UserError(f"{name} must be at least 1, and is {count}.")
 
 
-def caps_of(max_pixels: int | None, max_frames: int | None, fps: float | None) -> dict[str, Any]:
+def caps_of(
+    max_pixels: int | None, max_frames: int | None, fps: float | None, boldness: int | None = None
+) -> dict[str, Any]:
     """Those that were given, as changes to a model's resolution."""
     require_positive(max_pixels=max_pixels, max_frames=max_frames)
     if fps is not None and not 0 < fps < math.inf:
         raise UserError(f"fps must be a number above 0, and is {fps}.")
-    return given(max_pixels=max_pixels, max_frames=max_frames, fps=fps)
+    return given(max_pixels=max_pixels, max_frames=max_frames, fps=fps, boldness=boldness)
 
 
 def torch_dtype(name: "str | torch.dtype | None") -> "torch.dtype | None":

@@ -100,13 +100,14 @@ def open_answerer(
     max_pixels: int | None = None,
     max_frames: int | None = None,
     fps: float | None = None,
+    boldness: int | None = None,
     ranks: int | None = 1,
     trust_remote_code: bool = False,
     cache: FeatureCache | None = None,
 ) -> Answerer:
     """It reads no weights until a question has no kept answer."""
     require_positive(ranks=ranks)
-    caps = caps_of(max_pixels, max_frames, fps)
+    caps = caps_of(max_pixels, max_frames, fps, boldness)
     source = ModelSource(plain(model), trust_remote_code)
     return Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, cache, **caps)
 

@@ -24,14 +24,22 @@ def assemble(
     out: PathArgument,
     *,
     llm: PathArgument | None = None,
-    merger: str = "ttr_conv",
-    size: int = 3,
+    merger: str | None = None,
+    size: int | None = None,
     inherit: bool = False,
+    skip_repeats: bool = False,
     options: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Written:
-    """Joins a tower, a language model and new mergers. `settings` are the other keys of a stage's `model`."""
+    """Joins a tower, a language model and new mergers. `settings` are the other keys of a stage's `model`.
+
+    The mergers are 3×3 `ttr_conv`, unless `skip_repeats` is all that is asked for: then they stay the source's own.
+    """
     named = given(vision=vision, llm=llm, merger=merger, size=size, inherit=inherit, options=options)
+    if skip_repeats:
+        named["skip_repeats"] = True
+        if llm is None and merger is None and size is None:
+            named |= assembling.own_merger(ModelSource(plain(vision), settings.get("trust_remote_code", False)))
     assembling.assemble(validate(assembling.Assembly, plain(named | settings), "assemble"), path_of(out))
     return Written(path_of(out))
 
@@ -58,21 +66,25 @@ def export(
     *,
     dtype: Dtype | None = None,
     size: int | None = None,
+    boldness: int | None = None,
     layout: ExportLayout = "auto",
     base: PathArgument | None = None,
     trust_remote_code: bool = False,
 ) -> Written:
-    """Writes a run, a checkpoint or the authors' layout as a Hugging Face folder."""
+    """Writes a run, a checkpoint or the authors' layout as a Hugging Face folder.
+
+    `boldness` sets how boldly the copy skips repeats. With 0 it skips none.
+    """
     if layout not in get_args(ExportLayout):
         raise UserError(f"layout must be one of {', '.join(get_args(ExportLayout))}, and not {layout}.")
     name = plain(model)
     if holds_language_model(name):
         from vlm_merger.language import source as language
 
-        if size or base or layout != "auto":
-            raise UserError(f"{name} is a language model, which has no --size, no --base and no other --layout.")
+        if size or base or boldness or layout != "auto":
+            raise UserError(f"{name} is a language model, which has no --size, --boldness, --base or other --layout.")
         language.export(language.LanguageSource(name), path_of(out), torch_dtype(dtype))
     else:
         source = ModelSource(name, trust_remote_code, size, plain(base))
-        exporting.export(source, path_of(out), torch_dtype(dtype), layout)
+        exporting.export(source, path_of(out), torch_dtype(dtype), layout, boldness)
     return Written(path_of(out))

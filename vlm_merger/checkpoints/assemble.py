@@ -21,6 +21,7 @@ from vlm_merger.families.qwen.joint import QWEN_VL, SIGLIP, Joint, require_langu
 from vlm_merger.model.compressors import build_compressor, require_valid_size
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import MergerSpec, ProjectorInit
+from vlm_merger.model.plan import USUAL_BOLDNESS, level_of
 from vlm_merger.model.vlm import VLM, MergerConfig
 from vlm_merger.support.files import require_empty
 from vlm_merger.support.settings import Settings, Words
@@ -42,6 +43,8 @@ class Assembly(Settings):
     min_pixels: int | None = Field(None, gt=0)
     max_pixels: int | None = Field(None, gt=0)
     shrink: float | None = Field(None, ge=1, le=8)
+    skip_repeats: bool = False
+    boldness: int | None = None  # of skipping repeats
     deepstack: bool = True  # False leaves only the main merger
     llm_layers: int | None = Field(None, gt=0)  # keeps the LM's first layers, for cheap trials
     seed: int = 0
@@ -62,9 +65,21 @@ class Assembly(Settings):
         sizes = self.sizes and sorted(set(self.sizes))
         return MergerSpec(kind, self.projector_width, self.projector_init, self.options, sizes)
 
+    @property
+    def level(self) -> int:
+        """The boldness of its processor."""
+        if not self.skip_repeats:
+            return 0
+        return USUAL_BOLDNESS if self.boldness is None else self.boldness
+
     def check(self) -> None:
         """Refuses a bad merger before any download."""
         spec = self.spec()
+        if self.boldness is not None and not self.skip_repeats:
+            raise UserError("boldness says how boldly repeats are skipped, so it needs --skip-repeats.")
+        if self.skip_repeats:
+            level_of(self.level)
+            spec.require_plannable()
         if self.inherit and self.llm:
             raise CannotInherit("A merger can be inherited only with the LM that it was trained for. Drop llm.")
         if spec.sizes and self.size not in spec.sizes:
@@ -95,8 +110,8 @@ def assemble(assembly: Assembly, out: Path) -> None:
 
 
 def caps_of(assembly: Assembly, preprocessing: Preprocessing) -> dict[str, Any]:
-    frames = {"max_frames": min(preprocessing.pixels.resolution.max_frames, 64)}
-    return frames | assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
+    always = {"max_frames": min(preprocessing.pixels.resolution.max_frames, 64), "boldness": assembly.level}
+    return always | assembly.model_dump(include={"min_pixels", "max_pixels", "shrink"}, exclude_none=True)
 
 
 def source_of(assembly: Assembly) -> ModelSource:
@@ -104,6 +119,17 @@ def source_of(assembly: Assembly) -> ModelSource:
     if not source.checkpoint and stored_type(assembly.vision) in SIGLIP:
         raise UserError(f"{assembly.vision} has no language model of its own. Name one with --llm.")
     return source
+
+
+def own_merger(source: ModelSource) -> dict[str, Any]:
+    """The settings of an assembly that keeps the source's mergers as they are."""
+    config = source.config
+    if not config.spec.concatenates:
+        raise UserError(
+            f"{source.name} has a {config.spec.kind} merger, which cannot be inherited. "
+            "`vlm-merger export --boldness 2` makes a copy of it that skips repeats."
+        )
+    return {"merger": config.spec.kind, "size": config.block_size, "inherit": True}
 
 
 def inheriting_if_possible(assembly: Assembly, source: ModelSource | None = None) -> Assembly:

@@ -19,6 +19,7 @@ from vlm_merger.families.family import Family, Weights
 from vlm_merger.families.preprocessing import Preprocessing
 from vlm_merger.families.qwen.authors import their_tokenizer_config
 from vlm_merger.model.errors import UserError
+from vlm_merger.model.plan import level_of
 from vlm_merger.model.vlm import VLM
 from vlm_merger.support.files import atomic_folder, read_json, require_empty, write_json
 from vlm_merger.support.terminal import log
@@ -27,13 +28,23 @@ CARD = Template(Path(__file__).with_name("card.md.jinja").read_text(encoding="ut
 ExportLayout = Literal["auto", "code", "authors"]
 
 
-def export(source: ModelSource, out: Path, dtype: torch.dtype | None = None, layout: ExportLayout = "auto") -> None:
+def export(
+    source: ModelSource,
+    out: Path,
+    dtype: torch.dtype | None = None,
+    layout: ExportLayout = "auto",
+    boldness: int | None = None,
+) -> None:
     require_empty(out)
+    if boldness:
+        level_of(boldness)
+        source.config.spec.require_plannable()
+    preprocessing = source.preprocessing if boldness is None else source.preprocessing.at(boldness=boldness)
     if source.checkpoint:
         source.checkpoint.warn_if_unfinished("Exporting")
     model = source.load(dtype)
     history = history_for_export(source.history, source.run, out)
-    save_model(model, source.preprocessing, out, history, layout, source.inheritance)
+    save_model(model, preprocessing, out, history, layout, source.inheritance)
 
 
 def save_model(
@@ -51,12 +62,13 @@ def save_model(
     config = model.config
     family = family_of(config.model_type)
     weights = settle_config(model)
-    shrinks = preprocessing.pixels.resolution.shrink != 1  # which the stock processor cannot do
-    if layout == "auto" and (shrinks or not family.is_stock(config)):
+    resolution = preprocessing.pixels.resolution
+    config.skips_repeats = bool(resolution.boldness)
+    if layout == "auto" and not (resolution.is_stock and family.is_stock(config)):
         layout = "code"
-    if layout == "authors" and shrinks:
-        raise UserError("The authors' layout holds only models that do not shrink their pictures.")
-    if layout == "auto" and preprocessing.pixels.resolution.min_frame_pixels:
+    if layout == "authors" and not resolution.is_stock:
+        raise UserError("The authors' layout holds only models that do not shrink their pictures or skip repeats.")
+    if layout == "auto" and resolution.min_frame_pixels:
         log.print("A stock processor does not enlarge small video frames as training did. --layout code does.")
         preprocessing = preprocessing.at(min_frame_pixels=0)  # so that it is scored as it is served
 

@@ -184,10 +184,10 @@ class ModelSource:
             merge_adapter(model, folder, self.base)
         return model
 
-    def keeps_stock_processor(self, shrink: float) -> bool:
+    def keeps_stock_processor(self, resolution: Resolution) -> bool:
         """Whether transformers' own processor reads its pictures, once it is exported and served."""
         carries_ours = not self.checkpoint and any(self.folder(weights=False).glob("*processing.py"))
-        return self.family.is_stock(self.config) and shrink == 1 and not carries_ours
+        return self.family.is_stock(self.config) and resolution.is_stock and not carries_ours
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """vlm-merger data ..."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -111,6 +112,7 @@ def show(
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
+    boldness: shared.Boldness = None,
     media_root: MediaRoot = None,
     as_json: Json = False,
     trust_remote_code: Trust = False,
@@ -125,10 +127,11 @@ def show(
     from vlm_merger.data.encoding import marked, summary
     from vlm_merger.data.media import Reader
     from vlm_merger.data.sample import BadRow
+    from vlm_merger.estimates.skipping import PLAN_COUNTS, cost_of
 
-    resolution = shared.caps_of(max_pixels, max_frames, fps)
+    resolution = shared.caps_of(max_pixels, max_frames, fps, boldness)
     source = shared.open_model(model, trust_remote_code)
-    encoder = source.preprocessing.at(**resolution).encoder()
+    encoder = source.preprocessing.asked(**resolution).encoder()
     found = store[row]
     max_length = min(max_length, source.config.text_config.max_position_embeddings)
     try:
@@ -137,11 +140,14 @@ def show(
     except BadRow as fault:
         raise UserError(f"{found.name}: {fault}") from None
     facts = {"row": found.name, **summary(encoded, encoder.tokenizer), "shortened": layout.shortened}
+    facts |= asdict(cost_of(encoded, source.shapes))
     if as_json:
         shared.print_json(facts)
         return
     counts = "{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧"
     terminal.print(counts.format(**facts))
+    if encoded.plans:
+        terminal.print(PLAN_COUNTS.format(**facts))
     if layout.shortened:
         terminal.print(f"To fit {max_length:,} tokens it lost {' and '.join(layout.shortened)}.")
     terminal.print(marked(encoded, encoder.tokenizer))

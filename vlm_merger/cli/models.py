@@ -61,8 +61,8 @@ def assemble(
     vision: Annotated[str, Option(help="A vision-language model, or SigLIP: a folder or a hub id.")],
     out: OutFolder,
     llm: Annotated[str | None, Option(help="A Qwen3 or Llama-style LM, for a Qwen3-VL or SigLIP tower.")] = None,
-    merger: Annotated[str, Option(help=MERGERS)] = "ttr_conv",
-    size: Annotated[int, Option(help="A block's side in patches, from 2 to 8.")] = 3,
+    merger: Annotated[str | None, Option(help=f"{MERGERS} The default is ttr_conv.")] = None,
+    size: Annotated[int | None, Option(help="A block's side in patches, from 2 to 8. The default is 3.")] = None,
     sizes: Annotated[str | None, Option(help="Such as 2,3,4: an elastic model, whose default is --size.")] = None,
     projector_width: Annotated[int | None, Option(help="The hidden width. Each merger has a default.")] = None,
     projector_init: Annotated[str | None, Option(help="torch or fan_in. Each merger has a default.")] = None,
@@ -73,14 +73,19 @@ def assemble(
     seed: shared.Seed = 0,
     trust_remote_code: Trust = False,
     inherit: Annotated[bool, Option("--inherit", help="Start as the source's own mergers, not from noise.")] = False,
+    skip_repeats: shared.SkipRepeats = False,
+    boldness: shared.Boldness = None,
 ) -> None:
-    """Join a vision tower, a language model and new mergers into one checkpoint."""
+    """Join a vision tower, a language model and new mergers into one checkpoint.
+
+    With --skip-repeats, and no --merger, --size or --llm, the model keeps its own mergers and needs no training.
+    """
     from vlm_merger.support.settings import override
 
     settings = shared.given(
         llm=llm, merger=merger, size=size, options=override({}, option or []), shrink=shrink, seed=seed,
         projector_width=projector_width, projector_init=projector_init, min_pixels=min_pixels, max_pixels=max_pixels,
-        sizes=sizes, inherit=inherit, trust_remote_code=trust_remote_code,
+        sizes=sizes, inherit=inherit, skip_repeats=skip_repeats, boldness=boldness, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     shared.show(vlm_merger.assemble(vision, out, **settings))
 
@@ -117,6 +122,7 @@ def export(
     out: OutFolder,
     dtype: Annotated[Dtype | None, Option(help="The default is the model's own.")] = None,
     size: Annotated[int | None, Option(help="Fix an elastic model at this block size.")] = None,
+    boldness: Annotated[int | None, Option(help="Skip repeats: from 1, careful, to 3, bold. 0 skips none.")] = None,
     layout: Annotated[LayoutName, Option(help="`code` always has our code; `authors` is the paper's.")] = "auto",
     push_to_hub: Annotated[str | None, Option(help="Also upload to this repository.")] = None,
     public: Annotated[bool, Option("--public", help="Make a new repository public.")] = False,
@@ -127,6 +133,6 @@ def export(
     from vlm_merger.checkpoints import export as exporting
 
     options = shared.given(dtype=dtype, size=size, layout=layout, base=base, trust_remote_code=trust_remote_code)
-    shared.show(vlm_merger.export(source, out, **options))
+    shared.show(vlm_merger.export(source, out, boldness=boldness, **options))
     if push_to_hub:
         terminal.print(f"Uploaded to {exporting.upload(out, push_to_hub, private=not public)}")

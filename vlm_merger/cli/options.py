@@ -41,6 +41,8 @@ Gpu = Annotated[str | None, Option(help=f"The kind of GPU, for --dry-run. The de
 Gpus = Annotated[int | None, Option(min=1, help=f"The number of GPUs, for --dry-run. The default is {DEFAULT_GPUS}.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 Fps = Annotated[float | None, Option(help="The frames read of each second of a video. The default is the model's.")]
+SkipRepeats = Annotated[bool, Option("--skip-repeats", help="Compute flat and unchanged parts of media only once.")]
+Boldness = Annotated[int | None, Option(help="How boldly repeats are skipped: 1 is careful, 2 usual and 3 bold.")]
 MaxFrames = Annotated[int | None, Option(min=1, help="The most frames read of a video.")]
 
 

@@ -43,6 +43,7 @@ def ask(
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
+    boldness: shared.Boldness = None,
     dtype: DtypeOption = None,
     trust_remote_code: Trust = False,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
@@ -67,9 +68,9 @@ def ask(
     from vlm_merger.evaluation.each import ForEach, answer_into
 
     sample = question_about(question or "", image or [], video or [])  # a missing file is refused before the load
-    resolution = shared.caps_of(max_pixels, max_frames, fps)
+    resolution = shared.caps_of(max_pixels, max_frames, fps, boldness)
     if max_visual_tokens:
-        preprocessing = shared.open_model(model, trust_remote_code).preprocessing.at(**resolution)
+        preprocessing = shared.open_model(model, trust_remote_code).preprocessing.asked(**resolution)
         size = finest_size(sample, preprocessing, max_visual_tokens, video_size)
         log.print(f"Using blocks of {size}×{size}.")
     options = shared.given(dtype=dtype, size=size, video_size=video_size, trust_remote_code=trust_remote_code)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from vlm_merger.data.sample import Kind, Media, Sample
+from vlm_merger.model.plan import Plan
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
 Grid = tuple[int, int, int]  # patches along time, height and width
@@ -71,7 +72,10 @@ def in_blocks_of(x: Tensor, grid: Grid, size: int, new_size: int) -> Tensor:
 
 @dataclass
 class Layout:
-    """What a sample adds to a step, known without decoding. `tokens` may exceed the final count by a few digits."""
+    """What a sample adds to a step, known without decoding.
+
+    `tokens` may exceed the final count by a few digits, and by all that a plan leaves out.
+    """
 
     sample: Sample
     views: list[View]
@@ -93,10 +97,16 @@ class Encoded:
     grids: list[Grid]
     kinds: list[Kind]
     timestamps: list[list[float]]  # for each video, the times that the prompt states
+    plans: list[Plan] = field(default_factory=list)  # for each media item, where repeats are skipped
 
     @property
     def visual_tokens(self) -> int:
         return int((self.types != TEXT).sum())
+
+    @property
+    def computed(self) -> list[int]:
+        """For each media item, how many patches the ViT computes."""
+        return [int((plan.offsets == 0).sum()) for plan in self.plans] or [math.prod(grid) for grid in self.grids]
 
 
 @dataclass

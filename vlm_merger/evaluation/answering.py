@@ -161,7 +161,7 @@ class Answerer:
     ) -> None:
         """`ranks` processes share long lists of questions; None is one for each GPU."""
         self.source = source
-        self.preprocessing = source.preprocessing.at(**resolution).sized(size, video_size)
+        self.preprocessing = source.preprocessing.asked(**resolution).sized(size, video_size)
         self.encoder = self.served_encoder()
         gpus = 0 if device == "cpu" else usable_gpus()
         ranks = ranks or gpus or 1
@@ -188,7 +188,7 @@ class Answerer:
     def served_encoder(self) -> Encoder:
         """It reads pictures as the model's processor will, once the model is served."""
         encoder = self.preprocessing.encoder()
-        if self.source.keeps_stock_processor(encoder.resolution.shrink):
+        if self.source.keeps_stock_processor(encoder.resolution):
             encoder.show = as_stock_shows
         return encoder
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from vlm_merger.data.encoding import TEXT, Encoded, Grid
 from vlm_merger.families.family import Family
 from vlm_merger.families.preprocessing import Preprocessing, left_padded
+from vlm_merger.model.plan import Plan
 from vlm_merger.model.sizing import count_tokens
 from vlm_merger.model.vlm import VLM
 
@@ -34,16 +35,25 @@ class Decoder:
     end: int
     cached: dict[Tensor, Tensor] = field(default_factory=dict, init=False)  # patches → their tokens [mergers,B,h]
 
-    def encode_items(self, items: dict[Tensor, Grid], size: int) -> None:
+    def encode_items(self, items: dict[Tensor, Grid], size: int, plans: dict[Tensor, Plan]) -> None:
+        model, family = self.model, self.family
         grids = list(items.values())
-        patches = self.preprocessing.pixels.normalised(torch.cat(list(items)).to(self.model.device))
-        tokens = torch.stack(self.family.visual_tokens(self.model, self.model.mergers, patches, grids, size))
-        counts = [count_tokens(grid, size) for grid in grids]
-        self.cached.update(zip(items, tokens.split(counts, dim=1), strict=True))
+        patches = self.preprocessing.pixels.normalised(torch.cat(list(items)).to(model.device))
+        offsets = torch.cat([plans[item].offsets for item in items]) if plans else None
+        if offsets is not None and offsets.any():
+            features = family.planned(model, patches, grids, offsets.to(model.device))
+        else:
+            features = family.unmerged(model, patches, grids, size)
+        tokens = torch.stack(family.merged(model.mergers, features, grids, size))
+        for item, own in zip(items, tokens.split([count_tokens(grid, size) for grid in grids], dim=1), strict=True):
+            self.cached[item] = own[:, plans[item].kept] if plans else own
 
     def visual_tokens(self, prompts: Sequence[Encoded]) -> list[Tensor]:
         """For each merger, those of all the prompts, [V,h]."""
         items = [item for prompt in prompts for item in zip(prompt.patches, prompt.grids, prompt.kinds, strict=True)]
+        plans = {
+            patches: plan for prompt in prompts for patches, plan in zip(prompt.patches, prompt.plans, strict=False)
+        }
         for kind in dict.fromkeys(kind for _, _, kind in items):
             calls: list[dict[Tensor, Grid]] = []
             new = {patches: grid for patches, grid, own in items if own == kind and patches not in self.cached}
@@ -52,7 +62,7 @@ class Decoder:
                     calls.append({})
                 calls[-1][patches] = grid
             for call in calls:
-                self.encode_items(call, self.preprocessing.size_of(kind))
+                self.encode_items(call, self.preprocessing.size_of(kind), plans)
         return list(torch.cat([self.cached[patches] for patches, _, _ in items], dim=1)) if items else []
 
     def write(self, prompts: Sequence[Encoded], limits: Sequence[int]) -> list[list[int]]:

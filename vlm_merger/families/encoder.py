@@ -20,6 +20,7 @@ from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import TOO_LONG, BadRow, Kind, Media, Sample
 from vlm_merger.families.template import ChatFormat, Template
 from vlm_merger.model.pictures import Show, viewable
+from vlm_merger.model.plan import joined, plan_of
 from vlm_merger.model.sizing import Resolution, count_tokens
 
 Decoded = tuple[Tensor, Grid, list[float]]  # a media item's patches and grid, and the times that its prompt states
@@ -32,6 +33,7 @@ class Encoder(ABC):
 
     chat: ClassVar[ChatFormat]
     frames_per_patch: ClassVar[int] = 1
+    keeps_gaps: ClassVar[bool]  # whether a token keeps its position when a plan leaves out others
 
     def __init__(
         self,
@@ -79,6 +81,10 @@ class Encoder(ABC):
     @abstractmethod
     def positions(self, spans: list[Span]) -> np.ndarray:
         """[axes,L]."""
+
+    @abstractmethod
+    def patch_order(self, kind: Kind) -> int:
+        """The side of the blocks in whose order `decode` gives patches."""
 
     @abstractmethod
     def overview(self, patches: Tensor, grid: Grid) -> tuple[int, Tensor]:
@@ -161,6 +167,30 @@ class Encoder(ABC):
         self, sample: Sample, decoded: list[Decoded], prompt: bool, views: list[View] | None = None
     ) -> Encoded:
         """Without `views`, no picture is split into tiles."""
+        whole = self.with_every_token(sample, decoded, prompt, views)
+        return self.planned(whole) if self.resolution.boldness and decoded else whole
+
+    def planned(self, whole: Encoded) -> Encoded:
+        """With the plans of its media, and without the tokens that those leave out."""
+        boldness = self.resolution.boldness
+        plans = [
+            plan_of(patches, grid, self.patch, self.size_of[kind], boldness, kind == "video", self.patch_order(kind))
+            for patches, grid, kind in zip(whole.patches, whole.grids, whole.kinds, strict=True)
+        ]
+        stays = whole.types == TEXT
+        stays[whole.types != TEXT] = joined(plans).kept
+        return replace(
+            whole,
+            input_ids=whole.input_ids[stays],
+            supervised=whole.supervised[stays],
+            types=whole.types[stays],
+            positions=whole.positions[:, stays] if self.keeps_gaps else whole.positions[:, : int(stays.sum())],
+            plans=plans,
+        )
+
+    def with_every_token(
+        self, sample: Sample, decoded: list[Decoded], prompt: bool, views: list[View] | None
+    ) -> Encoded:
         grids = [grid for _, grid, _ in decoded]
         times = [times for _, _, times in decoded]
         views = views or [View(t, h * self.patch, w * self.patch) for t, h, w in grids]

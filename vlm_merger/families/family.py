@@ -28,7 +28,16 @@ from vlm_merger.support.files import read_json
 
 Part = Literal["mergers", "llm", "vision"]
 Weights = dict[str, Tensor]
-OUR_KEYS = ("format_version", "merger", "vision_rope", "qk_norm", "model_type", "auto_map", "architectures")
+OUR_KEYS = (
+    "format_version",
+    "merger",
+    "skips_repeats",
+    "vision_rope",
+    "qk_norm",
+    "model_type",
+    "auto_map",
+    "architectures",
+)
 
 
 @dataclass(frozen=True)
@@ -214,11 +223,9 @@ class Family(ABC):
         """Patches [N,P] → the ViT's features for each merger, [N,d]."""
         return features_of(vlm.tower.unmerged(pixels, torch.tensor(grids, device=pixels.device), size=size, **hints))
 
-    def visual_tokens(
-        self, vlm: VLM, mergers: Sequence[nn.Module], pixels: Tensor, grids: Sequence[Grid], size: int, **hints: Any
-    ) -> list[Tensor]:
-        """Patches [N,P] → each merger's tokens [B,h]."""
-        return self.merged(mergers, self.unmerged(vlm, pixels, grids, size, **hints), grids, size)
+    def planned(self, vlm: VLM, pixels: Tensor, grids: Sequence[Grid], offsets: Tensor) -> list[Tensor]:
+        """The same under a plan's `offsets` [N]."""
+        return features_of(vlm.tower.planned(pixels, torch.tensor(grids, device=pixels.device), offsets))
 
     def merged(
         self, mergers: Sequence[nn.Module], features: list[Tensor], grids: Sequence[Grid], size: int

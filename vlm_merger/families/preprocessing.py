@@ -18,6 +18,7 @@ from vlm_merger.families.encoder import Encoder
 from vlm_merger.families.template import ChatFormat
 from vlm_merger.model.compressors import require_size
 from vlm_merger.model.errors import UserError
+from vlm_merger.model.plan import require_changeable
 from vlm_merger.model.sizing import Resolution
 from vlm_merger.support.files import read_json, write_json
 
@@ -116,6 +117,12 @@ class Preprocessing(ABC):
     def at(self, **changes: Any) -> Self:
         """With some fields of the resolution changed."""
         return replace(self, pixels=replace(self.pixels, resolution=replace(self.pixels.resolution, **changes)))
+
+    def asked(self, **changes: Any) -> Self:
+        """The same for a user's changes, which may change a boldness, but not bring one in."""
+        if "boldness" in changes:
+            require_changeable(self.pixels.resolution.boldness, changes["boldness"])
+        return self.at(**changes)
 
     def save_generation(self, folder: Path) -> None:
         """An answer ends where training ended it, and wherever the source's did."""

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from vlm_merger.data.encoding import Grid, View, view_of
 from vlm_merger.data.sample import Media
+from vlm_merger.model.folding import Folding
 from vlm_merger.model.merger import MergerSpec, build_mergers
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution, count_tokens
 
@@ -80,6 +82,7 @@ class Shapes:
     stock_size: int = 2  # of the family's own blocks
 
     frames_per_patch: ClassVar[int] = FRAMES_PER_PATCH
+    rotary_vit: ClassVar[bool] = True  # then the keys of repeated patches differ, and each is attended to
     tiled: ClassVar[bool] = False  # whether the ViT takes pictures of one size only
 
     def view(self, media: Media, resolution: Resolution) -> View:
@@ -113,17 +116,25 @@ class Shapes:
     def visual_tokens(self, grids: Sequence[Grid]) -> int:
         return sum(count_tokens(grid, self.vision.spatial_merge_size) for grid in grids)
 
-    def flops(self, grids: Sequence[Grid], tokens: int, logits: int) -> Flops:
-        """One sample of `tokens` tokens, visual ones included, with logits at `logits` positions."""
-        vision, text = self.vision, self.text
+    def vit_flops(self, grids: Sequence[Grid], offsets: Tensor | None = None) -> int:
+        """With every patch, or under a plan's `offsets` [N]."""
+        vision = self.vision
         d = vision.hidden_size
         patches = sum(t * h * w for t, h, w in grids)
+        pairs = sum(t * (h * w) ** 2 for t, h, w in grids)  # the ViT attends within a frame or tile
+        if offsets is not None:
+            folding = Folding(offsets, offsets.new_tensor(grids))
+            patches, pairs = len(folding.computed), folding.pairs(self.rotary_vit)
         pixels = 3 * self.frames_per_patch * vision.patch_size**2
         per_patch = pixels * d + vision.depth * (4 * d * d + 2 * d * vision.intermediate_size)
-        pairs = sum(t * (h * w) ** 2 for t, h, w in grids)  # the ViT attends within a frame or tile
+        return 2 * patches * per_patch + 4 * vision.depth * d * pairs
+
+    def flops(self, grids: Sequence[Grid], tokens: int, logits: int, offsets: Tensor | None = None) -> Flops:
+        """One sample of `tokens` tokens, visual ones included, with logits at `logits` positions."""
+        text = self.text
         queries = text.num_attention_heads * text.head_dim
         return Flops(
-            vision=2 * patches * per_patch + 4 * vision.depth * d * pairs,
+            vision=self.vit_flops(grids, offsets),
             mergers=2 * self.visual_tokens(grids) * self.merger_parameters,
             layers=2 * tokens * self.layers.weights,
             attention=2 * self.layers.attention * queries * tokens**2,  # causal: half of the square

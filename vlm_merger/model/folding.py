@@ -46,6 +46,11 @@ class Folding:
                 )
             start, done = start + area, done + count
 
+    def pairs(self, rotary: bool) -> int:
+        """Of a query and a key, in one block."""
+        keys = [len(frame.stand_ins if rotary else frame.distinct) for frame in self.frames]
+        return sum((frame.queries.stop - frame.queries.start) * n for frame, n in zip(self.frames, keys, strict=True))
+
     def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """[n,heads,e] each → [n,d]. Equal keys are attended to once, with the weight of all."""
         found = []

@@ -32,6 +32,13 @@ class MergerSpec:
         """Whether the projector sees a block's patches side by side, as in the stock mergers."""
         return getattr(COMPRESSORS.get(self.kind), "concatenates", False)
 
+    def require_plannable(self) -> None:
+        """Refuses a merger that cannot skip repeats."""
+        if self.elastic_sizes:
+            raise UserError("An elastic model cannot skip repeats. Fix its size first, with `export --size K`.")
+        if self.selector:
+            raise UserError(f"The merger {self.kind} cannot skip repeats, as it chooses its tokens after the ViT.")
+
     @property
     def selector(self) -> type[Drop] | None:
         return SELECTORS.get(self.kind)

@@ -3,20 +3,32 @@
 It depends on one picture's or clip's pixels alone, and so never on a batch, a pack or a rank.
 """
 
+import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import UserError
-from .repeats import CLEAN, Boldness, Patches, Tolerance, denoised, stand_ins, unchanged
+from .repeats import Patches, Tolerance, continuing, denoised, stand_ins, unchanged
+
+
+@dataclass(frozen=True)
+class Boldness:
+    flat_cell: int  # a flat patch stands for others within a square of this many patches a side
+    cell: int  # and any other patch within this
+    flicker: Tolerance  # what counts as no change between frames
+    at_edges: float
+    leaves_out: Literal["nothing", "flat", "repeats"]  # of the LM's tokens
+
 
 LEVELS = {
-    1: Boldness(cell=2, flicker=Tolerance(8, 4), at_edges=0.1, drops_flat=False, drops_still=False),
-    2: Boldness(cell=3, flicker=Tolerance(12, 5), at_edges=0.3, drops_flat=True, drops_still=False),
-    3: Boldness(cell=4, flicker=Tolerance(16, 6), at_edges=0.5, drops_flat=True, drops_still=True),
+    1: Boldness(2, 2, Tolerance(8, 4), at_edges=0.1, leaves_out="nothing"),
+    2: Boldness(3, 2, Tolerance(16, 6), at_edges=0.5, leaves_out="flat"),
+    3: Boldness(3, 3, Tolerance(20, 8), at_edges=0.6, leaves_out="repeats"),
 }
 USUAL_BOLDNESS = 2
 
@@ -34,6 +46,13 @@ def level_of(boldness: int) -> Boldness:
     return LEVELS[boldness]
 
 
+def require_changeable(own: int, wanted: int) -> None:
+    """`own` is a model's boldness, and 0 if it skips nothing."""
+    level_of(wanted)
+    if not own:
+        raise UserError("This model has no boldness to change, as it was made without --skip-repeats.")
+
+
 def plan_of(
     patches: Tensor, grid: Sequence[int], patch: int, size: int, boldness: int, video: bool, order: int = 1
 ) -> Plan:
@@ -44,7 +63,7 @@ def plan_of(
     frames, rows, columns = grid
     index = torch.arange(len(patches))
     raster = index.view(frames, rows // order, columns // order, order, order).transpose(2, 3).flatten()
-    pixels = patches[raster].view(frames, rows, columns, -1, patch, patch)
+    pixels = patches.cpu()[raster].view(frames, rows, columns, -1, patch, patch)
     offsets, kept = plan_frames(pixels, size, level_of(boldness), video)
     return Plan(torch.empty_like(offsets).index_copy(0, raster, raster[index + offsets] - raster), kept)
 
@@ -53,61 +72,53 @@ def joined(plans: Sequence[Plan]) -> Plan:
     return Plan(torch.cat([plan.offsets for plan in plans]), torch.cat([plan.kept for plan in plans]))
 
 
-def plan_frames(frames: Tensor, size: int, boldness: Boldness, video: bool) -> Plan:
-    """frames [T,H,W,C,p,p], from 0 to 255 → their plan for blocks of size×size, row by row.
+def with_kept_tokens(text: str, token: str, kept: Tensor) -> str:
+    """`text` has a run of `token` for each frame or tile. Each becomes as long as its row of `kept` [T,B] says."""
+    counts = iter(kept.sum(1).tolist())
+    return re.sub(f"(?:{re.escape(token)})+", lambda _: token * next(counts), text)
 
-    They are a `video`'s frames, or else a picture's tiles, which have nothing to do with each other.
-    """
+
+def plan_frames(frames: Tensor, size: int, boldness: Boldness, video: bool) -> Plan:
+    """frames [T,H,W,C,p,p] → their plan, row by row. Unless they are a `video`'s, each is planned on its own."""
     grid = frames.shape[1:3]
-    blocks = (grid[0] // size, grid[1] // size)
     own = torch.arange(grid.numel())
-    source = own
+    source = own  # counted from the first frame's first patch
     shown: Patches | None = None  # what the ViT saw for each place, so that a slow change cannot creep by
-    offsets, kept = [], []
+    plans = []
     for time, frame in enumerate(frames):
         patches, flat = denoised(frame.flatten(0, 1))
-        changed = torch.ones_like(flat) if shown is None else ~unchanged(patches, shown, boldness)
-        folded = stand_ins(patches, changed.view(grid), boldness.cell)
-        source = torch.where(changed, folded + time * len(own), source)
-        offsets.append(source - own - time * len(own))
+        still = torch.zeros_like(flat)
         if shown is not None:
-            shown[changed] = patches[folded[changed]]
+            still = unchanged(patches, shown, boldness.flicker, boldness.at_edges)
+        folded = torch.where(
+            flat,
+            stand_ins(patches, (flat & ~still).view(grid), boldness.flat_cell),
+            stand_ins(patches, (~flat & ~still).view(grid), boldness.cell),
+        )
+        source = source.where(still, folded + time * len(own))
+        if shown is not None:
+            shown[~still] = patches[folded[~still]]
         elif video:
             shown = patches[folded]
-
-        keep = torch.ones(blocks, dtype=torch.bool)
-        if boldness.drops_flat:
-            keep &= telling_blocks(patches.means[..., 0].T.unflatten(1, grid), flat.view(grid), blocks)
-        if boldness.drops_still:
-            keep &= largest(changed.view(1, *grid).float(), blocks)[0] > 0
-        keep[0, 0] = True  # so every frame has a token, and every gap a token before it
-        kept.append(keep.flatten())
-    return Plan(torch.cat(offsets), torch.cat(kept))
+        kept = kept_blocks(patches, flat.view(grid), still.view(grid), size, boldness)
+        plans.append(Plan(source - own - time * len(own), kept.flatten()))
+    return joined(plans)
 
 
-def largest(values: Tensor, blocks: tuple[int, int]) -> Tensor:
-    """[C,H,W] → [C,h,w]: the maximum among the patches that each block touches."""
-    return F.adaptive_max_pool2d(values, blocks)
+def kept_blocks(patches: Patches, flat: Tensor, still: Tensor, size: int, boldness: Boldness) -> Tensor:
+    """Which patches are flat, and which are as in the last frame, [H,W] each → the blocks that the LM gets, [h,w]."""
+    rows, columns = flat.shape
+    kept = torch.ones(rows // size, columns // size, dtype=torch.bool)
+    raster = torch.arange(flat.numel()).view_as(flat)
 
+    def throughout(true: Tensor) -> Tensor:
+        """[H,W] → [h,w]. Blocks that do not fill a tile share the patches at their borders."""
+        return F.adaptive_max_pool2d((~true)[None].float(), kept.shape)[0] == 0
 
-def telling_blocks(colours: Tensor, flat: Tensor, blocks: tuple[int, int]) -> Tensor:
-    """The patches' colours [C,H,W], and which are flat [H,W] → [h,w]: the blocks that tell the LM something.
-
-    Those are all that are not flat, the first flat one of each colour, and those where one colour gives way to another.
-    """
-    brightest, darkest = largest(colours, blocks), -largest(-colours, blocks)
-    blank = (largest((~flat)[None].float(), blocks)[0] == 0) & ((brightest - darkest).amax(0) <= 2 * CLEAN.mean)
-    colour = ((brightest + darkest) / 2).permute(1, 2, 0)
-
-    def differ(a: Tensor, b: Tensor) -> Tensor:
-        return (a - b).abs().amax(-1) > CLEAN.mean
-
-    keep = ~blank
-    keep[:, 1:] |= blank[:, :-1] & differ(colour[:, 1:], colour[:, :-1])
-    keep[1:] |= blank[:-1] & differ(colour[1:], colour[:-1])
-    untold = blank.clone()
-    while untold.any():
-        first = tuple(untold.nonzero()[0])
-        keep[first] = True
-        untold &= differ(colour, colour[first])
-    return keep
+    if boldness.leaves_out == "flat":  # the first block of each flat run stays
+        kept[:, 1:] = ~(throughout(flat)[:, :-1] & throughout(flat & continuing(patches, raster))[:, 1:])
+    elif boldness.leaves_out == "repeats":
+        for repeated in (still, continuing(patches, raster), continuing(patches, raster.T).T):
+            kept &= ~throughout(repeated)
+    kept[0, 0] = True  # so every frame has a token, and every gap a token before it
+    return kept

@@ -4,8 +4,10 @@ import threading
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures, rotate_half
 from transformers.utils import ModelOutput
@@ -15,6 +17,7 @@ from .blocks import from_elastic, in_patches
 from .compressors import require_size
 from .folding import Folding, through
 from .merger import Merger, MergerSpec, build_mergers, merge
+from .qwen_plan import PIXEL_KEYS, PLAN_COLUMNS, TOKEN_TYPES, plan_in, with_gaps
 from .vlm import VLM, Body, MergerConfig, Tower, features_of, keep_initial_values
 
 
@@ -88,15 +91,23 @@ class QwenTower(Tower):
         return BaseModelOutputWithDeepstackFeatures(pooler_output=x[folding.stand_ins], deepstack_features=deepstack)
 
     def forward(
-        self, hidden_states: Tensor, grid_thw: Tensor, elastic: tuple[Tensor, int] | None = None, **kwargs: Any
+        self,
+        hidden_states: Tensor,
+        grid_thw: Tensor,
+        elastic: tuple[Tensor, int] | None = None,
+        offsets: Tensor | None = None,
+        **kwargs: Any,
     ) -> ModelOutput:
         """Patches [N, 3·2·p²], grid_thw [images,3] → `pooler_output` and each of `deepstack_features`, [B,out].
 
-        `elastic` is the grids and block size to use in the place of the usual.
+        `elastic` is the grids and block size to use in the place of the usual. `offsets` [N] are a plan's.
         """
         kwargs.pop("return_dict", None)
         grid_thw, size = elastic or (grid_thw, None)
-        output = self.unmerged(hidden_states, grid_thw, size=size, **kwargs)
+        if offsets is not None and offsets.any():
+            output = self.planned(hidden_states, grid_thw.to(offsets.device), offsets)
+        else:
+            output = self.unmerged(hidden_states, grid_thw, size=size, **kwargs)
         grid_thw = grid_thw.to(output.pooler_output.device)
         output.pooler_output, *deepstack = merge(self.mergers, features_of(output), grid_thw, size)
         if deepstack:
@@ -149,6 +160,7 @@ class QwenBody(Body):
         self.visual = self.tower_class._from_config(config.vision_config, spec=config.spec, rope=config.vision_rope)
         self.language_model = AutoModel.from_config(config.text_config)
         self.post_init()
+        self.register_forward_pre_hook(QwenBody.with_gaps_in_types, with_kwargs=True)
         if not config.qk_norm:
             for layer in self.language_model.layers:
                 remove_qk_norm(layer)
@@ -162,9 +174,40 @@ class QwenBody(Body):
     def rope_deltas(self, deltas: Tensor | None) -> None:
         PER_THREAD.rope_deltas[self] = deltas
 
+    def is_planned(self, pixels: Tensor | None) -> bool:
+        vision = self.config.vision_config
+        values = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        return pixels is not None and pixels.shape[-1] == values + PLAN_COLUMNS
+
+    def with_gaps_in_types(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A pre-hook, as the stock signatures must stay."""
+        types = kwargs.get("mm_token_type_ids")
+        planned = any(self.is_planned(kwargs.get(key)) for key in PIXEL_KEYS.values())
+        if planned and types is not None and kwargs.get("position_ids") is None:
+            kwargs = kwargs | {"mm_token_type_ids": with_gaps(types, kwargs, self.config.block_size)}
+        return args, kwargs
+
+    def planned_features(self, pixels: Tensor, grid_thw: Tensor, **kwargs: Any) -> ModelOutput:
+        offsets, kept = plan_in(pixels, self.config.block_size)
+        output = super().get_image_features(pixels[:, :-PLAN_COLUMNS], grid_thw, offsets=offsets, **kwargs)
+        by_item = kept.split([len(tokens) for tokens in output.pooler_output])
+
+        def chosen(tokens: Any) -> Any:
+            if isinstance(tokens, Tensor):  # older releases do not split DeepStack's by item
+                return tokens[kept]
+            return tuple(own[wanted] for own, wanted in zip(tokens, by_item, strict=True))
+
+        output.pooler_output, *deepstack = map(chosen, features_of(output))
+        if deepstack:
+            output.deepstack_features = deepstack
+        return output
+
     def get_image_features(self, pixel_values: Tensor, image_grid_thw: Any = None, **kwargs: Any) -> ModelOutput:
         """Videos come through here too."""
-        self.require_own_processor(inputs_are_elastic=pixel_values.ndim == 3)
+        planned = self.is_planned(pixel_values)
+        self.require_own_processor(inputs_are_elastic=pixel_values.ndim == 3, inputs_are_planned=planned)
+        if planned:
+            return self.planned_features(pixel_values, image_grid_thw, **kwargs)
         if not self.elastic_sizes:
             return super().get_image_features(pixel_values, image_grid_thw, **kwargs)
         patches, grid_thw, size = from_elastic(pixel_values, image_grid_thw)
@@ -178,13 +221,29 @@ class QwenBody(Body):
         mm_token_type_ids: Tensor,
         image_grid_thw: Tensor | None = None,
         video_grid_thw: Tensor | None = None,
-        *args: Any,
+        attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
         grids = [image_grid_thw, video_grid_thw]
+        if (mm_token_type_ids >= TOKEN_TYPES).any():
+            return self.positions_with_gaps(mm_token_type_ids, grids, attention_mask)
         if self.elastic_sizes:
             grids = [None if grid is None else in_patches(grid, self.config.block_size) for grid in grids]
-        return super().get_rope_index(input_ids, mm_token_type_ids, *grids, *args, **kwargs)
+        return super().get_rope_index(input_ids, mm_token_type_ids, *grids, attention_mask=attention_mask, **kwargs)
+
+    def positions_with_gaps(self, types: Tensor, grids: list[Any], mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token gets the position that it would have if no block were left out. `types` are `with_gaps`."""
+        lengths = types // TOKEN_TYPES + 1
+
+        def filled(rows: Tensor) -> Tensor:
+            whole = [row.repeat_interleave(own) for row, own in zip(rows, lengths, strict=True)]
+            return pad_sequence(whole, batch_first=True)
+
+        whole = filled(types % TOKEN_TYPES)
+        mask = filled(torch.ones_like(types) if mask is None else mask)
+        positions, deltas = super().get_rope_index(whole, whole, *grids, attention_mask=mask)
+        places = lengths.cumsum(1) - lengths
+        return positions.gather(2, places.expand(len(positions), -1, -1)), deltas + (lengths - 1).sum(1, keepdim=True)
 
 
 class QwenVLM(VLM):
@@ -207,4 +266,5 @@ class QwenVLM(VLM):
             is_image = ids == self.config.image_token_id
             is_video = ids == self.config.video_token_id
             kwargs["mm_token_type_ids"] = is_image + 2 * is_video
+        args, kwargs = self.model.with_gaps_in_types(args, kwargs)
         return super().generate(*args, **kwargs)

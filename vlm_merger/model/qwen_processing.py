@@ -4,6 +4,7 @@ The two parts keep their stock names, so a saved copy also opens without this co
 """
 
 import math
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from transformers.video_utils import VideoMetadata
 
 from .blocks import in_patches, to_elastic
 from .compressors import require_size
+from .plan import joined, plan_of, require_changeable, with_kept_tokens
+from .qwen_plan import plan_in, with_plan
 from .sizing import FRAMES_PER_PATCH, Resolution
 from .sources import fetch_images, fetch_video, with_pages, with_stills
 
@@ -39,6 +42,8 @@ class ProcessorPart:
 
     fetch_images = staticmethod(fetch_images)
     shrink = 1.0
+    boldness = 0
+    patch_size: int
     merge_size: int
     merge_sizes: list[int] | None = None  # an elastic model's
     model_input_names: list[str]  # the keys of the pixels and of their grids
@@ -51,7 +56,29 @@ class ProcessorPart:
             pixels, grids = self.model_input_names
             elastic = to_elastic(torch.as_tensor(features[pixels]), torch.as_tensor(features[grids]), merge_size)
             features[pixels], features[grids] = elastic
+        if self.boldness:
+            pixels, grids = self.model_input_names
+            features[pixels] = self.planned(torch.as_tensor(features[pixels]), features[grids].tolist(), kwargs)
         return features
+
+    def planned(self, patches: Tensor, grids: list[list[int]], options: dict[str, Any]) -> Tensor:
+        """Normalised patches [N,P] → the same with their plan, which is made from the pixels as they were."""
+        size = self.merge_size
+        mean, std = (options["image_mean"], options["image_std"]) if options["do_normalize"] else (0.0, 1.0)
+        shift, scale = (patches.new_tensor(values).view(-1, 1) * 255 for values in (mean, std))
+        plans = []
+        for own, grid in zip(patches.split([math.prod(grid) for grid in grids]), grids, strict=True):
+            levels = torch.addcmul(shift, own.unflatten(1, (3, -1)), scale).round_().to(torch.uint8).flatten(1)
+            plans.append(plan_of(levels, grid, self.patch_size, size, self.boldness, video=True, order=size))
+        return with_plan(patches, joined(plans), size)
+
+    def with_kept_tokens(self, text: str, token: str, features: Any, item: int) -> str:
+        """From the stock processor's text for one of the items."""
+        if not self.boldness:
+            return text
+        pixels, grids = (torch.as_tensor(features[key]) for key in self.model_input_names)
+        own = pixels.split(grids.prod(1).tolist())[item]
+        return with_kept_tokens(text, token, plan_in(own, self.merge_size).kept.view(int(grids[item, 0]), -1))
 
     def for_counting(self, features: Any) -> Any:
         """With grids from which the stock processor counts the right number of tokens."""
@@ -128,6 +155,8 @@ class MergerVLProcessor(transformers.Qwen3VLProcessor):
 
     def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> Any:
         """Each pair of frames gets vision tokens. transformers 5.17 would keep a template's outer pair too."""
+        if "boldness" in kwargs:
+            return self.at(kwargs.pop("boldness"))(images, text, videos, **kwargs)
         images, text = with_pages(images, text, self.vision_start_token + self.image_token + self.vision_end_token)
         video_options = kwargs.get("videos_kwargs") or {}
         if kwargs.get("video_metadata") is None and video_options.get("video_metadata") is None:
@@ -138,8 +167,18 @@ class MergerVLProcessor(transformers.Qwen3VLProcessor):
             text = [prompt.replace(wrapped, self.video_token) for prompt in prompts]
         return super().__call__(images=images, text=text, videos=videos, **kwargs)
 
-    def replace_image_token(self, image_inputs: Any, *args: Any, **kwargs: Any) -> str:
-        return super().replace_image_token(self.image_processor.for_counting(image_inputs), *args, **kwargs)
+    def at(self, boldness: int) -> "MergerVLProcessor":
+        """A copy, as other threads may be using this one."""
+        require_changeable(self.image_processor.boldness, boldness)
+        other = copy(self)
+        other.image_processor, other.video_processor = copy(self.image_processor), copy(self.video_processor)
+        other.image_processor.boldness = other.video_processor.boldness = boldness
+        return other
 
-    def replace_video_token(self, video_inputs: Any, *args: Any, **kwargs: Any) -> str:
-        return super().replace_video_token(self.video_processor.for_counting(video_inputs), *args, **kwargs)
+    def replace_image_token(self, image_inputs: Any, image_idx: int, **kwargs: Any) -> str:
+        text = super().replace_image_token(self.image_processor.for_counting(image_inputs), image_idx, **kwargs)
+        return self.image_processor.with_kept_tokens(text, self.image_token, image_inputs, image_idx)
+
+    def replace_video_token(self, video_inputs: Any, video_idx: int, **kwargs: Any) -> str:
+        text = super().replace_video_token(self.video_processor.for_counting(video_inputs), video_idx, **kwargs)
+        return self.video_processor.with_kept_tokens(text, self.video_token, video_inputs, video_idx)

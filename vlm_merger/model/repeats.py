@@ -5,7 +5,7 @@ mean of each small box, row and column, where pale print stands out of the noise
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -25,15 +25,6 @@ class Tolerance(NamedTuple):
 CLEAN = Tolerance(6, 3)
 PER_NOISE = Tolerance(1.5, 0.6)  # added for each level by which a blank box's pixels spread
 NOISIEST = Tolerance(32, 8)  # past this it is a texture
-
-
-@dataclass(frozen=True)
-class Boldness:
-    cell: int  # a patch stands for others within a square of this many patches a side
-    flicker: Tolerance  # what counts as no change between frames
-    at_edges: float  # and this share of the contrast on top, as codecs and shaking cameras disturb edges most
-    drops_flat: bool  # the LM gets one token for the flat blocks of one colour
-    drops_still: bool  # and none for a block that an earlier frame shows
 
 
 @dataclass
@@ -107,15 +98,23 @@ def alike(patches: Patches, a: Tensor, b: Tensor) -> Tensor:
 
 def contrast(pixels: Tensor) -> Tensor:
     """[n,C,p,p] → the same: the range among each pixel's neighbours."""
-    return F.max_pool2d(pixels, 3, 1, 1) + F.max_pool2d(-pixels, 3, 1, 1)
+    brightest = darkest = F.pad(pixels, (1, 1, 1, 1), mode="replicate")
+    for axis in (2, 3):  # several times faster than pooling
+        shifts = [(axis, start, pixels.shape[axis]) for start in range(3)]
+        brightest = reduce(torch.maximum, (brightest.narrow(*shift) for shift in shifts))
+        darkest = reduce(torch.minimum, (darkest.narrow(*shift) for shift in shifts))
+    return brightest - darkest
 
 
-def unchanged(now: Patches, before: Patches, boldness: Boldness) -> Tensor:
-    """[n]. An edge excuses a difference only if both frames have it, so a thing that appears is never excused."""
+def unchanged(now: Patches, before: Patches, flicker: Tolerance, at_edges: float) -> Tensor:
+    """[n]: which patches differ by no more than `flicker`, and the share `at_edges` of their contrast on top.
+
+    Codecs and shaking cameras disturb edges most. Only an edge of both frames counts, and so no thing that appears.
+    """
     pixel, mean = (tolerance[:, None, None] for tolerance in allowed(now.noise.minimum(before.noise)))
-    edges = boldness.at_edges * contrast(now.pixels).minimum(contrast(before.pixels)).flatten(2)
-    pixel = pixel.maximum(boldness.flicker.pixel + edges)
-    mean = mean.maximum(boldness.flicker.mean + edges @ averages(now.pixels.shape[-1]))
+    edges = at_edges * contrast(now.pixels).minimum(contrast(before.pixels)).flatten(2)
+    pixel = pixel.maximum(flicker.pixel + edges)
+    mean = mean.maximum(flicker.mean + edges @ averages(now.pixels.shape[-1]))
     same_pixels = (now.pixels - before.pixels).abs().flatten(2) <= pixel
     same_means = (now.means - before.means).abs() <= mean
     return same_pixels.flatten(1).all(1) & same_means.flatten(1).all(1)
@@ -145,3 +144,13 @@ def stand_ins(patches: Patches, wanted: Tensor, cell: int) -> Tensor:
         source[others[cells, places]] = leaders[cells]
         others[cells, places] = -1
     return source
+
+
+def continuing(patches: Patches, lines: Tensor) -> Tensor:
+    """lines [L,n] of patches' indices → [L,n]: whether each is like the first of the run that leads up to it."""
+    found = torch.zeros_like(lines, dtype=torch.bool)
+    first = lines[:, 0]
+    for place in range(1, lines.shape[1]):
+        found[:, place] = alike(patches, first, lines[:, place])
+        first = first.where(found[:, place], lines[:, place])
+    return found

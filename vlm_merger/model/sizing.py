@@ -57,10 +57,18 @@ class Resolution:
     max_frames: int = 64
     shrink: float = 1.0  # divides the sides, after the caps. 1.5 gives 2×2 blocks exactly the tokens of 3×3 ones
     min_frame_pixels: int = 0  # qwen-vl-utils' floor. It outranks `max_video_pixels`, and yields to `max_frame_pixels`
+    boldness: int = 0  # of the plan that skips repeats. 0 skips nothing
 
     def stored(self) -> dict[str, Any]:
-        """For records and digests. An unset floor is left out, so they equal those that were written without one."""
-        return {key: value for key, value in asdict(self).items() if value or key != "min_frame_pixels"}
+        """For records and digests. What is unset is left out, so they equal those that were written without it."""
+        return {
+            key: value for key, value in asdict(self).items() if value or key not in ("min_frame_pixels", "boldness")
+        }
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether a stock processor can do this."""
+        return self.shrink == 1 and not self.boldness
 
     @property
     def least_pixels(self) -> int:

@@ -32,6 +32,14 @@ def to_tiles(patches: Tensor, side: int, patch: int) -> Tensor:
     return tiles.reshape(-1, 3, side * patch, side * patch)
 
 
+def independent_runs(offsets: Tensor) -> list[int]:
+    """A plan's offsets [tiles,s²] → the lengths of runs of about TILES_AT_ONCE, in which no tile needs an earlier run."""
+    tiles, patches = (torch.arange(length, device=offsets.device) for length in offsets.shape)
+    needs_no_other = (patches + offsets).amin(1) >= 0
+    starts = (tiles * needs_no_other).cummax(0).values
+    return (starts // TILES_AT_ONCE).unique_consecutive(return_counts=True)[1].tolist()
+
+
 def with_smooth_positions(embeddings: Any, args: Any, kwargs: dict[str, Any], stock: Tensor) -> Tensor:
     """A hook. For a shrunk tile the stock code skips rows of the position table, which reads worse than resizing it."""
     tiles = kwargs["pixel_values"]
@@ -103,17 +111,31 @@ class SmolTower(Tower):
             x = through(step, block, x)
         return BaseModelOutputWithPooling(pooler_output=self.post_layernorm(x)[folding.stand_ins])
 
-    def forward(self, pixel_values: Tensor, patch_attention_mask: Tensor | None = None, **kwargs: Any) -> ModelOutput:
-        """As the stock one. Whole tiles go by way of `unmerged`, where a feature cache may stand."""
+    def forward(
+        self,
+        pixel_values: Tensor,
+        patch_attention_mask: Tensor | None = None,
+        offsets: Tensor | None = None,
+        **kwargs: Any,
+    ) -> ModelOutput:
+        """As the stock one, or under a plan's `offsets` [tiles,s²].
+
+        Whole tiles with nothing to skip go by way of `unmerged`, where a feature cache may stand.
+        """
         padded = patch_attention_mask is not None and not patch_attention_mask.all()
-        if padded or any(value for key, value in kwargs.items() if key.startswith("output_")):
+        wants_more = any(value for key, value in kwargs.items() if key.startswith("output_"))
+        if offsets is None and (padded or wants_more):
             return super().forward(pixel_values, patch_attention_mask, **kwargs)
         side = pixel_values.shape[-1] // self.patch_size
         grid = torch.tensor([[1, side, side]], device=pixel_values.device)
-        features = [
-            self.unmerged(to_patches(tiles, self.patch_size), grid.repeat(len(tiles), 1)).pooler_output
-            for tiles in pixel_values.split(TILES_AT_ONCE)
-        ]
+        if offsets is None:
+            offsets = grid.new_zeros(len(pixel_values), side**2)
+        features = []
+        lengths = independent_runs(offsets)
+        for tiles, own in zip(pixel_values.split(lengths), offsets.split(lengths), strict=True):
+            inputs = to_patches(tiles, self.patch_size), grid.repeat(len(tiles), 1)
+            output = self.planned(*inputs, own.flatten()) if own.any() else self.unmerged(*inputs)
+            features.append(output.pooler_output)
         return BaseModelOutputWithPooling(last_hidden_state=torch.cat(features).unflatten(0, (-1, side**2)))
 
 
@@ -136,9 +158,16 @@ class SmolBody(Body):
         """pixel_values [prompts,tiles,3,S,S], padded with tiles of zeros.
 
         An elastic model's mask is [prompts,tiles], and holds each tile's block size. So its inputs carry their size.
+        Where repeats are skipped it is [prompts,tiles,s²+B], and holds each tile's plan: its offsets, and what is kept.
         """
-        self.require_own_processor(pixel_attention_mask is not None and pixel_attention_mask.ndim == 2)
+        axes = 0 if pixel_attention_mask is None else pixel_attention_mask.ndim
+        self.require_own_processor(inputs_are_elastic=axes == 2, inputs_are_planned=axes == 3)
         real = pixel_values.flatten(2).ne(0).any(-1)
+        kept = None
+        if axes == 3:
+            patches = (pixel_values.shape[-1] // self.vision_model.patch_size) ** 2
+            kwargs["offsets"], kept = pixel_attention_mask[real].tensor_split([patches], dim=1)
+            pixel_attention_mask = None
         if self.elastic_sizes:
             sizes = pixel_attention_mask * real
             pixel_attention_mask = None
@@ -147,8 +176,10 @@ class SmolBody(Body):
         kwargs["return_dict"] = True
         output = super().get_image_features(pixel_values, pixel_attention_mask, **kwargs)
         tokens = list(self.merged(output.last_hidden_state, sizes[real].tolist()))
+        if kept is not None:
+            tokens = [own[wanted] for own, wanted in zip(tokens, kept.bool(), strict=True)]
         if isinstance(output.pooler_output, Tensor):  # older releases take rows of equal length
-            output.pooler_output = torch.cat(tokens).unsqueeze(1) if self.elastic_sizes else torch.stack(tokens)
+            output.pooler_output = torch.cat(tokens).unsqueeze(1) if axes in (2, 3) else torch.stack(tokens)
         else:
             tiles = iter(tokens)
             counts = [sum(map(len, islice(tiles, count))) for count in real.sum(1).tolist()]

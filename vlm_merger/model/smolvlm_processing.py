@@ -19,13 +19,15 @@ from transformers.models.smolvlm import video_processing_smolvlm as stock_video
 from .blocks import channels_first
 from .compressors import require_size
 from .errors import UserError
+from .plan import Plan, joined, plan_of, require_changeable, with_kept_tokens
 from .sizing import count_tokens
+from .smolvlm import to_patches
 from .sources import fetch_images, fetch_video, with_pages, with_stills
 
 IMAGE, VIDEO, AROUND, GLOBAL = "<image>", "<video>", "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096  # the stock processor's limit
 SKIPPED_SECONDS = 1  # at each end of a long video
-MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames"}
+MEDIA_OPTIONS = {"merge_size", "size", "do_image_splitting", "fps", "num_frames", "boldness"}
 
 
 @dataclass(frozen=True)
@@ -132,16 +134,28 @@ class Tiled(NamedTuple):
     text: str
     tiles: Tensor  # [t,3,S,S] uint8
     size: int  # of their blocks
+    plan: Plan | None = None
 
 
-def pixel_inputs(tiles: list[Tensor], sizes: list[list[int]], elastic: bool) -> dict[str, Tensor]:
-    """Each prompt's normalised tiles [t,3,S,S] and their block sizes, as the model takes them."""
+def plan_rows(plans: Sequence[Plan], tiles: int) -> Tensor:
+    """The plans of a prompt's media → [tiles,s²+B]."""
+    offsets, kept = joined(plans)
+    return torch.cat([offsets.view(tiles, -1), kept.view(tiles, -1)], dim=1)
+
+
+def pixel_inputs(
+    tiles: list[Tensor], sizes: list[list[int]], elastic: bool, plans: list[list[Plan]]
+) -> dict[str, Tensor]:
+    """Each prompt's normalised tiles [t,3,S,S], their block sizes and its media's plans, as the model takes them."""
     if not any(sizes):
         return {}
     like = next(found for found in tiles if len(found))
     pixels = pad_sequence([found if len(found) else like[:0] for found in tiles], batch_first=True)
     mask = pad_sequence([torch.tensor(found, dtype=torch.long) for found in sizes], batch_first=True)
-    if not elastic:
+    if any(plans):
+        rows = torch.cat([plan_rows(own, len(found)) for own, found in zip(plans, tiles, strict=True) if own])
+        mask = pad_sequence(list(rows.split([len(found) for found in sizes])), batch_first=True)
+    elif not elastic:
         mask = (mask > 0)[..., None, None].expand(-1, -1, *like.shape[-2:]).contiguous()
     return {"pixel_values": pixels, "pixel_attention_mask": mask}
 
@@ -178,13 +192,14 @@ class MergerSmolProcessor(Idefics3Processor):
             if count != len(given):
                 raise UserError(f"The text has {count} of {placeholder}, and {len(given)} were given.")
 
-        tiles, sizes = [], []
+        tiles, sizes, plans = [], [], []
         for pieces in prompts:
             items = [waiting[placeholder].pop(0) for placeholder in pieces[1::2]]
             pieces[1::2] = [item.text for item in items]
             tiles.append(self.normalised(items) if items else torch.empty(0))
             sizes.append([item.size for item in items for _ in item.tiles])
-        inputs = pixel_inputs(tiles, sizes, elastic=bool(self.image_processor.merge_sizes))
+            plans.append([item.plan for item in items if item.plan])
+        inputs = pixel_inputs(tiles, sizes, bool(self.image_processor.merge_sizes), plans)
         kwargs |= kwargs.pop("text_kwargs", {})
         return_tensors = kwargs.pop("return_tensors", None)
         tokens = {} if text is None else self.tokenizer(list(map("".join, prompts)), **kwargs)
@@ -198,21 +213,35 @@ class MergerSmolProcessor(Idefics3Processor):
             tiles, True, own.rescale_factor, True, tuple(own.image_mean), tuple(own.image_std)
         )
 
-    def settings(self, options: dict[str, Any]) -> tuple[Tiling, int, int, str]:
-        """The tiling, the block size, a tile's side, and a tile's tokens."""
+    def settings(self, options: dict[str, Any]) -> tuple[Tiling, int, int]:
+        """The tiling, the block size, and a tile's side."""
         own = self.image_processor
         split = options.get("do_image_splitting", own.do_image_splitting)
         tiling = Tiling(own.max_image_size["longest_edge"], own.patch_size, split, own.resample)
         size = options.get("merge_size", own.merge_size)
         require_size(size, own.merge_sizes or [own.merge_size])
-        return tiling, size, tiling.shrunk(size, own.shrink), IMAGE * tiling.tokens(size, own.shrink)
+        return tiling, size, tiling.shrunk(size, own.shrink)
+
+    def tiled(self, text: str, tiles: Tensor, size: int, options: dict[str, Any], video: bool) -> Tiled:
+        """`text` has one placeholder for each of the tiles."""
+        patch = self.image_processor.patch_size
+        side = tiles.shape[-1] // patch
+        boldness = getattr(self.image_processor, "boldness", 0)
+        if "boldness" in options:
+            require_changeable(boldness, options["boldness"])
+            boldness = options["boldness"]
+        if not boldness:
+            return Tiled(text.replace(IMAGE, IMAGE * count_tokens((1, side, side), size)), tiles, size)
+        plan = plan_of(to_patches(tiles, patch), (len(tiles), side, side), patch, size, boldness, video)
+        return Tiled(with_kept_tokens(text, IMAGE, plan.kept.view(len(tiles), -1)), tiles, size, plan)
 
     def picture(self, image: Any, options: dict[str, Any]) -> Tiled:
-        tiling, size, side, tokens = self.settings(options)
+        tiling, size, side = self.settings(options)
         pixels = self.image_processor.process_image(image, do_convert_rgb=True)
         edge = options.get("size", self.image_processor.size)["longest_edge"]
         rows, columns = tiling.rows_and_columns(pixels.shape[-2], pixels.shape[-1], edge)
-        return Tiled(picture_text(rows, columns, tokens), tiling.cut(pixels, edge, rows, columns, side), size)
+        tiles = tiling.cut(pixels, edge, rows, columns, side)
+        return self.tiled(picture_text(rows, columns, IMAGE), tiles, size, options, video=False)
 
     def video(self, file: Any, options: dict[str, Any]) -> Tiled:
         if not isinstance(file, str):
@@ -227,7 +256,7 @@ class MergerSmolProcessor(Idefics3Processor):
 
     def clip(self, frames: Iterable[np.ndarray], times: list[float], duration: float, options: dict[str, Any]) -> Tiled:
         """The chosen frames of a video, [H,W,3] uint8 each."""
-        tiling, size, side, tokens = self.settings(options)
+        tiling, size, side = self.settings(options)
         edge = self.image_processor.video_sampling["video_size"]["longest_edge"]
         tiles = torch.cat([tiling.cut(channels_first(frame), edge, 1, 1, side) for frame in frames])
-        return Tiled(video_text(times, duration, tokens), tiles, size)
+        return self.tiled(video_text(times, duration, IMAGE), tiles, size, options, video=True)

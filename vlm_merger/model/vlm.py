@@ -12,6 +12,7 @@ from .exact_loading import ExactLoading
 from .merger import MergerSpec
 
 FORMAT_VERSION = 1
+PLANNED_FORMAT_VERSION = 2  # of a model that skips repeats, which a reader of version 1 would not do
 STOCK_GUARD = "not a stock model: load it with AutoModelForImageTextToText and trust_remote_code=True"
 
 
@@ -28,9 +29,10 @@ class MergerConfig(PreTrainedConfig):
 
     format_version: int = FORMAT_VERSION
     merger: dict[str, Any] | None = None  # the fields of MergerSpec
+    skips_repeats: bool = False  # how boldly is the processor's setting
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
+        if self.format_version > PLANNED_FORMAT_VERSION:
             raise UserError(f"This model has format {self.format_version}. Upgrade vlm-merger to open it.")
         if isinstance(self.vision_config, dict) and isinstance(self.vision_config.get(self.guarded), str):
             self.vision_config: Any = self.vision_config | {self.guarded: self.unguarded()}
@@ -51,6 +53,9 @@ class MergerConfig(PreTrainedConfig):
     def to_diff_dict(self) -> dict[str, Any]:
         saved = super().to_diff_dict()
         saved["vision_config"][self.guarded] = STOCK_GUARD
+        saved["format_version"] = PLANNED_FORMAT_VERSION if self.skips_repeats else FORMAT_VERSION
+        if not self.skips_repeats:
+            saved.pop("skips_repeats", None)
         return saved
 
     def unguarded(self) -> int:
@@ -117,12 +122,17 @@ class Body(BeforeStock):
         PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
         self.elastic_sizes = config.spec.elastic_sizes
 
-    def require_own_processor(self, inputs_are_elastic: bool) -> None:
+    def require_own_processor(self, inputs_are_elastic: bool, inputs_are_planned: bool) -> None:
         if bool(self.elastic_sizes) != inputs_are_elastic:
-            raise UserError(
-                "These pixels were not made by this model's processor, as only one of the two is elastic. "
-                "Load it from the model's folder, with trust_remote_code=True."
-            )
+            reason = "only one of the two is elastic"
+        elif self.config.skips_repeats and not inputs_are_planned:
+            reason = "they have no plan of what to skip"
+        else:
+            return
+        raise UserError(
+            f"These pixels were not made by this model's processor, as {reason}. "
+            "Load it from the model's folder, with trust_remote_code=True."
+        )
 
 
 def keep_initial_values(mergers: Sequence[nn.Module]) -> None:

@@ -69,6 +69,8 @@ def merger_spec(vllm_config: Any) -> MergerSpec:
     if vllm_config.compilation_config.cudagraph_mm_encoder:
         raise UserError("cudagraph_mm_encoder would leave out this model's mergers. Turn it off.")
     model = vllm_config.model_config
+    if getattr(model.hf_config, "skips_repeats", False):
+        raise UserError(f"{model.model} skips repeats, which the vLLM plugin cannot do. Run it with transformers.")
     spec = MergerSpec(**model.hf_config.merger)  # the config's class may be an older export's own
     if custom.is_custom(spec.kind):
         folder = Path(cached_file(model.model, custom.FILE_NAME, revision=model.revision)).parent

@@ -70,13 +70,14 @@ class FlopCounter:
         return total
 
     def forward(self, pack: Pack, shapes: Shapes) -> Flops:
-        """Without the ViT and LoRA."""
+        """Without LoRA, and without the ViT unless it has a plan, which no cache holds."""
         flops = shapes.flops(pack.grids, len(pack.input_ids), len(pack.targets))
         unread = len(pack.input_ids) - len(pack.targets)
         attention = sum(shapes.flops([], length, 0).attention for length in pack.lengths)
         if self.model.backend == "eager":  # it fills the whole square
             attention *= 2
-        return replace(flops, vision=0, layers=flops.layers - 2 * unread * self.last_weights, attention=attention)
+        vision = 0 if pack.offsets is None else shapes.vit_flops(pack.grids, pack.offsets)
+        return replace(flops, vision=vision, layers=flops.layers - 2 * unread * self.last_weights, attention=attention)
 
     def lora(self, pack: Pack) -> float:
         """Its forward pass."""

@@ -86,7 +86,8 @@ class Job(BaseJob):
         pack_tokens = config.pack_tokens if self.source.family.packs else 1
         teacher = None
         if self.teacher:
-            seen = self.preprocessing.at(shrink=self.teacher.pixels.resolution.shrink)
+            theirs = self.teacher.pixels.resolution
+            seen = self.preprocessing.at(shrink=theirs.shrink, boldness=theirs.boldness)
             encoder = replace(seen, size=self.teacher.shapes.vision.spatial_merge_size).encoder()
             teacher = Packer(config, self.store, encoder, self.teacher.shapes, pack_tokens)
         packers = []

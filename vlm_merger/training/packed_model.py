@@ -73,10 +73,16 @@ class PackedModel(nn.Module):
         """uint8 [N,P] → the ViT's features for each merger, [N,d]."""
         return self.family.unmerged(self.vlm, self.pixels.normalised(patches), grids, size, **self.vit_hints(grids))
 
+    def features_of(self, pack: Pack) -> list[Tensor]:
+        """A plan takes its own way even if it skips nothing, so that all ranks run the same modules."""
+        if pack.offsets is None:
+            return self.features(pack.patches, pack.grids, pack.size)
+        return self.family.planned(self.vlm, self.pixels.normalised(pack.patches), pack.grids, pack.offsets)
+
     def teachers_features(self, pack: Pack, seen: Pack, students: list[Tensor]) -> list[Tensor]:
         """`seen` is the teacher's pack. The ViT runs only for the media that it sees otherwise than the student."""
         if not any(seen.shared):
-            return self.features(seen.patches, seen.grids, seen.size)
+            return self.features_of(seen)
         own_grids = [grid for grid, shared in zip(seen.grids, seen.shared, strict=True) if not shared]
         own = by_item(self.features(seen.patches, own_grids, seen.size), own_grids) if own_grids else iter(())
         students_order = self.family.patch_order(pack.size)
@@ -97,8 +103,9 @@ class PackedModel(nn.Module):
     ) -> Tensor:
         """[L,h], with other mergers than the model's if given. Only the rows that are `needed` mean anything."""
         vlm, family = self.vlm, self.family
-        features = features or self.features(pack.patches, pack.grids, pack.size)
-        merged, *deepstack = family.merged(mergers or vlm.mergers, features, pack.grids, pack.size)
+        features = features or self.features_of(pack)
+        tokens = family.merged(mergers or vlm.mergers, features, pack.grids, pack.size)
+        merged, *deepstack = tokens if pack.kept is None else [own[pack.kept] for own in tokens]
         embeddings = vlm.lm.embed_tokens(pack.input_ids).masked_scatter(pack.visual.unsqueeze(-1), merged)
         ids, positions, visual = (self.in_rows(x, pack) for x in (pack.input_ids, pack.positions.T, pack.visual))
         inputs = family.lm_inputs(ids, positions.permute(2, 0, 1), visual, deepstack)
@@ -121,7 +128,7 @@ class PackedModel(nn.Module):
 
     def forward(self, pack: Pack, scale: float = 1.0) -> Tensor:
         """`scale` × the loss summed over the supervised tokens. The routers' loss counts in training only."""
-        features = self.features(pack.patches, pack.grids, pack.size)
+        features = self.features_of(pack)
         targets = pack.targets
         if pack.teacher:
             with torch.no_grad(), without_lora(self.vlm):

@@ -15,6 +15,7 @@ from vlm_merger.data.store import Row, Store
 from vlm_merger.engine.job import RankBatch
 from vlm_merger.families.encoder import Encoder
 from vlm_merger.families.shapes import Shapes
+from vlm_merger.model.plan import joined
 from vlm_merger.model.sizing import spread
 from vlm_merger.training.config import StageConfig
 
@@ -35,6 +36,8 @@ class Pack:
     seeing: Tensor  # the positions from each sample's first visual token on
     seeing_targets: int  # no target after this many is predicted from one of those
     shared: list[bool]  # for each media item: whether its patches are only in the student's pack
+    offsets: Tensor | None = None  # [N] and
+    kept: Tensor | None = None  # [B]: the plan, where repeats are skipped
     teacher: "Pack | None" = None  # the same samples, as the teacher sees them
 
     def counts(self) -> dict[str, int]:
@@ -60,6 +63,8 @@ def pack(samples: Sequence[Encoded], encoder: Encoder) -> Pack:
     input_ids = torch.cat([sample.input_ids for sample in samples])
     supervised = torch.cat([sample.supervised for sample in samples]).nonzero().flatten()
     seeing = torch.cat([(sample.types != TEXT).cumsum(0) > 0 for sample in samples])
+    plans = [plan for sample in samples for plan in sample.plans]
+    offsets, kept = joined(plans) if plans else (None, None)
     return Pack(
         input_ids=input_ids,
         positions=torch.cat([sample.positions for sample in samples], dim=1),
@@ -73,6 +78,8 @@ def pack(samples: Sequence[Encoded], encoder: Encoder) -> Pack:
         seeing=seeing.nonzero().flatten(),
         seeing_targets=max(seeing[supervised - 1].nonzero().flatten().tolist(), default=-1) + 1,
         shared=[not len(patches) for sample in samples for patches in sample.patches],
+        offsets=offsets,
+        kept=kept,
     )
 
 
@@ -148,7 +155,7 @@ class Packer:
             (torch.empty(0), grid, [media.ends_at] * grid[0] if media.kind == "video" else [])
             for media, grid in zip(layout.sample.media, layout.grids, strict=True)
         ]
-        return int(self.encoder.assemble(layout.sample, undecoded, False, layout.views).positions.max()) + 1
+        return int(self.encoder.with_every_token(layout.sample, undecoded, False, layout.views).positions.max()) + 1
 
     def encode(self, layout: Layout, reader: Reader) -> list[Encoded]:
         """For the model, and then for its teacher, which gets no patches of what both see alike."""
@@ -156,9 +163,12 @@ class Packer:
         encoded = [self.encoder.assemble(layout.sample, decoded, False, layout.views)]
         if self.teacher and layout.teacher:
             seen = layout.teacher
+            # Under ZeRO-3, all ranks must run the ViT equally often. Under a plan, its features are not the stock ones.
+            planned = self.encoder.resolution.boldness or self.teacher.encoder.resolution.boldness
+            may_share = self.config.zero < 3 and not planned
             theirs = []
             for media, view, own_view, own in zip(seen.sample.media, seen.views, layout.views, decoded, strict=True):
-                if view == own_view and self.config.zero < 3:  # under ZeRO-3, all ranks must run the ViT equally often
+                if view == own_view and may_share:
                     patches, grid, times = own
                     theirs.append((patches[:0], grid, times))
                 else:

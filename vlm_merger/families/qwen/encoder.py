@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vlm_merger.data.encoding import TEXT, Grid, Span, View, smaller, to_raster, view_of
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import Media
+from vlm_merger.data.sample import Kind, Media
 from vlm_merger.families.encoder import Decoded, Encoder
 from vlm_merger.families.qwen import chat
 from vlm_merger.model.blocks import channels_first
@@ -21,6 +21,7 @@ from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 class QwenEncoder(Encoder):
     chat = chat.FORMAT
     frames_per_patch = FRAMES_PER_PATCH
+    keeps_gaps = True
 
     def view(self, media: Media, resolution: Resolution) -> View:
         return view_of(media, resolution, self.patch * self.size_of[media.kind])
@@ -61,6 +62,9 @@ class QwenEncoder(Encoder):
             positions.append(start + offsets)
             start += offsets.max(initial=-1) + 1
         return np.concatenate(positions, axis=1)
+
+    def patch_order(self, kind: Kind) -> int:
+        return self.size_of[kind]
 
     def overview(self, patches: Tensor, grid: Grid) -> tuple[int, Tensor]:
         first = to_raster(patches, grid, self.size)[0]

@@ -22,6 +22,8 @@ from vlm_merger.families.preprocessing import (
 from vlm_merger.families.qwen import chat
 from vlm_merger.families.qwen.encoder import QwenEncoder
 from vlm_merger.model.blocks import to_elastic
+from vlm_merger.model.plan import joined
+from vlm_merger.model.qwen_plan import with_plan
 from vlm_merger.model.qwen_processing import MergerVLProcessor
 from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 
@@ -41,6 +43,7 @@ def read_pixels(folder: Path, block: int) -> Pixels:
         "min_pixels": images.get("min_pixels") or image_size.get("shortest_edge"),
         "max_pixels": images.get("max_pixels") or image_size.get("longest_edge"),
         "shrink": images.get("shrink"),
+        "boldness": images.get("boldness"),
         "min_video_pixels": video_size.get("shortest_edge"),
         "max_video_pixels": video_size.get("longest_edge"),
         **{key: videos.get(key) for key in VIDEO_KEYS},
@@ -79,6 +82,8 @@ class QwenPreprocessing(Preprocessing):
                 grids = torch.tensor([sample.grids[n] for sample, n in chosen])
                 if self.elastic_sizes:
                     pixels, grids = to_elastic(pixels, grids, self.size_of(kind))
+                if self.pixels.resolution.boldness:
+                    pixels = with_plan(pixels, joined([sample.plans[n] for sample, n in chosen]), self.size)
                 inputs[pixels_key] = pixels
                 inputs[grid_key] = grids
         return inputs
@@ -89,6 +94,8 @@ class QwenPreprocessing(Preprocessing):
         shared |= {"patch_size": self.patch, "merge_size": self.size, "temporal_patch_size": FRAMES_PER_PATCH}
         if resolution.shrink != 1:
             shared["shrink"] = resolution.shrink
+        if resolution.boldness:
+            shared["boldness"] = resolution.boldness
         if self.elastic_sizes:
             shared["merge_sizes"] = list(self.elastic_sizes)
         images = Qwen2VLImageProcessor(

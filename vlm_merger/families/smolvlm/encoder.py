@@ -10,7 +10,7 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from vlm_merger.data.encoding import SHRINK, Grid, Span, View
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import Media
+from vlm_merger.data.sample import Kind, Media
 from vlm_merger.families.encoder import Decoded, Encoder
 from vlm_merger.families.template import ChatFormat
 from vlm_merger.model.blocks import channels_first
@@ -62,6 +62,7 @@ def tiled_view(media: Media, resolution: Resolution, tiling: Tiling, size: int) 
 
 class SmolEncoder(Encoder):
     chat = FORMAT
+    keeps_gaps = False  # engines count a Llama's positions themselves, and gaps gain little
 
     def __init__(
         self,
@@ -106,6 +107,9 @@ class SmolEncoder(Encoder):
 
     def positions(self, spans: list[Span]) -> np.ndarray:
         return np.arange(sum(len(span.ids) for span in spans))[None]
+
+    def patch_order(self, kind: Kind) -> int:
+        return 1
 
     def overview(self, patches: Tensor, grid: Grid) -> tuple[int, Tensor]:
         """The last tile is the whole picture."""

@@ -38,6 +38,7 @@ class SmolShapes(Shapes):
     tiling: Tiling = Tiling()  # noqa: RUF009 (frozen)
 
     frames_per_patch = 1
+    rotary_vit = False
     tiled = True
 
     def view(self, media: Media, resolution: Resolution) -> TiledView:

@@ -62,6 +62,7 @@ def read_pixels(folder: Path, tiling: Tiling) -> Pixels:
         min_frames=sampling.get("min_frames", 1),
         max_frames=sampling.get("max_frames") or videos.get("num_frames") or Resolution.max_frames,
         shrink=images.get("shrink", 1.0),
+        boldness=images.get("boldness", 0),
     )
     return Pixels.of(resolution, images)
 
@@ -102,7 +103,9 @@ class SmolPreprocessing(Preprocessing):
             [self.size_of(kind) for kind, grid in zip(sample.kinds, sample.grids, strict=True) for _ in range(grid[0])]
             for sample in samples
         ]
-        return pixel_inputs(list(map(tiles, samples)), sizes, bool(self.elastic_sizes))
+        return pixel_inputs(
+            list(map(tiles, samples)), sizes, bool(self.elastic_sizes), [sample.plans for sample in samples]
+        )
 
     def save(self, folder: Path, remote_code: bool) -> None:
         resolution = self.pixels.resolution
@@ -122,6 +125,8 @@ class SmolPreprocessing(Preprocessing):
             template = with_videos(template)
             images |= {"patch_size": self.patch, "shrink": resolution.shrink}
             images |= {"merge_size": self.size, "merge_sizes": list(self.elastic_sizes)}
+        if resolution.boldness:
+            images["boldness"] = resolution.boldness
         text = {"tokenizer": self.tokenizer, "image_seq_len": self.tile_tokens, "chat_template": template}
         if self.stock_video and not remote_code:
             videos = transformers.SmolVLMVideoProcessor(size=usual, **shared)
