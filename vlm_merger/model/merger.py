@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .blocks import folded, resampled
 from .compressors import COMPRESSORS, SELECTORS, build_compressor
 from .drop import Drop
+from .errors import UserError
 
 ProjectorInit = Literal["torch", "fan_in"]
 

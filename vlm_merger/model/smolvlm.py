@@ -33,7 +33,7 @@ def to_tiles(patches: Tensor, side: int, patch: int) -> Tensor:
 
 
 def independent_runs(offsets: Tensor) -> list[int]:
-    """A plan's offsets [tiles,s²] → the lengths of runs of about TILES_AT_ONCE, in which no tile needs an earlier run."""
+    """A plan's offsets [tiles,s²] → the lengths of runs of about TILES_AT_ONCE tiles, none of which needs another."""
     tiles, patches = (torch.arange(length, device=offsets.device) for length in offsets.shape)
     needs_no_other = (patches + offsets).amin(1) >= 0
     starts = (tiles * needs_no_other).cummax(0).values

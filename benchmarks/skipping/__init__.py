@@ -1,0 +1,1 @@
+"""What skipping repeats saves and costs. docs/skipping.md has the commands and the results."""
