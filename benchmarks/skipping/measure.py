@@ -82,7 +82,7 @@ def prompts_of(item: Item, way: Way, answerer: Answerer) -> Iterator[Encoded]:
 
 
 def measure(item: Item, way: Way, stock: Answerer, reference: list[Tensor]) -> dict[str, Any]:
-    """`reference` has the stock model's log-probabilities for each token of its description. The first call fills it."""
+    """`reference` has the stock model's log-probabilities at each token of its description. The first call fills it."""
     answerer = stock.at(**way.resolution)
     kind = Decoder if way.prune is None else PruningDecoder
     decoder = kind(answerer.model, answerer.source.family, answerer.preprocessing, answerer.encoder.end)

@@ -111,10 +111,12 @@ def compare(
 def retrofit(
     model: PathArgument,
     data: PathArgument,
-    size: int,
-    out: PathArgument,
+    size: int | None = None,
+    out: PathArgument | None = None,
     overrides: Sequence[str] = (),
     *,
+    skip_repeats: bool = False,
+    boldness: int | None = None,
     prompt: str | None = None,
     held_out: float | None = None,
     metric: Metric = "word_f1",
@@ -126,12 +128,17 @@ def retrofit(
     pictures: bool = True,
     trust_remote_code: bool = False,
 ) -> Retrofitted:
-    """Gives a model blocks of `size`, and judges the result. `overrides` are key=value, for the training."""
+    """Gives a model blocks of `size`, or lets it skip repeats, or both, and judges the result.
+
+    `overrides` are key=value, for the training.
+    """
+    if out is None:
+        raise UserError("A retrofit needs `out`, the folder to write.")
     require_positive(ranks=ranks)
     settings = given(
         model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric, limit=limit,
         max_new_tokens=max_new_tokens, max_pixels=max_pixels, media_root=media_root, overrides=several(overrides),
-        pictures=pictures, trust_remote_code=trust_remote_code,
+        pictures=pictures, skip_repeats=skip_repeats, boldness=boldness, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     checked = validate(retrofitting.Retrofit, plain(settings), "retrofit")
     return Retrofitted(path_of(out), retrofitting.retrofit(checked, path_of(out), ranks))

@@ -21,7 +21,7 @@ from vlm_merger.families.qwen.joint import QWEN_VL, SIGLIP, Joint, require_langu
 from vlm_merger.model.compressors import build_compressor, require_valid_size
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import MergerSpec, ProjectorInit
-from vlm_merger.model.plan import USUAL_BOLDNESS, level_of
+from vlm_merger.model.plan import boldness_of
 from vlm_merger.model.vlm import VLM, MergerConfig
 from vlm_merger.support.files import require_empty
 from vlm_merger.support.settings import Settings, Words
@@ -68,17 +68,14 @@ class Assembly(Settings):
     @property
     def level(self) -> int:
         """The boldness of its processor."""
-        if not self.skip_repeats:
-            return 0
-        return USUAL_BOLDNESS if self.boldness is None else self.boldness
+        return boldness_of(0, self.skip_repeats, self.boldness)
 
     def check(self) -> None:
         """Refuses a bad merger before any download."""
         spec = self.spec()
         if self.boldness is not None and not self.skip_repeats:
             raise UserError("boldness says how boldly repeats are skipped, so it needs --skip-repeats.")
-        if self.skip_repeats:
-            level_of(self.level)
+        if self.level:
             spec.require_plannable()
         if self.inherit and self.llm:
             raise CannotInherit("A merger can be inherited only with the LM that it was trained for. Drop llm.")

@@ -33,6 +33,8 @@ def budget(
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
+    skip_repeats: shared.SkipRepeats = False,
+    boldness: shared.Boldness = None,
     plot: Annotated[Path | None, Option(help="Also draw it, as .png, .svg or .pdf.")] = None,
     as_json: Json = False,
     trust_remote_code: Trust = False,
@@ -40,7 +42,8 @@ def budget(
     """Compare the mergers at equal pixels and at equal tokens, with no weights."""
     options = shared.given(
         video=video, data=data, max_visual_tokens=max_tokens, model=model, mergers=merger, sizes=size, plot=plot,
-        max_pixels=max_pixels, max_frames=max_frames, fps=fps, trust_remote_code=trust_remote_code,
+        max_pixels=max_pixels, max_frames=max_frames, fps=fps, skip_repeats=skip_repeats, boldness=boldness,
+        trust_remote_code=trust_remote_code,
     )  # fmt: skip
     found = vlm_merger.budget(image, **options)
     if as_json:
@@ -89,7 +92,9 @@ def sweep(
 def retrofit(
     model: Annotated[str, Argument(help="The model that you have: a folder or a hub id.")],
     data: Annotated[str, Argument(help="A prepared set, an annotation file, or a folder of pictures with --prompt.")],
-    size: Annotated[int, Option(help="The new blocks' side in patches: above 2 for Qwen, above 4 for SmolVLM.")],
+    size: Annotated[int | None, Option(help="The new blocks' side: above 2 for Qwen, above 4 for SmolVLM.")] = None,
+    skip_repeats: shared.SkipRepeats = False,
+    boldness: shared.Boldness = None,
     out: OutUnlessDry = None,
     overrides: Annotated[list[str] | None, Argument(help="key=value for the training, such as epochs=2.")] = None,
     prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
@@ -107,7 +112,7 @@ def retrofit(
     gpus: shared.Gpus = None,
     as_json: Json = False,
 ) -> None:
-    """Give your model fewer tokens, and see whether that paid.
+    """Give your model larger blocks, or let it skip repeats, and see whether that paid.
 
     The same command again resumes.
     """
@@ -115,7 +120,7 @@ def retrofit(
     settings = shared.given(
         model=model, data=data, size=size, prompt=prompt, held_out=held_out, metric=metric, limit=limit,
         max_new_tokens=max_new_tokens, max_pixels=max_pixels, media_root=media_root, overrides=overrides,
-        pictures=pictures, trust_remote_code=trust_remote_code,
+        pictures=pictures, skip_repeats=skip_repeats, boldness=boldness, trust_remote_code=trust_remote_code,
     )  # fmt: skip
     if dry_run:
         from vlm_merger.estimates.stage import describe
@@ -191,33 +196,36 @@ def show(summary: Comparison, out: Path) -> None:
 def inspect(
     model: ModelArgument,
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
+    video: Annotated[list[str] | None, Option(help="A video. May be repeated.")] = None,
     data: Annotated[str | None, Option(help="A prepared set.")] = None,
-    out: Annotated[Path | None, Option(help="Draw the first picture here, as .png, .svg or .pdf.")] = None,
+    out: Annotated[Path | None, Option(help="Draw the first sample here, as .png, .svg or .pdf.")] = None,
     limit: Annotated[int, Option(min=1, help="The most rows of the set to use.")] = 100,
     size: shared.Size = None,
     max_pixels: MaxPixels = None,
+    max_frames: MaxFrames = None,
+    fps: shared.Fps = None,
+    skip_repeats: shared.SkipRepeats = False,
+    boldness: shared.Boldness = None,
     as_json: Json = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Draw and measure the weight that TTR gives each patch."""
-    if bool(image) == bool(data):
-        raise UserError("Give either --image FILE or --data DIR.")
-    from vlm_merger.evaluation import inspection
-    from vlm_merger.reports import inspection as inspection_views
+    """Draw and measure what a model skips, or else the weight that TTR gives each patch.
+
+    With --skip-repeats or --boldness it shows what any model would skip.
+    """
+    if bool(image or video) == bool(data):
+        raise UserError("Give either --image FILE or --video FILE, or else --data DIR.")
+    from vlm_merger.cli import inspecting
+    from vlm_merger.evaluation.inspection import samples_of
+    from vlm_merger.model.plan import boldness_of
     from vlm_merger.reports.drawing import require_picture_file
 
     if out:
         if any(Path(file).resolve() == out.resolve() for file in image or []):
             raise UserError(f"--out would overwrite the picture {out}.")
         require_picture_file(out)
-    samples = inspection.samples_of(image or [], data, limit)
-    inspector = inspection.Inspector(
-        shared.open_model(model, trust_remote_code, size), **shared.given(max_pixels=max_pixels)
-    )
-    pictures = inspector.inspect(samples)
-    if out:
-        inspection_views.draw(pictures[0], inspector.name, inspector.encoder.size, out)
-    if as_json:
-        shared.print_json(inspection.measure(pictures))
-    else:
-        terminal.print(inspection_views.render(inspection.measure(pictures)))
+    samples = samples_of(image or [], video or [], data, limit)
+    source = shared.open_model(model, trust_remote_code, size)
+    boldness = boldness_of(source.pixels.resolution.boldness, skip_repeats, boldness)
+    show = inspecting.show_plan if boldness else inspecting.show_weights
+    show(source, samples, shared.caps_of(max_pixels, max_frames, fps, boldness), out, as_json)

@@ -1,6 +1,5 @@
 """vlm-merger data ..."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -127,7 +126,7 @@ def show(
     from vlm_merger.data.encoding import marked, summary
     from vlm_merger.data.media import Reader
     from vlm_merger.data.sample import BadRow
-    from vlm_merger.estimates.skipping import PLAN_COUNTS, cost_of
+    from vlm_merger.estimates import skipping
 
     resolution = shared.caps_of(max_pixels, max_frames, fps, boldness)
     source = shared.open_model(model, trust_remote_code)
@@ -140,14 +139,14 @@ def show(
     except BadRow as fault:
         raise UserError(f"{found.name}: {fault}") from None
     facts = {"row": found.name, **summary(encoded, encoder.tokenizer), "shortened": layout.shortened}
-    facts |= asdict(cost_of(encoded, source.shapes))
+    cost = skipping.cost_of([encoded], source.shapes)
     if as_json:
-        shared.print_json(facts)
+        shared.print_json({**facts, **cost})
         return
     counts = "{row}: {tokens:,} tokens, {visual_tokens:,} visual, {supervised_tokens:,} supervised ⟦thus⟧"
     terminal.print(counts.format(**facts))
     if encoded.plans:
-        terminal.print(PLAN_COUNTS.format(**facts))
+        terminal.print(skipping.describe(cost))
     if layout.shortened:
         terminal.print(f"To fit {max_length:,} tokens it lost {' and '.join(layout.shortened)}.")
     terminal.print(marked(encoded, encoder.tokenizer))

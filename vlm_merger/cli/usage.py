@@ -127,6 +127,7 @@ def evaluate(
     max_pixels: MaxPixels = None,
     max_frames: MaxFrames = None,
     fps: shared.Fps = None,
+    boldness: shared.Boldness = None,
     media_root: MediaRoot = None,
     dtype: DtypeOption = None,
     trust_remote_code: Trust = False,
@@ -143,7 +144,7 @@ def evaluate(
         tasks=tasks, split=split, blind=blind, limit=limit, batch_size=batch_size, system=system,
         max_new_tokens=max_new_tokens, media_root=media_root, include_path=include_path, feature_cache=feature_cache,
         cache_gb=cache_gb, size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames, fps=fps,
-        dtype=dtype,
+        boldness=boldness, dtype=dtype,
     )  # fmt: skip
     shared.show(vlm_merger.evaluate(model, data, out, ranks=ranks, trust_remote_code=trust_remote_code, **options))
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NotRequired
 
 from vlm_merger.estimates.equal_tokens import Allowance, allowance
+from vlm_merger.estimates.skipping import PlanCost, share_of_flops
 from vlm_merger.estimates.workload import Cost, Workload
 from vlm_merger.families.shapes import Shapes
 from vlm_merger.model.errors import UserError
@@ -18,6 +20,8 @@ class BudgetRow(Cost):
     merger: str
     size: int
     shrink: float
+    boldness: int  # 0 where nothing is skipped
+    planned_samples: NotRequired[int]  # whose pixels were read. The others are taken to save as much
     samples: int
     merger_parameters: int
     kv_cache_bytes: int
@@ -58,6 +62,7 @@ def budget(
             "merger": shapes.merger.kind.rpartition(":")[2],
             "size": shapes.vision.spatial_merge_size,
             "shrink": shrink,
+            "boldness": 0,
             "samples": samples,
             "merger_parameters": shapes.merger_parameters,
             **cost,
@@ -70,3 +75,16 @@ def budget(
         }
         rows.append(row)
     return rows
+
+
+def skipping_row(rows: list[BudgetRow], model: Shapes, resolution: Resolution, cost: PlanCost, read: int) -> BudgetRow:
+    """The model's own among `rows`, under a plan that has this `cost` on `read` of the samples."""
+    name = model.merger.kind.rpartition(":")[2], model.vision.spatial_merge_size, resolution.shrink
+    row = next(row for row in rows if (row["merger"], row["size"], row["shrink"]) == name).copy()
+    row["boldness"], row["planned_samples"], row["equal_tokens"] = resolution.boldness, read, None
+    row["visual_tokens"] = round(row["visual_tokens"] * cost["visual_tokens"] / cost["unplanned_visual_tokens"])
+    row["prefill_flops"] *= share_of_flops(cost)
+    row["kv_cache_bytes"] = row["visual_tokens"] * model.kv_bytes_per_token
+    row["tokens_saved"] = 1 - row["visual_tokens"] / rows[0]["visual_tokens"]
+    row["flops_saved"] = 1 - row["prefill_flops"] / rows[0]["prefill_flops"]
+    return row

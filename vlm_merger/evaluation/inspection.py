@@ -12,7 +12,7 @@ from vlm_merger.checkpoints.loading import ModelSource, merger_name
 from vlm_merger.data.encoding import Grid
 from vlm_merger.data.media import Reader
 from vlm_merger.data.sample import Sample
-from vlm_merger.evaluation.answering import question_about
+from vlm_merger.evaluation.answering import Picture, question_about
 from vlm_merger.evaluation.scoring import evaluation_split
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.merger import Merger
@@ -72,10 +72,12 @@ def blank_patches(patches: Tensor) -> Tensor:
     return (colours - background).abs().flatten(1).amax(1) <= BLANK_TOLERANCE
 
 
-def samples_of(images: Sequence[str], data: str | None, limit: int) -> list[tuple[Sample, Reader]]:
-    """The pictures as one sample, or up to `limit` rows from all over a prepared set."""
+def samples_of(
+    images: Sequence[Picture], videos: Sequence[str], data: str | None, limit: int
+) -> list[tuple[Sample, Reader]]:
+    """The media as one sample, or up to `limit` rows from all over a prepared set."""
     if data is None:
-        return [(question_about("", images), Reader())]
+        return [(question_about("", images, videos), Reader())]
     store = evaluation_split(data)
     rows = [store[position] for position in spread(len(store), min(len(store), limit))]
     if not any(row.sample.media for row in rows):

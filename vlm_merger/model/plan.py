@@ -46,6 +46,14 @@ def level_of(boldness: int) -> Boldness:
     return LEVELS[boldness]
 
 
+def boldness_of(own: int, skip_repeats: bool, wanted: int | None) -> int:
+    """What a user asks for, of a model whose boldness is `own`. 0 skips nothing."""
+    if wanted is None:
+        return own or (USUAL_BOLDNESS if skip_repeats else 0)
+    level_of(wanted)
+    return wanted
+
+
 def require_changeable(own: int, wanted: int) -> None:
     """`own` is a model's boldness, and 0 if it skips nothing."""
     level_of(wanted)

@@ -68,6 +68,8 @@ class Arm:
     @property
     def patches(self) -> float:
         """Of the mean question. It is 0 where the result does not tell."""
+        if self.results[0].boldness:
+            return 0
         return (self.visual_tokens or 0) * (self.facts.get("patches_per_token") or self.facts.get("size", 0) ** 2)
 
     @property
@@ -119,6 +121,8 @@ def default_name(result: Result) -> str:
         name += ", inherited"
     if result.shrink != 1:
         name += ", shrunk"
+    if result.boldness:
+        name += f", skipping at boldness {result.boldness}"
     return name
 
 
@@ -143,7 +147,7 @@ def group(results: Sequence[tuple[str | None, Result]]) -> list[Arm]:
 
 
 def is_default_baseline(arm: Arm) -> bool:
-    is_stock = arm.facts.get("merger") == arm.stock_merger and arm.shrink == 1
+    is_stock = arm.facts.get("merger") == arm.stock_merger and arm.shrink == 1 and not arm.results[0].boldness
     return is_stock or arm.facts.get("attention") == "attention"
 
 
@@ -256,7 +260,7 @@ def other_caps(name: str, ours: Result, baseline: str, theirs: Result) -> Iterat
 
 def caps_differ(ours: dict[str, Any], theirs: dict[str, Any], ratio: float) -> bool:
     """Of two resolutions. Our caps on pixels may also be `ratio` times theirs."""
-    for key in (ours.keys() | theirs.keys()) - {"shrink"}:
+    for key in (ours.keys() | theirs.keys()) - {"shrink", "boldness"}:
         if ours.get(key) == theirs.get(key):
             continue
         if not key.endswith("_pixels") or not math.isclose(ours.get(key, 0), ratio * theirs.get(key, 0), rel_tol=1e-3):

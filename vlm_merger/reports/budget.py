@@ -29,7 +29,7 @@ def change(saved: float) -> str:
 
 def label(row: BudgetRow) -> str:
     name = f"{row['merger']} {row['size']}×{row['size']}"
-    return name if row["shrink"] == 1 else f"{name} shrunk"
+    return name + " shrunk" * (row["shrink"] != 1) + " skipping" * bool(row["boldness"])
 
 
 def extent(cost: Cost) -> str:
@@ -43,6 +43,10 @@ def render(rows: list[BudgetRow]) -> Table:
     table = Table(note=f"Changes are against {label(first)}, at equal pixels.")
     if samples > 1:
         table.note += f" Means over {samples:,} samples."
+    if rows[-1]["boldness"]:
+        read = rows[-1]["planned_samples"]
+        table.note += f" Skipping is at boldness {rows[-1]['boldness']}"
+        table.note += f", and is estimated from {read:,} of the samples." if read < samples else "."
     if first.get("state_bytes"):
         state = in_bytes(first["state_bytes"] / samples)
         table.note += f" Linear attention also keeps {state} a prompt, whatever its length."
@@ -61,7 +65,7 @@ def render(rows: list[BudgetRow]) -> Table:
 def render_equal_tokens(rows: list[BudgetRow]) -> Table:
     first = rows[0]
     samples = first["samples"]
-    rows = [row for row in rows if row["shrink"] == 1 or not row["equal_tokens"]]
+    rows = [row for row in rows if not row["boldness"] and (row["shrink"] == 1 or not row["equal_tokens"])]
     costs = [row["equal_tokens"] for row in rows]
     where = "" if "width" in first else " in the mean sample"
     table = Table(note=f"The most that fits {first['max_tokens']:,} tokens{where}. The cap is on one picture or frame.")

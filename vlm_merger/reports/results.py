@@ -71,6 +71,10 @@ class Result:
         return self.facts.get("resolution", {}).get("shrink", 1)
 
     @property
+    def boldness(self) -> int:
+        return self.facts.get("resolution", {}).get("boldness", 0)
+
+    @property
     def lengths(self) -> list[int]:
         """Of the needle tasks. Only a result of `lm eval` has any."""
         return self.settings.get("lengths", [])

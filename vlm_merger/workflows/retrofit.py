@@ -1,4 +1,4 @@
-"""`vlm-merger retrofit`: from a model and some pictures to an export with fewer tokens, and a verdict on it."""
+"""`vlm-merger retrofit`: from a model and some pictures to a cheaper export, and a verdict on it."""
 
 import math
 import os
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from vlm_merger.checkpoints.assemble import Assembly
+from vlm_merger.checkpoints.assemble import Assembly, own_merger
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import as_begun
 from vlm_merger.data.derived import rearranged, split_in_two
+from vlm_merger.data.media import Reader
 from vlm_merger.data.mixture import mixture_of
 from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.report import render
@@ -26,6 +27,7 @@ from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Indices, Store
 from vlm_merger.engine.run_folder import differences, settled
 from vlm_merger.estimates.equal_tokens import Smaller, in_words
+from vlm_merger.estimates.skipping import cost_of
 from vlm_merger.estimates.workload import Workload
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.labelling import ANSWER_LIMIT, Labeller
@@ -47,18 +49,22 @@ from vlm_merger.training.config import Recipe, StageConfig
 from vlm_merger.workflows.steps import Action, Labelling, Runner, Scoring, Step
 from vlm_merger.workflows.sweep import curve_from, ladder_of
 from vlm_merger.workflows.training import Training
-from vlm_merger.workflows.verdict import ENOUGH, RIVALS, judge, rivals
+from vlm_merger.workflows.verdict import ENOUGH, RIVALS, UNHEALED, judge, rivals, rivals_in_flops
 
 FILE, FORMAT_VERSION = "retrofit.json", 2
 HELD_OUT = 0.1
 ENOUGH_SAMPLES, MOST_EPOCHS = 20_000, 4
 CACHE_GB = 20
+OWN_ARGUMENTS = {"vision", "llm", "size", "skip_repeats", "boldness"}
+COSTED_ROWS = 32  # whose plans tell what a retrofit costs
 
 
 class Retrofit(Settings):
     model: Location
     data: Location
-    size: int
+    size: int | None = None  # the model's own, which needs `skip_repeats`
+    skip_repeats: bool = False
+    boldness: int | None = None
     prompt: str | None = None
     held_out: PositiveFloat | None = None  # rows, or a share below 1; for data that has no held-out rows
     metric: Metric = "word_f1"
@@ -89,6 +95,10 @@ class Retrofitting:
         return ModelSource(as_begun(self.settings.model, self.out / "train"), self.settings.trust_remote_code)
 
     @property
+    def size(self) -> int:
+        return self.stock.config.block_size if self.settings.size is None else self.settings.size
+
+    @property
     def rows(self) -> Path:
         return self.out / ("answered" if Store(self.out / "data").unanswered else "data")
 
@@ -96,11 +106,14 @@ class Retrofitting:
         settings, changes = self.settings, override({}, self.settings.overrides)
         model = changes.get("model", {})
         if not isinstance(model, dict) or (
-            changes.keys() & {"data", "out", "media_root"} or model.keys() & {"vision", "llm", "size"}
+            changes.keys() & {"data", "out", "media_root"} or model.keys() & OWN_ARGUMENTS
         ):
-            raise UserError("The model, data, size, media root and out are the command's own arguments, and not keys.")
+            raise UserError(
+                "The model, data, size, skipping, media root and out are the command's own arguments, and not keys."
+            )
+        skipping = settings.model_dump(include={"skip_repeats", "boldness"})
         usual = {
-            "model": {"vision": settings.model, "merger": "mlp", "size": settings.size},
+            "model": {"vision": settings.model, "merger": "mlp", "size": self.size, **skipping},
             "teacher": settings.model,
             "data": str(data),
             "out": str(self.out / "train"),
@@ -136,9 +149,13 @@ class Retrofitting:
         """Whatever can be refused before the data is read."""
         self.assembly.check()
         own = self.stock.config.block_size
-        if self.settings.size <= own:
+        if self.settings.size is None and not self.settings.skip_repeats:
+            raise UserError("Say how the model should become cheaper: --skip-repeats, --size K, or both.")
+        if self.size < own or (self.size == own and not self.settings.skip_repeats):
             raise UserError(f"{self.settings.model} has blocks of {own}×{own}, so --size must be above {own}.")
-        replace(self.stock.preprocessing, size=self.settings.size)
+        if self.size == own:
+            own_merger(self.stock)  # refuses one that healing could not start from
+        replace(self.stock.preprocessing, size=self.size)
 
     def training(self, config: StageConfig) -> Training:
         return Training("Training", self.out, self.assembly, {"train": config}, self.ranks)
@@ -168,6 +185,8 @@ class Retrofitting:
             "the list of keys": [typed for typed in settings.overrides if re.split("[.=]", typed)[0] in decisive],
         }
         changes = differences(identity, now)
+        if settings.skip_repeats:
+            changes.append("it skips repeats")
         labelled = [Store(self.rows, split) for split in ("train", "held_out")]
         cut_at = {
             turn.cut_at for store in labelled for row in asked_rows(store, None).values() for turn in row.sample.turns
@@ -230,11 +249,16 @@ class Retrofitting:
         store = Store(self.rows, "held_out")
         test = store, Protocol(max_new_tokens=settings.max_new_tokens, limit=settings.limit)
         workload = Workload.of(row.sample.media for row in asked_rows(store, settings.limit).values())
-        tokens = Smaller(student.source, workload, {}).tokens()
-        ways = rivals(Smaller(self.stock, workload, self.caps), student.source, tokens)
+        smaller = Smaller(self.stock, workload, self.caps)
+        if settings.skip_repeats:
+            ways = rivals_in_flops(smaller, self.share_of_flops(student, stock, store))
+        else:
+            ways = rivals(smaller, student.source, Smaller(student.source, workload, {}).tokens())
         folder = self.out / "evaluations"
         scorings = {"stock": Scoring(stock, test, folder), "retrofit": Scoring(student, test, folder)}
         scorings |= {name: Scoring(stock.at(**way), test, folder, in_words(way)) for name, way in ways.items()}
+        if self.size == self.stock.config.block_size:
+            scorings[UNHEALED] = Scoring(stock.at(boldness=self.assembly.level), test, folder, UNHEALED)
         ladder = ladder_of(stock, test, self.out)
         yield scorings["retrofit"]
         yield from (step for step in scorings.values() if step.model is not student)
@@ -244,6 +268,21 @@ class Retrofitting:
         self.summary = judge(arms, ways, student.source, settings.metric)
         self.summary["smaller_pictures"] = [curve_from(ladder, self.out, settings.metric, ENOUGH)]
         write_report(self.summary, arms, self.out, settings.pictures)
+
+    def share_of_flops(self, student: Answerer, stock: Answerer, store: Store) -> float:
+        """On some of the held-out rows. Those that cannot be read are reported when they are scored."""
+        rows = list(asked_rows(store, min(COSTED_ROWS, self.settings.limit)).values())
+
+        def flops(answerer: Answerer) -> float:
+            total = 0.0
+            for row in rows:
+                with suppress(BadRow):
+                    encoded = answerer.encode(row.sample.first(row.sample.answers[0]), Reader(row.roots))
+                    total += cost_of([encoded], answerer.source.shapes)["prefill_flops"]
+            return total
+
+        key = key_of("flops", student, stock, [row.sample for row in rows])
+        return Kept(self.out / ".pixels").made(key, lambda: flops(student) / (flops(stock) or math.inf)) or 1.0
 
     def answerer(self, source: ModelSource, **caps: Any) -> Answerer:
         ranks = self.ranks if torch.cuda.is_available() else 1

@@ -15,6 +15,7 @@ from vlm_merger.reports.tables import shown, span
 
 ENOUGH = 0.9  # of the stock score; below it, the verdict also names the loss
 RIVALS = 2  # the most ways of making pictures smaller. A verdict allows for the choice of the best
+UNHEALED = "skipping, not healed"
 
 
 def rivals(smaller: Smaller, student: ModelSource, tokens: float) -> dict[str, Changes]:
@@ -26,8 +27,17 @@ def rivals(smaller: Smaller, student: ModelSource, tokens: float) -> dict[str, C
     return {name: changes for name, changes in found.items() if changes}
 
 
+def rivals_in_flops(smaller: Smaller, share: float) -> dict[str, Changes]:
+    """Skipping saves more patches than tokens. So its rivals get its `share` of the stock FLOPs, and not its tokens."""
+    share = min(share, 1)
+    found = {"smaller pictures, capped": smaller.capped(share * smaller.tokens())}
+    if not (smaller.source.shapes.tiled and smaller.source.preprocessing.elastic_sizes):
+        found["smaller pictures, shrunk"] = {"shrink": min(8, round(smaller.resolution.shrink / math.sqrt(share), 2))}
+    return {name: changes for name, changes in found.items() if changes}
+
+
 def judge(arms: list[Arm], ways: dict[str, Changes], student: ModelSource, metric: str) -> Comparison:
-    """`arms` are the stock model, the retrofit, and then those of `ways`."""
+    """`arms` are the stock model, the retrofit, those of `ways`, and perhaps UNHEALED."""
     left_out = leave_out_unreadable([arm.results[0] for arm in arms])
     summary = summarise(arms, metric, "stock")
     # That the arms differ in pixels and in training is the point here, and no warning.
@@ -36,8 +46,24 @@ def judge(arms: list[Arm], ways: dict[str, Changes], student: ModelSource, metri
         summary["warnings"].append(
             "The retrofit learned your answers, and the other arms did not. Part of its score is that tuning."
         )
-    summary["verdict"] = verdict(arms, summary["tasks"], ways, student.name)
+    summary["verdict"] = verdict([arm for arm in arms if arm.name != UNHEALED], summary["tasks"], ways, student.name)
+    if arms[-1].name == UNHEALED:
+        summary["verdict"] += worth_healing(arms[1], arms[-1], summary["tasks"])
     return summary
+
+
+def worth_healing(healed: Arm, unhealed: Arm, tasks: list[str]) -> list[str]:
+    gain = difference(healed, unhealed, tasks, 1)
+    if not gain or gain["verdict"] == TOO_FEW:
+        return []
+    figures = f"Healing changed the score by {shown(gain['points'], '+.1f')} points ({span(gain['over_questions'])})"
+    if gain["verdict"] == "better":
+        return [f"{figures}, so it paid."]
+    model, resolution = shlex.quote(unhealed.facts["model"]), unhealed.facts["resolution"]
+    return [
+        f"{figures}, so it is not shown to help. To skip repeats with the stock weights: vlm-merger assemble --vision "
+        f"{model} --skip-repeats --boldness {resolution['boldness']} --max-pixels {resolution['max_pixels']} --out DIR"
+    ]
 
 
 def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export: str) -> list[str]:
