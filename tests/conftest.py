@@ -8,8 +8,9 @@ import pytest
 import torch
 import typer.main
 import typer.testing
+from PIL import Image
 
-from tests.helpers import ENVIRONMENT, chat, cli, noise, prepared, write_clip, write_rows
+from tests.helpers import ENVIRONMENT, chat, cli, noise, page, prepared, write_clip, write_rows
 from tests.startup import fork_server
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.export import save_model
@@ -170,6 +171,27 @@ def mixed(media, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     prepared(write_rows(folder / "rows.jsonl", rows), folder / "data", media_root=media)
     return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def pages(tmp_path_factory):
+    """A prepared set with much that repeats, beside its files."""
+    folder = tmp_path_factory.mktemp("pages")
+    page().save(folder / "page.png")
+    Image.new("RGB", (256, 256), "white").save(folder / "blank.png")
+    noise(256, 256).save(folder / "noise.png")
+    frames = [page(10 + 8 * time) for time in range(6)]
+    frames[0].save(folder / "clip.webp", save_all=True, append_images=frames[1:], duration=700, lossless=True)
+    rows = [
+        chat("<image>What is this?", "A red cat", images=["page.png"]),
+        chat("<image>What?", "A cat sat.", images=["blank.png"]),
+        chat("<video>What is this?", "A cat", videos=["clip.webp"]),
+        chat("<image> is <video> this <image>?", "red", images=["blank.png", "page.png"], videos=["clip.webp"]),
+        chat("<image>What?", "A cat", images=["noise.png"]),
+        chat("What is this?", "A cat sat."),
+    ]
+    prepared(write_rows(folder / "rows.jsonl", rows), folder / "set")
+    return folder / "set"
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from typer.testing import CliRunner
 
 from tests.startup import fork_server
@@ -63,6 +63,14 @@ def run_on_two_ranks(folder, config, plans, copies):
 def noise(width=96, height=64, seed=0):
     coarse = np.random.RandomState(seed).randint(0, 256, (8, 8, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def page(left=10):
+    """Mostly paper, with a rule and a spot of noise."""
+    picture = Image.new("RGB", (320, 192), "white")
+    ImageDraw.Draw(picture).line((0, 150, 320, 150), "navy", 2)
+    picture.paste(noise(40, 40), (left, 20))
+    return picture
 
 
 def picture_bytes(width=96, height=64, seed=0, kind="PNG"):

@@ -19,7 +19,7 @@ from vlm_merger.training.config import load_config
 ZERO = [1, 2, 3]
 # ZeRO-1 and 2 are one class, which treats frozen and unused weights alike in both.
 AGAINST_PYTORCH = [("stage2", 1), ("stage2", 2), ("stage2", 3), ("stage1", 1), ("stage1", 3)]
-AGAINST_PYTORCH += [("lopsided", 2), ("lopsided", 3), ("retrofit", 2), ("retrofit", 3)]
+AGAINST_PYTORCH += [("lopsided", 2), ("lopsided", 3), ("retrofit", 2), ("retrofit", 3), ("skipping", 3)]
 BUCKETS = {"reduce_bucket_size": 2e4, "stage3_prefetch_bucket_size": 2e4}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 # Left alone, ZeRO-3 would keep all of a tiny model's weights whole, which it never does at a real size.
@@ -32,7 +32,7 @@ FAMILIES = {
 
 
 @pytest.fixture(scope="module")
-def runs(settings, media, mixed, stock, model, elastic, teacher, tmp_path_factory):
+def runs(settings, media, mixed, pages, stock, model, elastic, teacher, tmp_path_factory):
     """The folder of all runs, and each one's settings."""
     folder = tmp_path_factory.mktemp("two-ranks")
     lopsided = [
@@ -45,6 +45,7 @@ def runs(settings, media, mixed, stock, model, elastic, teacher, tmp_path_factor
         write_rows(folder / "cut.jsonl", [chat("Text", "only"), chat("<image>", "a", images=["cut.jpg"])]),
         folder / "cut",
     )
+    cli("export", model, "--boldness", 3, "--out", folder / "skips")
     broken, nan_data = poisoned(model, folder)
 
     rows = mixed.parent / "rows.jsonl"
@@ -62,6 +63,7 @@ def runs(settings, media, mixed, stock, model, elastic, teacher, tmp_path_factor
             "stage2": [*packing, "save_every=2"],
             "stage1": [*packing, "train=mergers", "steps=2"],
             "retrofit": [*packing, "train=mergers", f"model={elastic}", f"teacher={teacher}", "steps=3"],
+            "skipping": [*packing, f"model={folder / 'skips'}", f"data={pages}", "train=mergers,llm,vision", "steps=2"],
             "lopsided": [f"zero={zero}", f"data={folder / 'lopsided'}", "steps=2", "train=mergers,llm,vision"],
         }
         plans |= {f"{kind}-{zero}": changes for kind, changes in kinds.items() if (kind, zero) in AGAINST_PYTORCH}

@@ -120,14 +120,14 @@ class Shapes:
         """With every patch, or under a plan's `offsets` [N]."""
         vision = self.vision
         d = vision.hidden_size
-        patches = sum(t * h * w for t, h, w in grids)
+        computed = patches = sum(t * h * w for t, h, w in grids)
         pairs = sum(t * (h * w) ** 2 for t, h, w in grids)  # the ViT attends within a frame or tile
         if offsets is not None:
             folding = Folding(offsets, offsets.new_tensor(grids))
-            patches, pairs = len(folding.computed), folding.pairs(self.rotary_vit)
+            computed, pairs = len(folding.computed), folding.pairs(self.rotary_vit)
         pixels = 3 * self.frames_per_patch * vision.patch_size**2
-        per_patch = pixels * d + vision.depth * (4 * d * d + 2 * d * vision.intermediate_size)
-        return 2 * patches * per_patch + 4 * vision.depth * d * pairs
+        per_patch = vision.depth * (4 * d * d + 2 * d * vision.intermediate_size)
+        return 2 * (patches * pixels * d + computed * per_patch) + 4 * vision.depth * d * pairs
 
     def flops(self, grids: Sequence[Grid], tokens: int, logits: int, offsets: Tensor | None = None) -> Flops:
         """One sample of `tokens` tokens, visual ones included, with logits at `logits` positions."""

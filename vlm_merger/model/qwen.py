@@ -70,7 +70,7 @@ class QwenTower(Tower):
         corners, shares = get_vision_interpolation_indices_and_weights(
             grid_thw, self.num_grid_per_side, self.interpolation_mode, self.interpolation_align_corners, size
         )
-        x = self.patch_embed(hidden_states[folding.computed])
+        x = self.patch_embed(hidden_states)[folding.computed]
         x = x + (self.pos_embed(corners[folding.computed]) * shares[folding.computed, :, None]).sum(1).to(x.dtype)
         cos, sin = getattr(self, self.rotary_name)(x, get_vision_position_ids(grid_thw, size))
 

@@ -31,11 +31,15 @@ def readable(source: str) -> File:
     return io.BytesIO(base64.b64decode(source)) if is_base64 else source
 
 
+def moves(file: File) -> bool:
+    return page_sizes(file) is None and len(open_footage(file).times) > 1
+
+
 def fetch_pages(source: str) -> list[Image.Image]:
     file = readable(source)
-    sizes = page_sizes(file)
-    if sizes is None and len(open_footage(file).times) > 1:
+    if moves(file):
         raise UserError(f"{source:.200} moves. Give it as a video.")
+    sizes = page_sizes(file)
     return [read_picture(file, page) for page in range(len(sizes) if sizes else 1)]
 
 
@@ -103,7 +107,10 @@ def with_stills(videos: Any) -> Any:
     """Every list of pictures, however deep, becomes one video."""
     if not isinstance(videos, list | tuple):
         return videos
-    return Stills.of(videos) if videos and all(map(is_still, videos)) else list(map(with_stills, videos))
+    if not videos or not all(map(is_still, videos)):
+        return list(map(with_stills, videos))
+    is_animation = isinstance(videos[0], str) and moves(readable(videos[0]))  # under a picture's suffix
+    return videos if is_animation else Stills.of(videos)
 
 
 def fetch_video(source: str) -> Footage | Stills:
