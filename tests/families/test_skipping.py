@@ -236,10 +236,12 @@ def test_a_dry_run_allows_for_a_sample_without_repeats(stock_of, model_of, pages
         return json.loads(cli("train", "stage2", f"model={model}", f"data={pages}", "--dry-run", "--json"))
 
     skipping, stock = estimate(model_of("qwen3_vl", skip_repeats=True)), estimate(stock_of("qwen3_vl"))
-    assert skipping["memory"] == stock["memory"]
+    assert (skipping["memory_gib"], skipping["tokens"]) == (stock["memory_gib"], stock["tokens"])
 
 
-@pytest.mark.parametrize("family, more", [("smolvlm", ["train=mergers,llm", "lora.rank=2"]), ("qwen3_vl", ["--size", 3])])
+@pytest.mark.parametrize(
+    "family, more", [("smolvlm", ["train=mergers,llm", "lora.rank=2"]), ("qwen3_vl", ["--size", 3])]
+)
 def test_a_retrofit_heals_without_labels(family, more, stock_of, tmp_path):
     (tmp_path / "pages").mkdir()
     for number in range(8):
