@@ -20,8 +20,10 @@ from vlm_merger.data.encoding import TEXT
 from vlm_merger.data.media import Reader
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer, question_about
+from vlm_merger.families import FAMILIES
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.plan import joined
+from vlm_merger.model.smolvlm import independent_runs
 from vlm_merger.support.files import read_json
 
 both = pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
@@ -74,6 +76,26 @@ def test_logits_are_the_stock_models_with_stand_ins_and_masked_tokens(
     with torch.no_grad():
         expected = stock(**inputs | {"attention_mask": stays[None].long()}, position_ids=positions).logits[:, stays]
     torch.testing.assert_close(logits_of(ours, [prompt]), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "siglip"])
+def test_every_planned_tower_is_its_stock_loop_with_stand_ins(family, model_of, pages):
+    source = ModelSource(str(model_of(family.replace("siglip", "qwen3_vl"), skip_repeats=True)))
+    if family == "siglip":  # whose tower has no rotary positions
+        source.config.vision_rope = False
+    vlm, sample = source.load(), encode(source.preprocessing.encoder(), Store(pages)[ALL])
+    inputs = vlm, source.pixels.normalised(torch.cat(sample.patches)), sample.grids
+    offsets = joined(sample.plans).offsets
+    found = source.family.planned(*inputs, offsets)
+    with_stand_ins(source.family.tower_blocks(vlm), offsets)
+    torch.testing.assert_close(found, source.family.unmerged(*inputs, source.config.block_size))
+
+
+def test_a_long_clip_is_not_cut_where_a_frame_needs_an_earlier_one():
+    offsets = torch.zeros(60, 4, dtype=torch.long)
+    assert independent_runs(offsets) == [16, 16, 16, 12]
+    offsets[11:40, 3] = -4
+    assert independent_runs(offsets) == [40, 8, 12]
 
 
 def test_a_picture_without_repeats_gives_the_stock_logits(family, stock_of, model_of, pages):
