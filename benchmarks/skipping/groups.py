@@ -88,7 +88,8 @@ class Student(nn.Module):
             for run in example.runs:
                 embeddings[run[0]] = self.token_of(example.embeddings[run])
                 stays[run if self.way == "dropped" else run[1:]] = False
-        hidden = self.model.lm(inputs_embeds=embeddings[None, stays], use_cache=False).last_hidden_state[0]
+        inputs = {"position_ids": stays.nonzero().T, "attention_mask": stays[None, stays], "use_cache": False}
+        hidden = self.model.lm(inputs_embeds=embeddings[None, stays], **inputs).last_hidden_state[0]
         own = self.model.lm_head(hidden[-len(example.teacher) :]).log_softmax(-1)
         kl = (example.teacher.exp() * (example.teacher - own)).sum(-1).mean()
         return kl, 1 - int((~stays).sum()) / example.visual

@@ -69,7 +69,7 @@ def test_logits_are_the_stock_models_with_stand_ins_and_masked_tokens(
     stays = (whole.types == TEXT).masked_scatter(whole.types != TEXT, kept)
     if family == "smolvlm":
         with_stand_ins(stock.model.vision_model.encoder.layers, offsets)
-        positions = stays.cumsum(0)[None] - 1
+        positions = torch.arange(len(stays))[None]
     else:
         with_stand_ins(stock.model.visual.blocks, offsets)
         positions, _ = stock.model.get_rope_index(**inputs)
@@ -178,6 +178,20 @@ def test_plain_transformers_runs_an_export_at_any_boldness(model_of, pages, tmp_
         assert found["ids"].equal(prompt.input_ids)
         torch.testing.assert_close(found["logits"], logits_of(answerer, [prompt])[0], atol=1e-4, rtol=1e-4)
         assert found["answer"] == answerer.answer([prompt], 3)[0]
+
+
+@both
+def test_a_callers_own_loop_goes_on_from_the_prompts_positions(family, model_of, pages):
+    answerer = Answerer(ModelSource(str(model_of(family, skip_repeats=True))), device="cpu", boldness=3)
+    prompt, model = prompt_of(answerer, pages, ALL), answerer.model.requires_grad_(False)
+    inputs = answerer.preprocessing.model_inputs([prompt])
+    written = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+    del inputs["attention_mask"]
+    torch.testing.assert_close(model(**inputs, use_cache=False).logits[:, -1], written.logits[0])
+    first = model(**inputs, use_cache=True)
+    key = "cache" if "cache" in first else "past_key_values"
+    second = model(input_ids=written.sequences[:, -2:-1], **{key: first[key]})
+    torch.testing.assert_close(second.logits[:, -1], written.logits[1])
 
 
 @both

@@ -33,7 +33,6 @@ class Encoder(ABC):
 
     chat: ClassVar[ChatFormat]
     frames_per_patch: ClassVar[int] = 1
-    keeps_gaps: ClassVar[bool]  # whether a token keeps its position when a plan leaves out others
 
     def __init__(
         self,
@@ -171,7 +170,7 @@ class Encoder(ABC):
         return self.planned(whole) if self.resolution.boldness and decoded else whole
 
     def planned(self, whole: Encoded) -> Encoded:
-        """With the plans of its media, and without the tokens that those leave out."""
+        """With the plans of its media, and without the tokens that those leave out. The rest keep their positions."""
         boldness = self.resolution.boldness
         plans = [
             plan_of(patches, grid, self.patch, self.size_of[kind], boldness, kind == "video", self.patch_order(kind))
@@ -184,7 +183,7 @@ class Encoder(ABC):
             input_ids=whole.input_ids[stays],
             supervised=whole.supervised[stays],
             types=whole.types[stays],
-            positions=whole.positions[:, stays] if self.keeps_gaps else whole.positions[:, : int(stays.sum())],
+            positions=whole.positions[:, stays],
             plans=plans,
         )
 

@@ -80,6 +80,12 @@ def joined(plans: Sequence[Plan]) -> Plan:
     return Plan(torch.cat([plan.offsets for plan in plans]), torch.cat([plan.kept for plan in plans]))
 
 
+def gaps_after(kept: Tensor) -> Tensor:
+    """[B] → for each block that is kept, how many are left out before the next. Tokens keep their positions."""
+    places = kept.nonzero().flatten()
+    return places.diff(append=places.new_tensor([len(kept)])) - 1
+
+
 def with_kept_tokens(text: str, token: str, kept: Tensor) -> str:
     """`text` has a run of `token` for each frame or tile. Each becomes as long as its row of `kept` [T,B] says."""
     counts = iter(kept.sum(1).tolist())

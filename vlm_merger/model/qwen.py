@@ -1,8 +1,6 @@
 """What turns any of Qwen's stock classes into ours. Each stands before the stock class among a class's bases."""
 
-import threading
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -143,14 +141,6 @@ def remove_qk_norm(layer: Any) -> None:
     layer.self_attn.k_norm = nn.Identity()
 
 
-class PerThread(threading.local):
-    def __init__(self) -> None:
-        self.rope_deltas: WeakKeyDictionary[object, Tensor | None] = WeakKeyDictionary()
-
-
-PER_THREAD = PerThread()
-
-
 class QwenBody(Body):
     config: QwenConfig
     _keys_to_ignore_on_load_unexpected = [*Body._keys_to_ignore_on_load_unexpected, r"^mtp\."]
@@ -164,15 +154,6 @@ class QwenBody(Body):
         if not config.qk_norm:
             for layer in self.language_model.layers:
                 remove_qk_norm(layer)
-
-    @property
-    def rope_deltas(self) -> Tensor | None:
-        """The stock code keeps these on the model from a prompt to its later tokens, so each thread has its own."""
-        return PER_THREAD.rope_deltas.get(self)
-
-    @rope_deltas.setter
-    def rope_deltas(self, deltas: Tensor | None) -> None:
-        PER_THREAD.rope_deltas[self] = deltas
 
     def is_planned(self, pixels: Tensor | None) -> bool:
         vision = self.config.vision_config

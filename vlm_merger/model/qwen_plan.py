@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .plan import Plan
+from .plan import Plan, gaps_after
 
 PLAN_COLUMNS = 4  # the bytes of an int32, since bfloat16 holds a byte exactly
 TOKEN_TYPES = 3  # text, image, video
@@ -36,8 +36,5 @@ def with_gaps(types: Tensor, inputs: dict[str, Any], size: int) -> Tensor:
     types = types.long() % TOKEN_TYPES
     for kind, key in PIXEL_KEYS.items():
         if inputs.get(key) is not None:
-            kept = plan_in(inputs[key], size).kept.to(types.device)
-            places = kept.nonzero().flatten()
-            gaps = places.diff(append=places.new_tensor([len(kept)])) - 1
-            types[types == kind] += TOKEN_TYPES * gaps
+            types[types == kind] += TOKEN_TYPES * gaps_after(plan_in(inputs[key], size).kept).to(types.device)
     return types

@@ -12,7 +12,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
 from .compressors import require_size
+from .errors import UserError
 from .folding import Folding, through
+from .plan import Plan, gaps_after
 from .sizing import count_tokens
 from .smolvlm_connector import connector_of, tile_tokens
 from .vlm import VLM, Body, MergerConfig, Tower, keep_initial_values
@@ -153,6 +155,43 @@ class SmolBody(Body):
         keep_initial_values([self.connector])
         self.text_model = AutoModel.from_config(config.text_config)
         self.post_init()
+        self.register_forward_pre_hook(SmolBody.with_gaps_in_positions, with_kwargs=True)
+
+    def plan_in(self, pixel_values: Tensor, mask: Tensor) -> Plan:
+        """Of the tiles that are no padding, a row for each."""
+        patches = (pixel_values.shape[-1] // self.vision_model.patch_size) ** 2
+        rows = mask[mask[..., patches] == 1]  # a tile's first block is always kept
+        return Plan(rows[:, :patches], rows[:, patches:] == 1)
+
+    def gaps_before(self, input_ids: Tensor | None, inputs: dict[str, Any]) -> Tensor | None:
+        """[R,L]: how many tokens the plan in `inputs` leaves out before each, if there is a plan."""
+        mask = inputs.get("pixel_attention_mask")
+        if mask is None or mask.ndim != 3:
+            return None
+        if input_ids is None:
+            raise UserError("A model that skips repeats needs input_ids, to give each token its position.")
+        gaps = gaps_after(self.plan_in(inputs["pixel_values"], mask).kept.flatten()).to(input_ids)
+        after = torch.zeros_like(input_ids).index_put((input_ids == self.image_token_id,), gaps)
+        return after.cumsum(1) - after
+
+    def with_gaps_in_positions(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A pre-hook, for callers who give no positions. Later tokens go on from those of the prompt."""
+        if kwargs.get("position_ids") is not None:
+            return args, kwargs
+        ids = args[0] if args else kwargs.get("input_ids")
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        seen = 0 if cache is None else cache.get_seq_length()
+        shift = self.rope_deltas if seen else None
+        gaps = self.gaps_before(ids, kwargs)
+        if gaps is not None:
+            shift = gaps if shift is None else gaps + shift
+        self.rope_deltas = None if shift is None else shift[:, -1:]
+        if shift is None:
+            return args, kwargs
+        rows, length = (kwargs["inputs_embeds"] if ids is None else ids).shape[:2]
+        if kwargs.get("attention_mask") is None:  # or transformers would take each gap for the start of a sample
+            kwargs = kwargs | {"attention_mask": shift.new_ones(rows, seen + length)}
+        return args, kwargs | {"position_ids": torch.arange(seen, seen + length, device=shift.device) + shift}
 
     def get_image_features(self, pixel_values: Tensor, pixel_attention_mask: Any = None, **kwargs: Any) -> ModelOutput:
         """pixel_values [prompts,tiles,3,S,S], padded with tiles of zeros.
@@ -165,8 +204,7 @@ class SmolBody(Body):
         real = pixel_values.flatten(2).ne(0).any(-1)
         kept = None
         if axes == 3:
-            patches = (pixel_values.shape[-1] // self.vision_model.patch_size) ** 2
-            kwargs["offsets"], kept = pixel_attention_mask[real].tensor_split([patches], dim=1)
+            kwargs["offsets"], kept = self.plan_in(pixel_values, pixel_attention_mask)
             pixel_attention_mask = None
         if self.elastic_sizes:
             sizes = pixel_attention_mask * real
@@ -177,7 +215,7 @@ class SmolBody(Body):
         output = super().get_image_features(pixel_values, pixel_attention_mask, **kwargs)
         tokens = list(self.merged(output.last_hidden_state, sizes[real].tolist()))
         if kept is not None:
-            tokens = [own[wanted] for own, wanted in zip(tokens, kept.bool(), strict=True)]
+            tokens = [own[wanted] for own, wanted in zip(tokens, kept, strict=True)]
         if isinstance(output.pooler_output, Tensor):  # older releases take rows of equal length
             output.pooler_output = torch.cat(tokens).unsqueeze(1) if axes in (2, 3) else torch.stack(tokens)
         else:
@@ -212,3 +250,13 @@ class SmolVLM(VLM):
     @property
     def lm(self) -> PreTrainedModel:
         return self.model.text_model
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        # The stock method gives the model positions, and would count them without a plan's gaps.
+        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        gaps = self.model.gaps_before(ids, kwargs)
+        if gaps is not None and kwargs.get("position_ids") is None:
+            mask = kwargs.get("attention_mask")
+            mask = torch.ones_like(gaps) if mask is None else mask
+            kwargs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0) + gaps
+        return super().generate(*args, **kwargs)

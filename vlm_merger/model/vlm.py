@@ -1,7 +1,9 @@
 """What the config and the model of every family have."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -106,6 +108,14 @@ class BeforeStock(ExactLoading, PreTrainedModel):
         return stock_base(cls)._can_set_experts_implementation()
 
 
+class PerThread(threading.local):
+    def __init__(self) -> None:
+        self.rope_deltas: WeakKeyDictionary[object, Tensor | None] = WeakKeyDictionary()
+
+
+PER_THREAD = PerThread()
+
+
 class Body(BeforeStock):
     """Everything but the LM's head. AutoModel gives this."""
 
@@ -121,6 +131,15 @@ class Body(BeforeStock):
             )
         PreTrainedModel.__init__(self, config)  # the stock class's would build a stock tower first
         self.elastic_sizes = config.spec.elastic_sizes
+
+    @property
+    def rope_deltas(self) -> Tensor | None:
+        """[R,1]: how far the next positions are from the tokens' count. They outlast a call, so are a thread's own."""
+        return PER_THREAD.rope_deltas.get(self)
+
+    @rope_deltas.setter
+    def rope_deltas(self, deltas: Tensor | None) -> None:
+        PER_THREAD.rope_deltas[self] = deltas
 
     def require_own_processor(self, inputs_are_elastic: bool, inputs_are_planned: bool) -> None:
         if bool(self.elastic_sizes) != inputs_are_elastic:

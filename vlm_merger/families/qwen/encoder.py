@@ -21,7 +21,6 @@ from vlm_merger.model.sizing import FRAMES_PER_PATCH, Resolution
 class QwenEncoder(Encoder):
     chat = chat.FORMAT
     frames_per_patch = FRAMES_PER_PATCH
-    keeps_gaps = True
 
     def view(self, media: Media, resolution: Resolution) -> View:
         return view_of(media, resolution, self.patch * self.size_of[media.kind])

@@ -62,7 +62,6 @@ def tiled_view(media: Media, resolution: Resolution, tiling: Tiling, size: int) 
 
 class SmolEncoder(Encoder):
     chat = FORMAT
-    keeps_gaps = False  # engines count a Llama's positions themselves, and gaps gain little
 
     def __init__(
         self,
