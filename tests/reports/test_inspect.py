@@ -43,7 +43,7 @@ def test_patches_are_drawn_where_they_are(model, tmp_path):
     picture = Image.new("RGB", (192, 96), "white")
     ImageDraw.Draw(picture).rectangle((112, 16, 143, 31), fill="red")
     picture.save(tmp_path / "a.png")
-    (seen,) = Inspector(ModelSource(str(model))).inspect(samples_of([str(tmp_path / "a.png")], None, 1))
+    (seen,) = Inspector(ModelSource(str(model))).inspect(samples_of([str(tmp_path / "a.png")], [], None, 1))
     assert seen.picture.numpy().tobytes() == picture.tobytes()
     assert (~to_raster(seen.blank.view(-1, 1), seen.grid, 3)[0, ..., 0]).nonzero().tolist() == [[1, 7], [1, 8]]
 

@@ -26,7 +26,7 @@ COMMANDS = {
     "answer": "data answer open --model model --max-new-tokens 3 --out answered",
     "each": "ask model What? --each photos --max-new-tokens 3 --out answers.csv",
     "retrofit": "retrofit model photos --prompt What? --size 3 --held-out 2 --max-new-tokens 3 --no-pictures "
-    "--out mine steps=1",
+    "--out mine steps=1 dtype=float32",  # in bfloat16, cached features keep the rounding of their batch
 }
 OUT = {name: command.partition("--out ")[2].split()[0] for name, command in COMMANDS.items()}
 

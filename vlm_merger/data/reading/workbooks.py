@@ -19,6 +19,7 @@ from vlm_merger.support.terminal import log
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 COMPOUND_FILE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # .xls, and any Excel workbook with a password
 XLSX_MEMBER = "xl/workbook.xml"
+ODS_MEMBER = "content.xml"
 MAX_CELLS = 50_000_000  # of a sheet, with the empty ones
 DIGITS = 15  # that a spreadsheet keeps of a number
 LITERAL = r'(?:"[^"]*"|\\.|[_*].|\[[^\]]*\]|[^0#?"\\\[_*/@A-Za-z])*'
@@ -40,7 +41,7 @@ def members_of(path: Path) -> list[str]:
 def is_workbook(path: Path, head: bytes) -> bool:
     if not head.startswith(b"PK\x03\x04"):
         return head.startswith(COMPOUND_FILE)
-    members = {XLSX_MEMBER, "xl/workbook.bin", "content.xml"}
+    members = {XLSX_MEMBER, "xl/workbook.bin", ODS_MEMBER}
     return path.suffix.lower() in SUFFIXES or not members.isdisjoint(members_of(path))
 
 
@@ -63,6 +64,7 @@ def read_workbook_rows(path: Path) -> Rows:
 def read_sheets(path: Path) -> dict[str, Sheet]:
     """Those that are visible and not empty."""
     sheets = {}
+    merges = ODS_MEMBER not in members_of(path)  # calamine cannot read those of an .ods file
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             formats = number_formats(path) if XLSX_MEMBER in members_of(path) else {}
@@ -70,7 +72,8 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
                 if about.visible != SheetVisibleEnum.Visible:
                     log.print(f"{path}: the sheet {about.name!r} is not read, since it is hidden.")
                     continue
-                sheet = texts_of(book.get_sheet_by_name(about.name), formats.get(about.name, {}))
+                values = book.get_sheet_by_name(about.name, load_merged_cells=merges)
+                sheet = texts_of(values, formats.get(about.name, {}), merges)
                 if any(map(filled, sheet)):
                     sheets[about.name] = sheet
     except CalamineError as error:
@@ -78,13 +81,13 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
     return sheets
 
 
-def texts_of(sheet: CalamineSheet, formats: dict[tuple[int, int], str]) -> Sheet:
+def texts_of(sheet: CalamineSheet, formats: dict[tuple[int, int], str], merges: bool) -> Sheet:
     texts = [
         [shown(value, formats.get((row, column), "")) for column, value in enumerate(values)]
         for row, values in enumerate(sheet.to_python(skip_empty_area=False))
     ]
     # A cell that is merged downwards, such as a picture's name beside its questions, belongs to each of its rows.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else []:
         for cells in texts[top + 1 : bottom + 1]:
             cells[left : left + 1] = texts[top][left : left + 1]
     return texts
