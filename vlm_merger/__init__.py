@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from vlm_merger.api.asking import load
     from vlm_merger.api.budgeting import budget
     from vlm_merger.api.data import prepare
-    from vlm_merger.api.judging import compare, evaluate, retrofit
+    from vlm_merger.api.judging import compare, evaluate, retrofit, sweep
     from vlm_merger.api.making import assemble, export, train
     from vlm_merger.model.compressors import build_compressor
     from vlm_merger.model.ridge import ridge_compress
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "UserError", "assemble", "budget", "build_compressor", "compare", "evaluate", "export", "load", "prepare",
-    "retrofit", "ridge_compress", "train",
+    "retrofit", "ridge_compress", "sweep", "train",
 ]  # fmt: skip
 # Imported on first use, so that the package and the command line start without torch.
 _HOMES = {
     "load": "api.asking",
     "budget": "api.budgeting",
     "prepare": "api.data",
-    **dict.fromkeys(["compare", "evaluate", "retrofit"], "api.judging"),
+    **dict.fromkeys(["compare", "evaluate", "retrofit", "sweep"], "api.judging"),
     **dict.fromkeys(["assemble", "export", "train"], "api.making"),
     "build_compressor": "model.compressors",
     "ridge_compress": "model.ridge",

@@ -11,7 +11,9 @@ from openai import BadRequestError
 
 from benchmarks.vllm_server import BIN, LOOPBACK, serving
 from tests.helpers import run, write_clip
+from tests.search.stock_settings import case_of
 from tests.serving.models import Reference, conversations, export_of, inline
+from vlm_merger.search.deploying import usage_of
 
 pytestmark = pytest.mark.vllm
 KINDS = ("ttr", "ttr_conv", "ttr_multi", "mean", "attention", "ldp", "custom")
@@ -116,3 +118,18 @@ def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
         prompt, expected = reference.logprobs(conversation, [int(step.token.partition(":")[2]) for step in steps])
         found = [{top.token.partition(":")[2]: top.logprob for top in step.top_logprobs} for step in steps]
         assert reply.usage.prompt_tokens == len(prompt) and worst_error(expected, found) < 1e-3
+
+
+@pytest.mark.parametrize("setting", ["qwen pictures", "qwen frames", "idefics3 pictures", "smolvlm pictures"])
+def test_a_sweeps_flags_give_the_answers_that_it_scored(setting, tmp_path):
+    answerer, kind, file, prompt, _ = case_of(setting, tmp_path)
+    _, *command = shlex.split(usage_of(answerer, {kind})["vllm"])
+    media = {"type": f"{kind}_url", f"{kind}_url": {"url": f"file://{file}"}}
+    messages = inline([{"role": "user", "content": [media, {"type": "text", "text": "What is this?"}]}])
+    small = "--dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=1 --return-tokens-as-token-ids"
+    with serving(BIN / "vllm", *command, *small.split()) as client:
+        options = {"max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 20}
+        reply = client.chat.completions.create(model=answerer.source.name, messages=messages, **options)
+    expected = answerer.model(**answerer.preprocessing.model_inputs([prompt])).logits[0, -1:].log_softmax(-1)
+    found = {top.token.partition(":")[2]: top.logprob for top in reply.choices[0].logprobs.content[0].top_logprobs}
+    assert reply.usage.prompt_tokens == len(prompt.input_ids) and worst_error(expected, [found]) < 1e-3

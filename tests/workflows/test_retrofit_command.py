@@ -3,6 +3,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
 
 from tests.helpers import cli, metrics, noise, prepared, write_rows
@@ -11,10 +12,11 @@ from vlm_merger.data.store import Store
 from vlm_merger.families import family_of
 from vlm_merger.reports.arms import Arm
 from vlm_merger.reports.results import Answer, Result, Task
+from vlm_merger.search.trials import Trials
 from vlm_merger.support.files import read_json
 from vlm_merger.support.terminal import log
 from vlm_merger.training.train import StageTrainer
-from vlm_merger.workflows.verdict import how_to, verdict
+from vlm_merger.workflows.verdict import SEARCHED, how_to, verdict
 
 SHORT = "--max-new-tokens", 3, "--held-out", 2, "steps=3", "dtype=float32", "workers=0"
 
@@ -53,7 +55,7 @@ def test_too_few_pictures_are_called_so_before_a_model_is_loaded(finished, tmp_p
     monkeypatch.setattr(ModelSource, "load_base", lambda *_: 1 / 0)
     with log.capture() as said, pytest.raises(ZeroDivisionError):
         cli(*finished[1], "--out", tmp_path / "out")
-    assert "about 2 different pictures or texts, and a verdict needs at least 7" in said.get()
+    assert "about 2 different pictures or texts, and a verdict needs at least 8" in said.get()
 
 
 def test_a_stopped_one_resumes_with_its_own_rows_to_the_same_weights(finished, teacher, tmp_path, monkeypatch):
@@ -139,7 +141,32 @@ def test_the_verdict_needs_a_lead_over_the_best_rival(stock, ours, rivals, concl
     assert ("max_pixels" in " ".join(found)) == ("Just make" in conclusion)
 
 
-@pytest.mark.parametrize("rows, conclusion", [(6, "Too few to tell."), (7, "The retrofit beats smaller pictures.")])
+@pytest.mark.parametrize("rows, conclusion", [(7, "Too few to tell."), (8, "The retrofit beats smaller pictures.")])
 def test_the_best_case_wins_from_the_number_of_pictures_that_is_named(rows, conclusion):
     arms = [arm(name, right, rows=rows) for name, right in [("stock", 100), ("retrofit", 100), ("capped", 0)]]
     assert verdict(arms, ["task"], {"capped": {"max_pixels": 1}}, "export")[0] == conclusion
+
+
+def test_the_search_brings_a_rival_that_skips_blank_paper(teacher, tmp_path, monkeypatch):
+    (tmp_path / "pages").mkdir()
+    for seed in range(8):
+        page = Image.new("RGB", (256, 256), "white")
+        page.paste(noise(64, 64, seed))
+        page.save(tmp_path / f"pages/{seed}.png")
+    scores = Trials.scores
+
+    def only_skipping_is_right(self, candidate, groups):
+        found = scores(self, candidate, groups)
+        return found._replace(ours=found.questions * ("boldness" in candidate.changes))
+
+    monkeypatch.setattr(Trials, "scores", only_skipping_is_right)
+    cli("retrofit", teacher, tmp_path / "pages", "--prompt", "What?", "--size", 3, *SHORT, "--out", tmp_path / "out")
+    arms = {arm["name"]: arm for arm in read_json(tmp_path / "out/results.json")["arms"]}
+    assert read_json(Path(arms[SEARCHED]["runs"][0]["file"]))["resolution"]["boldness"]
+    assert arms[SEARCHED]["visual_tokens"] <= arms["retrofit"]["visual_tokens"]
+
+
+def test_a_searched_rival_that_leads_is_named():
+    arms = [arm("stock", 80, 36), arm("retrofit", 50), arm(SEARCHED, 78)]
+    found = verdict(arms, ["task"], {SEARCHED: {"boldness": 3}}, "export")
+    assert found[0] == "A setting that needs no training is better." and "boldness=3 keeps" in found[2]

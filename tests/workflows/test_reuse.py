@@ -14,7 +14,9 @@ from tests.helpers import cli, noise, write_rows
 from vlm_merger import UserError
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.prefill import answer_timed
 from vlm_merger.model.sizing import Resolution
+from vlm_merger.search import asking
 from vlm_merger.support.files import read_json
 from vlm_merger.support.reuse import key_of
 
@@ -22,7 +24,7 @@ PREPARE = "data prepare rows.jsonl --workers 1 --out data"
 COMMANDS = {
     "eval": "eval model --data data --max-new-tokens 3 --out eval.json",
     "compare": "compare model --data data --max-new-tokens 3 --no-pictures --out compared",
-    "sweep": "sweep model --data open --max-new-tokens 3 --visual-tokens 4 --out swept",
+    "sweep": "sweep model --data open --max-new-tokens 3 --visual-tokens 4 --minimise tokens --out swept",
     "answer": "data answer open --model model --max-new-tokens 3 --out answered",
     "each": "ask model What? --each photos --max-new-tokens 3 --out answers.csv",
     "retrofit": "retrofit model photos --prompt What? --size 3 --held-out 2 --max-new-tokens 3 --no-pictures "
@@ -67,7 +69,12 @@ def work(finished, tmp_path, monkeypatch):
         done["answers"] += sum(not outcome.fault for outcome in outcomes)
         return outcomes
 
+    def noting_timed(answerer, question):
+        done["answers"] += 1
+        return answer_timed(answerer, question)
+
     monkeypatch.setattr(ModelSource, "load_base", noting_load)
+    monkeypatch.setattr(asking, "answer_timed", noting_timed)
     monkeypatch.setattr(Answerer, "answer_group", noting_answers)
 
     def again(name, *more):
@@ -87,9 +94,9 @@ def outcome(name, out):
     if name == "eval":
         return read_json(Path(out))["rows"]
     if name == "sweep":
-        files = [Path(out, point["file"]) for point in read_json(Path(out, "sweep.json"))["curves"][0]["points"]]
-    else:
-        files = [Path(arm["runs"][0]["file"]) for arm in read_json(Path(out, "results.json"))["arms"]]
+        result = read_json(Path(out, "sweep.json"))
+        return result["inputs"], [(tried["choosing"], tried["confirming"]) for tried in result["tried"]]
+    files = [Path(arm["runs"][0]["file"]) for arm in read_json(Path(out, "results.json"))["arms"]]
     rows = [[(row["reference"], row["answer"]) for row in read_json(file)["rows"]] for file in files]
     losses = read_json(Path(out, "export/training.json"))["stages"][0]["losses"] if name == "retrofit" else []
     return rows, [round(loss, 4) for _, loss in losses]
@@ -126,7 +133,7 @@ CHANGES = {
     "the dtype": lambda: ["--dtype", "bfloat16"],
 }
 CASES = [(name, change) for name in ("eval", "answer") for change in CHANGES]
-CASES += [("sweep", change) for change in ("a picture", "the dtype")]
+CASES += [("sweep", change) for change in ("the limit", "the dtype")]
 CASES += [("compare", "a picture"), ("compare", "the limit"), ("each", "a picture")]
 CASES += [("retrofit", change) for change in ("a picture", "a weight", "the limit")]
 

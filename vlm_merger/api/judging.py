@@ -1,23 +1,26 @@
-"""`evaluate`, `compare` and `retrofit`."""
+"""`evaluate`, `compare`, `retrofit` and `sweep`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vlm_merger.api.arguments import PathArgument, given, path_of, plain, require_positive, several
+from vlm_merger.api.arguments import Dtype, PathArgument, caps_of, given, path_of, plain, require_positive, several
 from vlm_merger.api.asking import Model, open_answerer
-from vlm_merger.api.results import Compared, Retrofitted, Scores
+from vlm_merger.api.results import Compared, Retrofitted, Scores, Swept
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data.sample import Split
 from vlm_merger.evaluation import scoring
 from vlm_merger.evaluation.benchmarks import Benchmarks, run_tasks
 from vlm_merger.evaluation.metrics import METRICS, Metric
 from vlm_merger.model.errors import UserError
+from vlm_merger.search.groups import Unit
+from vlm_merger.search.trials import Goal
 from vlm_merger.support.files import read_json, write_json
 from vlm_merger.support.ownership import claimed_file, is_result
 from vlm_merger.support.reuse import Kept, kept_beside, set_aside
 from vlm_merger.support.settings import validate
 from vlm_merger.workflows import compare as comparing
 from vlm_merger.workflows import retrofit as retrofitting
+from vlm_merger.workflows import sweep as sweeping
 
 
 def is_part_of(earlier: Mapping[str, Any], result: Mapping[str, Any]) -> bool:
@@ -142,3 +145,46 @@ def retrofit(
     )  # fmt: skip
     checked = validate(retrofitting.Retrofit, plain(settings), "retrofit")
     return Retrofitted(path_of(out), retrofitting.retrofit(checked, path_of(out), ranks))
+
+
+def sweep_settings(
+    max_pixels: int | None = None, max_frames: int | None = None, fps: float | None = None, **settings: Any
+) -> sweeping.Sweep:
+    caps = caps_of(max_pixels, max_frames, fps)
+    return validate(sweeping.Sweep, plain(given(caps=caps, **settings)), "sweep")
+
+
+def sweep(
+    model: PathArgument | Sequence[PathArgument],
+    data: PathArgument,
+    out: PathArgument,
+    keep: float = 0.95,
+    *,
+    prompt: str | None = None,
+    minimise: Goal = "time",
+    metric: Metric | None = None,
+    split_by: Unit | None = None,
+    visual_tokens: Sequence[int] = (),
+    limit: int = 500,
+    max_minutes: float | None = None,
+    batch_size: int = 16,
+    max_new_tokens: int | None = None,
+    max_pixels: int | None = None,
+    max_frames: int | None = None,
+    fps: float | None = None,
+    media_root: PathArgument | None = None,
+    dtype: Dtype | None = None,
+    pictures: bool = True,
+    trust_remote_code: bool = False,
+) -> Swept:
+    """Finds the cheapest way to run a model that is shown to keep a share `keep` of its score, and exports it.
+
+    Further models join the search. The same call goes on where it stopped.
+    """
+    settings = sweep_settings(
+        models=several(model), data=data, keep=keep, prompt=prompt, minimise=minimise, metric=metric,
+        split_by=split_by, visual_tokens=several(visual_tokens), limit=limit, max_minutes=max_minutes,
+        batch_size=batch_size, max_new_tokens=max_new_tokens, max_pixels=max_pixels, max_frames=max_frames, fps=fps,
+        media_root=media_root, dtype=dtype, pictures=pictures, trust_remote_code=trust_remote_code,
+    )  # fmt: skip
+    return Swept(path_of(out), sweeping.sweep(settings, path_of(out)))

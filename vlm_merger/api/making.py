@@ -86,5 +86,5 @@ def export(
         language.export(language.LanguageSource(name), path_of(out), torch_dtype(dtype))
     else:
         source = ModelSource(name, trust_remote_code, size, plain(base))
-        exporting.export(source, path_of(out), torch_dtype(dtype), layout, boldness)
+        exporting.export(source, path_of(out), torch_dtype(dtype), layout, **given(boldness=boldness))
     return Written(path_of(out))

@@ -15,6 +15,7 @@ from vlm_merger.support.tables import Table, as_text
 if TYPE_CHECKING:
     from vlm_merger.data.report import Rejection, Report
     from vlm_merger.estimates.budget import BudgetRow
+    from vlm_merger.reports.sweep import SweepResult
 
 
 def as_html(part: RenderableType) -> str:
@@ -169,3 +170,43 @@ class Retrofitted(Compared):
     @property
     def verdict(self) -> str:
         return self.summary["verdict"][0]
+
+
+@dataclass(frozen=True, repr=False)
+class Swept(Written):
+    """`export`, `settings` and `speed_up` are None where nothing cheaper was shown to keep enough."""
+
+    result: "SweepResult"  # what sweep.json holds
+
+    @property
+    def verdict(self) -> str:
+        return self.result["verdict"][0]
+
+    @property
+    def export(self) -> Path | None:
+        return None if self.result["winner"] is None else self.path / "export"
+
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        return self.result["settings"]
+
+    @property
+    def speed_up(self) -> float | None:
+        return self.result["speed_up"]
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    def parts(self) -> Iterator[RenderableType]:
+        from vlm_merger.reports.sweep import table
+
+        if self.result["tried"]:
+            yield from (table(self.result), "")
+        yield from self.result["verdict"]
+        yield from (f"Warning: {warning}" for warning in self.result["warnings"])
+        usage = self.result["usage"]
+        if usage:
+            yield from ("", "To give your own model the stock setting:", "", usage["transformers"], "")
+            yield from ([usage["vllm"], ""] if usage["vllm"] else [])
+        yield f"The model is in {self.export}. Open {self.report}." if self.export else f"Open {self.report}."

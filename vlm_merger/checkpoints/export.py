@@ -33,13 +33,14 @@ def export(
     out: Path,
     dtype: torch.dtype | None = None,
     layout: ExportLayout = "auto",
-    boldness: int | None = None,
+    **resolution: Any,
 ) -> None:
+    """`resolution` has changes to the fields of the source's."""
     require_empty(out)
-    if boldness:
-        level_of(boldness)
+    if resolution.get("boldness"):
+        level_of(resolution["boldness"])
         source.config.spec.require_plannable()
-    preprocessing = source.preprocessing if boldness is None else source.preprocessing.at(boldness=boldness)
+    preprocessing = source.preprocessing.at(**resolution)
     if source.checkpoint:
         source.checkpoint.warn_if_unfinished("Exporting")
     model = source.load(dtype)

@@ -64,6 +64,14 @@ class ModelSource:
         return find_checkpoint(self.name)
 
     @property
+    def place(self) -> tuple[str, str]:
+        """Its folder or its hub id, and the revision if it names one."""
+        if Path(self.name).expanduser().exists():
+            return str(Path(self.name).expanduser()), ""
+        repository, _, revision = self.name.partition("@")
+        return repository, revision
+
+    @property
     def base(self) -> str:
         if self.base_folder and not self.checkpoint:
             raise UserError(f"{self.name} is a whole model, so it has no base. Only a run or a checkpoint has.")

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import vlm_merger
-from vlm_merger.api.arguments import torch_dtype
 from vlm_merger.api.results import Compared
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import Json, MaxFrames, MaxPixels, ModelArgument, OutFolder, Trust
@@ -16,6 +15,7 @@ from vlm_merger.support.terminal import out as terminal
 
 MetricName = Literal["exact_match", "anls", "relaxed_accuracy", "word_f1", "character_accuracy"]
 MetricOption = Annotated[MetricName, Option(help="How answers on a prepared set are scored.")]
+PromptOption = Annotated[str | None, Option(help="The question, for pictures and rows that have none.")]
 OutUnlessDry = Annotated[Path | None, Option("--out", help="The folder to write. A dry run needs none.")]
 
 
@@ -53,16 +53,22 @@ def budget(
 
 
 def sweep(
-    models: Annotated[list[str], Argument(help="Models' folders, runs or hub ids. Each gets a curve.")],
-    data: Annotated[str, Option(help="A prepared set, with or without answers. Its held-out rows, if it has any.")],
-    out: OutFolder,
-    keep: Annotated[float, Option(min=0.01, max=1, help="The share of the score to keep.")] = 0.95,
-    metric: MetricOption = "word_f1",
+    models: Annotated[list[str], Argument(help="The model that you have. Any further ones join the search.")],
+    data: Annotated[str, Option(help="A prepared set, an annotation file, or a folder of media with --prompt.")],
+    out: OutUnlessDry = None,
+    prompt: PromptOption = None,
+    keep: Annotated[float, Option(min=0.01, max=1, help="The share of the full model's score to keep.")] = 0.95,
+    minimise: Annotated[Literal["time", "tokens"], Option(help="The time to the first token, or the tokens.")] = "time",
+    metric: Annotated[MetricName | None, Option(help="The default is word_f1, or agreement without labels.")] = None,
+    split_by: Annotated[
+        Literal["picture", "source"] | None, Option(help="What counts as one case. The source, if there are many.")
+    ] = None,
     tokens: Annotated[
         list[int] | None,
-        Option("--visual-tokens", "--tokens", min=1, help="A budget to try, for a sample. May be repeated."),
+        Option("--visual-tokens", "--tokens", min=1, help="Try only this budget for a sample. May be repeated."),
     ] = None,
     limit: Annotated[int, Option(min=1, help="The most rows to ask.")] = 500,
+    max_minutes: Annotated[float | None, Option(help="Stop after this long, and show what there is.")] = None,
     batch_size: shared.BatchSize = 16,
     max_new_tokens: shared.AnswerLimit = None,
     max_pixels: MaxPixels = None,
@@ -70,23 +76,27 @@ def sweep(
     fps: shared.Fps = None,
     media_root: shared.MediaRoot = None,
     dtype: shared.DtypeOption = None,
+    pictures: shared.PicturesOption = True,
     trust_remote_code: Trust = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count the rows, list the sizes and estimate.")] = False,
 ) -> None:
-    """Find how small a model's pictures can be, with no training."""
-    from vlm_merger.evaluation.scoring import Protocol, evaluation_split
-    from vlm_merger.reports.sweep import table
-    from vlm_merger.workflows import sweep as sweeping
+    """Find the fastest way to run your model that keeps its answers, and export it.
 
-    caps = shared.caps_of(max_pixels, max_frames, fps)
-    protocol = Protocol(batch_size, max_new_tokens, limit)
-    settings = sweeping.Sweep(metric, keep, tokens or (), caps, protocol, torch_dtype(dtype))
-    sources = [shared.open_model(model, trust_remote_code) for model in dict.fromkeys(models)]
-    result = sweeping.sweep(sources, evaluation_split(data, None, media_root), out, settings)
-    for shown in (table(curve, result) for curve in result["curves"]):
-        for text in (shown.title, shown.plain(), shown.note, ""):
-            terminal.print(text)
-    for line in [*(f"Warning: {text}" for text in result["warnings"]), f"Open {out / 'sweep.png'}."]:
-        terminal.print(line)
+    It needs no training and no labels. The same command again resumes.
+    """
+    settings = shared.given(
+        data=data, prompt=prompt, keep=keep, minimise=minimise, metric=metric, split_by=split_by,
+        visual_tokens=tokens, limit=limit, max_minutes=max_minutes, batch_size=batch_size,
+        max_new_tokens=max_new_tokens, max_pixels=max_pixels, max_frames=max_frames, fps=fps, media_root=media_root,
+        dtype=dtype, pictures=pictures, trust_remote_code=trust_remote_code,
+    )  # fmt: skip
+    if dry_run:
+        from vlm_merger.api.judging import sweep_settings
+        from vlm_merger.workflows.sweep_forecast import forecast
+
+        terminal.print("\n".join(forecast(sweep_settings(models=models, **settings))))
+    else:
+        shared.show(vlm_merger.sweep(models, out=required(out), **settings))
 
 
 def retrofit(
@@ -97,7 +107,7 @@ def retrofit(
     boldness: shared.Boldness = None,
     out: OutUnlessDry = None,
     overrides: Annotated[list[str] | None, Argument(help="key=value for the training, such as epochs=2.")] = None,
-    prompt: Annotated[str | None, Option(help="The question, for pictures and rows that have none.")] = None,
+    prompt: PromptOption = None,
     held_out: Annotated[float | None, Option(help="Rows to hold out, or a share. The default is a tenth.")] = None,
     metric: MetricOption = "word_f1",
     limit: Annotated[int, Option(min=1, help="The most held-out rows to score.")] = 500,

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import threading
 import warnings
 from bisect import bisect_left, bisect_right
@@ -31,6 +32,7 @@ SAME_TIME = 1e-4  # seconds
 LONG_WAIT = 0.5  # seconds. A segment whose first new frame comes later begins with the one that is on screen
 COMPARED_FRAMES = 16  # of an animation or a list of frames, to know a copy
 COMPARED_PACKETS = 300  # the same of a video file, from its start
+MARGIN = 0.01  # of a side
 THUMBNAILS, THUMBNAIL_SIZE = 4, (320, 240)
 
 T = TypeVar("T")
@@ -121,12 +123,19 @@ def pages_of(media: Media, sizes: Sequence[tuple[int, int]], hash_of_file: int) 
     ]
 
 
+def with_margin(frame: np.ndarray) -> np.ndarray:
+    """[H,W,3] with its top and left edges drawn out. Nothing is lost, and every patch gets other pixels."""
+    top, left = (math.ceil(MARGIN * side) for side in frame.shape[:2])
+    return np.pad(frame, ((top, 0), (left, 0), (0, 0)), mode="edge")
+
+
 @dataclass(frozen=True)
 class Reader:
     roots: Roots = Roots()  # noqa: RUF009 (frozen)
     backend: Backend = "pyav"
     timeout: float = limits.DECODE_SECONDS
     show: Show = viewable  # turns a picture file into RGB
+    margin: bool = False  # a harmless change to every picture and frame
 
     def measure_sample(self, sample: Sample) -> Sample:
         """With its media measured. A file of several pages becomes several pictures, and an animation a video."""
@@ -196,15 +205,18 @@ class Reader:
                 indices = [indices[n] for n in choose(len(indices), fps)]
             return [indices[n] for n in spread(len(indices), min(count, len(indices)))]
 
+        def sized(frame: np.ndarray) -> T:
+            return shrink(with_margin(frame) if self.margin else frame)
+
         def picture(place: Place) -> T:
             with blaming(place):
-                return shrink(np.array(read_picture(self.roots.open(place), media.page or 0, self.show)))
+                return sized(np.array(read_picture(self.roots.open(place), media.page or 0, self.show)))
 
         def video() -> tuple[list[T], list[float]]:
             file = self.roots.open(first)
             footage = DecordVideo(file) if self.backend == "decord" and not is_picture(file) else open_footage(file)
             indices = chosen(footage.times, footage.fps)
-            return [shrink(frame) for frame in footage.frames(indices)], footage.markers(indices)
+            return [sized(frame) for frame in footage.frames(indices)], footage.markers(indices)
 
         first = media.places[0]
         with blaming(first):

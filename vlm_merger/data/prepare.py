@@ -46,6 +46,7 @@ class Options:
     ignore: Sequence[str] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     prompt: str | None = None
+    any_source: bool = False  # see `Reading`
 
     def reading(self, source: Source) -> Reading:
         return Reading(
@@ -54,6 +55,7 @@ class Options:
             columns={**self.columns, **source.columns},
             prompt=source.prompt or self.prompt,
             keep_sources=source.name is None,
+            any_source=self.any_source,
         )
 
 

@@ -15,6 +15,11 @@ from vlm_merger.support.terminal import log, progress_bar
 Work = Callable[[list[Question], int], list[Outcome]]
 
 
+def answer_key(model: str, question: Question) -> str:
+    """`model` is an answerer's key. A file that is gone raises `BadRow`."""
+    return key_of(model, question)
+
+
 def ask_all(
     answerer: Answerer,
     questions: Sequence[Question],
@@ -22,14 +27,14 @@ def ask_all(
     title: str = "Answering",
     kept: Kept | None = None,
 ) -> list[Outcome]:
-    """In the questions' order. Each answer is kept as it comes."""
+    """In the questions' order. Each answer is kept as it comes. Without a title, it prints nothing."""
     kept = kept or Kept()
     model = key_of(answerer)
     outcomes: dict[int, Outcome] = {}
     keys: dict[int, str] = {}  # of the open questions
     for number, question in enumerate(questions):
         try:
-            key = key_of(model, question)
+            key = answer_key(model, question)
         except BadRow as fault:
             outcomes[number] = Outcome(fault=fault)
             continue
@@ -38,7 +43,7 @@ def ask_all(
         else:
             keys[number] = key
     answered = sum(not outcome.fault for outcome in outcomes.values())
-    if answered and keys:
+    if answered and keys and title:
         log.print(f"Resuming with {answered:,} of {len(questions):,} answers.")
 
     numbers = list(keys)
@@ -58,7 +63,7 @@ def ask_all(
 
     workers = workers_of(answerer.lazy, len(waiting) - 1)
     with progress_bar() as bar, ThreadPoolExecutor(len(workers) + 1) as pool:
-        task = bar.add_task(title, total=len(questions), completed=len(outcomes))
+        task = bar.add_task(title, total=len(questions), completed=len(outcomes), visible=bool(title))
         others = [pool.submit(drain, partial(worker.answer, answerer)) for worker in workers]
         for other in others:
             other.add_done_callback(lambda _: waiting.clear())  # one that ends before the work does has failed

@@ -10,14 +10,16 @@ import torch
 
 from vlm_merger.checkpoints.features import uncached
 from vlm_merger.data.encoding import Encoded
+from vlm_merger.data.media import Reader
 from vlm_merger.evaluation.answering import Answerer
-from vlm_merger.evaluation.questions import Question, SharedMedia
+from vlm_merger.evaluation.questions import Outcome, Question, SharedMedia
 from vlm_merger.model.sizing import spread
 from vlm_merger.support.reuse import Kept, key_of
 
 TIMED_PROMPTS = 8
 REPEATS = 3
 ENOUGH_SECONDS = 20  # after which a warm-up no longer shows, and no further round begins
+ENOUGH_FOR_ONE = 2  # the same for a single question
 
 
 class Timing(TypedDict):
@@ -55,3 +57,18 @@ def time_prefill(answerer: Answerer, questions: Sequence[Question], kept: Kept) 
         return Timing(ms=1000 * mean(map(min, zip(*rounds, strict=True))), machine=where)
 
     return kept.made(key_of("prefill", answerer, timed, where), measure) if timed else None
+
+
+def answer_timed(answerer: Answerer, question: Question) -> tuple[Outcome, float]:
+    """The answer, and the seconds from the question's files to its first token. An unreadable file raises `BadRow`."""
+    encoder, decoder = answerer.encoder, answerer.decoder()
+    least = 1 if answerer.lazy.device == "cpu" else 2  # a GPU's first call may compile kernels for many seconds
+    times: list[float] = []
+    while len(times) < least or (len(times) < REPEATS and sum(times) < ENOUGH_FOR_ONE):
+        began = time.perf_counter()
+        prompt = answerer.encode(question.sample, Reader(question.roots))
+        steps = decoder.steps([prompt], [min(question.limit, answerer.room_after(prompt))])
+        first = next(steps)
+        times.append(time.perf_counter() - began)
+    *_, (ids,) = first, *steps
+    return Outcome(encoder.written(ids), encoder.end not in ids, prompt.visual_tokens), min(times)

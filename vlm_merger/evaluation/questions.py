@@ -26,6 +26,7 @@ class Question:
     sample: Sample  # it ends with the user's turn
     roots: Roots
     limit: int  # of the answer, in tokens
+    margin: bool = False  # whether its media are read with one
 
     @property
     def inputs(self) -> list[Any]:
@@ -35,7 +36,8 @@ class Question:
     def media_key(self, media: Media) -> str:
         contents = [self.content_at(place) for place in media.places]
         # The hash is of the content when the row was prepared. If that has changed, the row has no answer.
-        return key_of(replace(media, places=[]), contents, media.content_hash)
+        key = key_of(replace(media, places=[]), contents, media.content_hash)
+        return key_of(key, "margin") if self.margin else key
 
     def content_at(self, place: Place) -> str:
         with blaming(place):
@@ -91,7 +93,8 @@ class SharedMedia:
     def decode(self, question: Question, media: Media, view: View) -> Decoded:
         file = question.media_key(media), view
         if file not in self.by_file:
-            patches, grid, times = self.encoder.decode(media, view, Reader(question.roots, show=self.encoder.show))
+            reader = Reader(question.roots, show=self.encoder.show, margin=question.margin)
+            patches, grid, times = self.encoder.decode(media, view, reader)
             pixels = hashlib.sha256(patches.contiguous().numpy().data).digest(), grid, media.kind
             self.by_file[file] = self.by_pixels.setdefault(pixels, patches), grid, times
         return self.by_file[file]

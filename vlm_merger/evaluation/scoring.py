@@ -110,7 +110,9 @@ def evaluation_key(answerer: Answerer, store: Store, protocol: Protocol) -> str:
     return key_of(answerer, protocol, store.split, store.identity, described, readable, training)
 
 
-def evaluate(answerer: Answerer, store: Store, protocol: Protocol, kept: Kept | None = None) -> Evaluation:
+def evaluate(
+    answerer: Answerer, store: Store, protocol: Protocol, kept: Kept | None = None, timed: bool = True
+) -> Evaluation:
     """`accuracy` is the exact match. The model is loaded only for what is not `kept`."""
     if not len(store):
         raise UserError(f"{store.folder} has no {store.split} rows.")
@@ -136,7 +138,7 @@ def evaluate(answerer: Answerer, store: Store, protocol: Protocol, kept: Kept | 
         "media_fingerprint": store.identity.get("media"),
         "settings": asdict(protocol) | {"max_new_tokens": max(question.limit for question in questions)},
         **summarise(answers),
-        "prefill": time_prefill(answerer, readable, kept),
+        "prefill": time_prefill(answerer, readable, kept) if timed else None,
         "warnings": [],
         "sources": {name: summarise(found) for name, found in sources.items()},
         "rows": answers,

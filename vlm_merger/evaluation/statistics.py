@@ -56,9 +56,11 @@ def mean_draws(
     return np.stack([(total + bound * added) / (weight + added) for bound in bounds])
 
 
-def ratio_draws(pictures: np.ndarray, weights: np.ndarray, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def ratio_draws(
+    pictures: np.ndarray, weights: np.ndarray, part: np.ndarray, whole: np.ndarray, draws: int = DRAWS
+) -> np.ndarray:
     """Likewise for the ratio of two means of scores from 0 to 1. That of `whole` must be above 0."""
-    above, below, added = resampled_totals(pictures, weights, [part, whole], DRAWS)
+    above, below, added = resampled_totals(pictures, weights, [part, whole], draws)
     return np.stack([above / (below + added), (above + added) / below])
 
 

@@ -1,7 +1,7 @@
 """A model's tokenizer and picture settings, to and from the files of a Hugging Face processor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -93,6 +93,14 @@ def save_processor(processor: ProcessorMixin, folder: Path, own_class: type | No
 
 
 @dataclass(frozen=True)
+class StockSettings:
+    """What makes an unchanged checkpoint read media at some resolution."""
+
+    processor: dict[str, Any] = field(default_factory=dict)  # attributes of transformers' processor
+    vllm: dict[str, dict[str, Any]] = field(default_factory=dict)  # flags with their JSON; empty where vLLM cannot
+
+
+@dataclass(frozen=True)
 class Preprocessing(ABC):
     tokenizer: PreTrainedTokenizerFast
     pixels: Pixels
@@ -148,6 +156,10 @@ class Preprocessing(ABC):
 
     @abstractmethod
     def save(self, folder: Path, remote_code: bool) -> None: ...
+
+    @abstractmethod
+    def stock_settings(self, kinds: Collection[Kind]) -> StockSettings | None:
+        """For media of those kinds. None where the stock processor does not take them."""
 
     @abstractmethod
     def describe(self) -> str:

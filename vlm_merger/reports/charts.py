@@ -75,6 +75,8 @@ def against_cost(summary: Comparison, key: CostKey) -> Figure | None:
                 axes.plot(x, arm["score"], marker(number), ms=7, label=label_of(arm), color=colour(number))
         for curve, dashes in zip(curves, cycle(["-", ":", "-."])):
             line = [(point[key], point["score"]) for point in curve["points"] if point[key]]
+            if not line:  # a sweep's is not timed as the arms are
+                continue
             label = " smaller pictures, no training"
             if len(curves) > 1:
                 label += f":\n{short(curve['model'])}"

@@ -153,7 +153,10 @@ def add_curves(summary: Comparison, arms: list[Arm], folder: Path) -> None:
         if asked(read_result(folder / curve["points"][0]["file"], metric)) == asked(arms[0].results[0]):
             summary.setdefault("smaller_pictures", []).append(curve)
     if "smaller_pictures" not in summary:
-        summary["warnings"].append(f"The sweep {folder} is left out, since it has not answered the arms' questions.")
+        summary["warnings"].append(
+            f"The sweep {folder} is left out, since no smaller pictures in it have answered all the arms' questions. "
+            "Sweep the same data, with --visual-tokens."
+        )
         return
     for row in summary["arms"]:
         row["smaller_pictures"] = score_at(summary["smaller_pictures"][0], row["visual_tokens"] or 0)

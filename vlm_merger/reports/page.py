@@ -8,7 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Template
+from jinja2 import Environment, FileSystemLoader
 
 from vlm_merger.data.media import data_url, thumbnails_of
 from vlm_merger.model.errors import UserError
@@ -22,7 +22,7 @@ from vlm_merger.support.files import atomic_file, digest, read_json, write_json
 from vlm_merger.support.ownership import COMPARISON, is_foreign, sealed
 from vlm_merger.support.terminal import log
 
-TEMPLATE = Path(__file__).with_name("report.html.jinja")
+TEMPLATES = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
 EXAMPLES = 12
 RECORD = "results.json"
 FILES = (
@@ -98,7 +98,7 @@ def is_ours(path: Path, known: set[str]) -> bool:
 
 
 def page(summary: Comparison, arms: list[Arm], charts: dict[str, bytes], pictures: bool) -> bytes:
-    html = Template(TEMPLATE.read_text(encoding="utf-8"), autoescape=True).render(
+    html = TEMPLATES.get_template("report.html.jinja").render(
         summary=summary,
         title=tables.title_of(summary),
         tables=tables.all_tables(summary),

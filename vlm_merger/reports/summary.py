@@ -52,17 +52,12 @@ class Point(TypedDict):
     visual_tokens: float
     prefill_ms: float | None
     score: float
-    share: float | None  # of the full size's score, unless that is 0
-    share_interval: list[float] | None
-    kl: float | None
     file: str  # its result, from the sweep's folder
 
 
 class Curve(TypedDict):
     model: str
     points: list[Point]  # from the full size down
-    smallest: int | None  # the place of the smallest point that is shown to keep enough
-    too_few: NotRequired[str]  # why none could be
 
 
 class Comparison(TypedDict):

@@ -93,7 +93,9 @@ COMPARISON = OutputKind(
 )
 STUDY = OutputKind("a study", {"study.json": record("arms"), **COMPARISON.files}, ["[!.]*"])
 SWEEP = OutputKind(
-    "a sweep", {"sweep.json": record("curves"), "sweep.png": is_signed}, ["evaluations", "asked", "answered"]
+    "a sweep",
+    {"sweep.json": record("curves"), "sweep.png": is_signed, "report.html": is_sealed},
+    ["evaluations", "prepared", "export", "export.earlier-*", "sweep.earlier-*", "report.earlier-*"],
 )
 RETROFIT = OutputKind("a retrofit", {"retrofit.json": record("identity"), **COMPARISON.files}, ["[!.]*"])
 

@@ -20,9 +20,6 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.runs import as_begun
 from vlm_merger.data.derived import rearranged, split_in_two
 from vlm_merger.data.media import Reader
-from vlm_merger.data.mixture import mixture_of
-from vlm_merger.data.prepare import Options, prepare
-from vlm_merger.data.report import render
 from vlm_merger.data.sample import BadRow
 from vlm_merger.data.store import Indices, Store
 from vlm_merger.engine.run_folder import differences, settled
@@ -40,16 +37,18 @@ from vlm_merger.reports.arms import Arm
 from vlm_merger.reports.page import write_report
 from vlm_merger.reports.results import read_result
 from vlm_merger.reports.summary import Comparison
+from vlm_merger.search.control import best_within
+from vlm_merger.search.trials import Goal
 from vlm_merger.support.files import read_json, read_versioned, write_json
 from vlm_merger.support.ownership import RETROFIT, claimed
 from vlm_merger.support.reuse import Kept, key_of
 from vlm_merger.support.settings import Location, Settings, merge, override, validate
 from vlm_merger.support.terminal import log
 from vlm_merger.training.config import Recipe, StageConfig
-from vlm_merger.workflows.steps import Action, Labelling, Runner, Scoring, Step
-from vlm_merger.workflows.sweep import curve_from, ladder_of
+from vlm_merger.workflows.ladder import curve_from, ladder_of
+from vlm_merger.workflows.steps import Action, Labelling, Runner, Scoring, Step, prepared_set
 from vlm_merger.workflows.training import Training
-from vlm_merger.workflows.verdict import ENOUGH, RIVALS, UNHEALED, judge, rivals, rivals_in_flops
+from vlm_merger.workflows.verdict import RIVALS, SEARCHED, UNHEALED, judge, rivals, rivals_in_flops
 
 FILE, FORMAT_VERSION = "retrofit.json", 2
 HELD_OUT = 0.1
@@ -202,14 +201,7 @@ class Retrofitting:
 
     def prepared_set(self) -> Path:
         settings = self.settings
-        if (Path(settings.data) / "manifest.json").is_file():
-            if settings.prompt:
-                raise UserError(f"{settings.data} is a prepared set, whose rows have their questions. Drop --prompt.")
-            return Path(settings.data)
-        media_root = Path(settings.media_root) if settings.media_root else None
-        options = Options(media_root, unanswered=True, prompt=settings.prompt)
-        log.print(render(prepare(*mixture_of([settings.data]), self.out / "prepared", options)))
-        return self.out / "prepared"
+        return prepared_set(settings.data, settings.prompt, settings.media_root, self.out / "prepared")
 
     def split(self) -> None:
         settings, prepared = self.settings, self.prepared_set()
@@ -250,11 +242,19 @@ class Retrofitting:
         test = store, Protocol(max_new_tokens=settings.max_new_tokens, limit=settings.limit)
         workload = Workload.of(row.sample.media for row in asked_rows(store, settings.limit).values())
         smaller = Smaller(self.stock, workload, self.caps)
+        goal: Goal = "time" if settings.skip_repeats else "tokens"
         if settings.skip_repeats:
-            ways = rivals_in_flops(smaller, self.share_of_flops(student, stock, store))
+            share = self.share_of_flops(student, stock, store)
+            ways = rivals_in_flops(smaller, share)
         else:
-            ways = rivals(smaller, student.source, Smaller(student.source, workload, {}).tokens())
+            tokens = Smaller(student.source, workload, {}).tokens()
+            share, ways = tokens / smaller.tokens(), rivals(smaller, student.source, tokens)
         folder = self.out / "evaluations"
+        searched = best_within(
+            share, goal, stock, Store(self.rows), settings.metric, test[1], Kept(folder / ".answers")
+        )
+        if searched and searched not in [*ways.values(), {"boldness": self.assembly.level}]:
+            ways[SEARCHED] = searched
         scorings = {"stock": Scoring(stock, test, folder), "retrofit": Scoring(student, test, folder)}
         scorings |= {name: Scoring(stock.at(**way), test, folder, in_words(way)) for name, way in ways.items()}
         if self.size == self.stock.config.block_size:
@@ -266,7 +266,7 @@ class Retrofitting:
 
         arms = [Arm(name, [read_result(step.file, settings.metric)]) for name, step in scorings.items()]
         self.summary = judge(arms, ways, student.source, settings.metric)
-        self.summary["smaller_pictures"] = [curve_from(ladder, self.out, settings.metric, ENOUGH)]
+        self.summary["smaller_pictures"] = [curve_from(ladder, self.out, settings.metric)]
         write_report(self.summary, arms, self.out, settings.pictures)
 
     def share_of_flops(self, student: Answerer, stock: Answerer, store: Store) -> float:

@@ -1,4 +1,4 @@
-"""The steps that `study`, `retrofit`, `sweep` and `demo` are lists of. Each reuses its result by the one rule."""
+"""The steps that `study`, `retrofit` and `demo` are lists of. Each reuses its result by the one rule."""
 
 import re
 import time
@@ -8,16 +8,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from vlm_merger.data.mixture import mixture_of
+from vlm_merger.data.prepare import Options, prepare
+from vlm_merger.data.report import render
 from vlm_merger.data.store import Store
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.benchmarks import Benchmarks, run_tasks
-from vlm_merger.evaluation.divergence import Reference
 from vlm_merger.evaluation.labelling import Labeller
 from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_key
+from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json, write_json
 from vlm_merger.support.ownership import is_result, require_our_file
 from vlm_merger.support.reuse import Kept, key_of, set_aside
 from vlm_merger.support.terminal import log
+
+
+def prepared_set(data: str, prompt: str | None, media_root: str | None, out: Path, any_source: bool = False) -> Path:
+    """`data` itself if it is one. An annotation file or a folder of pictures is prepared into `out`."""
+    if (Path(data) / "manifest.json").is_file():
+        if prompt:
+            raise UserError(f"{data} is a prepared set, whose rows have their questions. Drop --prompt.")
+        return Path(data)
+    options = Options(Path(media_root) if media_root else None, unanswered=True, prompt=prompt, any_source=any_source)
+    log.print(render(prepare(*mixture_of([data]), out, options)))
+    return out
 
 
 class Step:
@@ -102,9 +116,9 @@ class Scoring(Step):
     test: tuple[Store, Protocol] | Benchmarks
     folder: Path
     setting: str = ""  # for the title
-    reference: Reference | None = None  # the result then has its KL divergence from this one
     name: str | None = None
     facts: Mapping[str, Any] = field(default_factory=dict)  # more for the result to say
+    timed: bool = True
 
     def __post_init__(self) -> None:
         self.title = ", ".join(filter(None, [f"Evaluating {self.model.source.name}", self.setting]))
@@ -117,7 +131,7 @@ class Scoring(Step):
     def key(self) -> str:
         if isinstance(self.test, Benchmarks):
             return key_of(self.model, self.test)
-        return key_of(evaluation_key(self.model, *self.test), self.reference)
+        return key_of(evaluation_key(self.model, *self.test), None if self.timed else "untimed")
 
     @property
     def file(self) -> Path:
@@ -136,12 +150,7 @@ class Scoring(Step):
         if isinstance(self.test, Benchmarks):
             result = run_tasks(self.model, self.test, self.file, kept)
         else:
-            result = dict(evaluate(self.model, *self.test, kept))
-        reference = self.reference
-        if reference:
-            result["kl"] = kept.made(
-                key_of("kl", self.key, result["unreadable"]), lambda: reference.divergence(self.model)
-            )
+            result = dict(evaluate(self.model, *self.test, kept, self.timed))
         if self.file.exists() and read_json(self.file).get("inputs") != self.key:
             set_aside(self.file)
         write_json(self.file, {**result, **self.facts, "inputs": self.key})

@@ -11,6 +11,7 @@ from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.checkpoints.tiny import RANDOM_MODELS, write_random_model
 from vlm_merger.data.store import Store
 from vlm_merger.data.synthetic.sets import synthesise_mixture
+from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.benchmark_data import require_data
 from vlm_merger.evaluation.benchmarks import find_tasks
 from vlm_merger.evaluation.statistics import warn_if_too_few
@@ -24,10 +25,10 @@ from vlm_merger.support.locks import InUse, locked
 from vlm_merger.support.reuse import Kept
 from vlm_merger.support.terminal import log
 from vlm_merger.workflows.compare import STUDY, STUDY_VERSION, compare, read_arms
+from vlm_merger.workflows.ladder import write_ladder
 from vlm_merger.workflows.steps import Action, Runner
 from vlm_merger.workflows.study_config import Study, StudyArm, baseline_of, has_trained
 from vlm_merger.workflows.study_run import SeedRun, questions_for, settled_arms
-from vlm_merger.workflows.sweep import Sweep, sweep
 from vlm_merger.workflows.training import Stopped
 
 CHECKED_ROWS = 2000  # of the questions, before training. A result counts all of them
@@ -98,8 +99,8 @@ def sweep_baseline(study: Study, first_seeds: list[SeedRun], out: Path, runner: 
         for size, file in run.results.items():
             if file == baseline.results[0].path and run.arm.eval.data and baseline.visual_tokens:
                 model = ModelSource(str(run.training.export), trust_remote_code=True, size=size)
-                settings = Sweep(study.metric, protocol=run.protocol, cache=run.answerer(size).lazy.cache)
-                sweep([model], questions_for(run.arm), out / "sweep", settings, runner)
+                answerer = Answerer(model, ranks=None, cache=run.answerer(size).lazy.cache)
+                write_ladder(answerer, (questions_for(run.arm), run.protocol), out / "sweep", study.metric, runner)
 
 
 def set_up(study: Study, arms: list[StudyArm], out: Path) -> None:

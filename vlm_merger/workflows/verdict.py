@@ -14,7 +14,8 @@ from vlm_merger.reports.summary import TOO_FEW, Comparison
 from vlm_merger.reports.tables import shown, span
 
 ENOUGH = 0.9  # of the stock score; below it, the verdict also names the loss
-RIVALS = 2  # the most ways of making pictures smaller. A verdict allows for the choice of the best
+RIVALS = 3  # the most ways of saving without training. A verdict allows for the choice of the best
+SEARCHED = "best setting without training"
 UNHEALED = "skipping, not healed"
 
 
@@ -99,8 +100,8 @@ def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export:
     rival, lead = min(leads, key=lambda found: {"worse": 0, "better": 2}.get(found[1]["verdict"], 1))
     shown_to_be = {"better": "", "worse": ", so it is behind"}.get(lead["verdict"], ", which shows no difference")
     reasons += [
-        account("Smaller pictures keep", rival),
-        f"Against them the retrofit has {shown(lead['points'], '+.1f')} points (95% interval, allowing for the choice "
+        account(f"{in_words(ways[SEARCHED])} keeps" if rival.name == SEARCHED else "Smaller pictures keep", rival),
+        f"Against that the retrofit has {shown(lead['points'], '+.1f')} points (95% interval, allowing for the choice "
         f"of rival: {span(lead['over_questions'])}){shown_to_be}.",
     ]
     kept = max(score(ours), score(rival)) / score(full)
@@ -108,6 +109,8 @@ def verdict(arms: list[Arm], tasks: list[str], ways: dict[str, Changes], export:
         reasons.append(f"This budget costs {1 - kept:.0%} of the score. If that is too much, keep more tokens.")
     if lead["verdict"] == "better":
         return ["The retrofit beats smaller pictures.", *reasons, f"The model is in {export}."]
+    if lead["verdict"] == "worse" and rival.name == SEARCHED:
+        return ["A setting that needs no training is better.", *reasons, "`vlm-merger sweep` exports such settings."]
     if lead["verdict"] == "worse":
         return ["Just make your pictures smaller.", *reasons, how_to(ways[rival.name], rival)]
     return ["No difference shown.", *reasons, "Either may be ahead. More held-out pictures narrow the interval.", place]

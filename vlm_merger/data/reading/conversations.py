@@ -77,20 +77,20 @@ def read_row(content: Any, reading: Reading) -> ParsedRow:
     if videos:
         time_videos(row, videos)
     boxes = take_objects(row, turns) if any("<" in (part or "") for turn in turns for part in turn.parts) else []
+    source = source_of(row) if reading.any_source else None
     row.settle(media)
     parsed = ParsedRow(checked(Sample(turns, media, boxes or ()), reading.unanswered), untagged, row.notes)
+    parsed.source = source
     if row.is_exported:
-        parsed.source, parsed.split = source_of(row), row.get("split")
+        parsed.source, parsed.split = source or source_of(row), row.get("split")
     return parsed
 
 
 def source_of(row: Fields) -> str | None:
     source = row.take("source")
-    return (
-        source.encode(errors="backslashreplace").decode()
-        if isinstance(source, str) and row.reading.keep_sources
-        else None
-    )
+    if not isinstance(source, str | int) or not row.reading.keep_sources:
+        return None
+    return str(source).encode(errors="backslashreplace").decode()
 
 
 def role_of(name: Any) -> Role:

@@ -66,6 +66,7 @@ class Reading:
     columns: Mapping[str, str] = field(default_factory=dict)  # by role, a key; for media, several with commas
     prompt: str | None = None  # for rows without a question
     keep_sources: bool = True  # whether a row of `data export` keeps the source that it states
+    any_source: bool = False  # whether every other row does too, be it a text or a number
     files: Sequence[str] | None = None  # of a folder, those that become rows; None for all its pictures and videos
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """The files of Qwen's processor, and the tensors that it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from vlm_merger.data.sample import Kind
 from vlm_merger.families.preprocessing import (
     Pixels,
     Preprocessing,
+    StockSettings,
     left_padded,
     open_tokenizer,
     processor_parts,
@@ -88,6 +89,33 @@ class QwenPreprocessing(Preprocessing):
                 inputs[grid_key] = grids
         return inputs
 
+    @property
+    def image_limits(self) -> dict[str, Any]:
+        resolution = self.pixels.resolution
+        return {"size": {"shortest_edge": resolution.least_pixels, "longest_edge": resolution.max_pixels}}
+
+    @property
+    def frame_limits(self) -> dict[str, Any]:
+        resolution = self.pixels.resolution
+        tokens = resolution.max_frame_pixels // resolution.coarse(self.patch * self.size) ** 2
+        return {"cap_pixels_per_frame": True, "max_video_tokens": max(1, tokens)}
+
+    def stock_settings(self, kinds: Collection[Kind]) -> StockSettings | None:
+        resolution = self.pixels.resolution
+        if resolution.min_frame_pixels:
+            return None
+        processor: dict[str, Any] = {}
+        keywords, flags = {}, {}
+        if "image" in kinds:
+            processor |= {f"image_processor.{key}": value for key, value in self.image_limits.items()}
+            keywords["images_kwargs"] = self.image_limits
+        if "video" in kinds:
+            frames = {key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames")}
+            processor |= {f"video_processor.{key}": value for key, value in (frames | self.frame_limits).items()}
+            keywords["videos_kwargs"] = self.frame_limits
+            flags["--media-io-kwargs"] = {"video": frames}
+        return StockSettings(processor, {"--mm-processor-kwargs": keywords, **flags})
+
     def save(self, folder: Path, remote_code: bool) -> None:
         resolution = self.pixels.resolution
         shared: dict[str, Any] = {"image_mean": list(self.pixels.mean), "image_std": list(self.pixels.std)}
@@ -98,13 +126,10 @@ class QwenPreprocessing(Preprocessing):
             shared["boldness"] = resolution.boldness
         if self.elastic_sizes:
             shared["merge_sizes"] = list(self.elastic_sizes)
-        images = Qwen2VLImageProcessor(
-            size={"shortest_edge": resolution.least_pixels, "longest_edge": resolution.max_pixels}, **shared
-        )
+        images = Qwen2VLImageProcessor(**self.image_limits, **shared)
         videos = Qwen3VLVideoProcessor(
             size={"shortest_edge": resolution.min_video_pixels, "longest_edge": resolution.max_video_pixels},
-            cap_pixels_per_frame=True,
-            max_video_tokens=max(1, resolution.max_frame_pixels // resolution.coarse(self.patch * self.size) ** 2),
+            **self.frame_limits,
             **{key: value for key, value in resolution.stored().items() if key in VIDEO_KEYS},
             **shared,
         )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor
 
 from vlm_merger.data.encoding import Encoded
-from vlm_merger.families.preprocessing import Pixels, Preprocessing, processor_parts, save_processor
+from vlm_merger.data.sample import Kind
+from vlm_merger.families.preprocessing import Pixels, Preprocessing, StockSettings, processor_parts, save_processor
 from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import Resolution
@@ -135,6 +136,14 @@ class SmolPreprocessing(Preprocessing):
         else:
             processor = transformers.Idefics3Processor(transformers.Idefics3ImageProcessor(**images), **text)
         save_processor(processor, folder, MergerSmolProcessor if remote_code else None)
+
+    def stock_settings(self, kinds: Collection[Kind]) -> StockSettings | None:
+        resolution, size = self.pixels.resolution, {"longest_edge": self.edge}
+        pictures = {"image_processor.size": size} if "image" in kinds else {}
+        if "video" not in kinds:
+            return StockSettings(pictures, {"--mm-processor-kwargs": {"size": size}})
+        videos = {"video_processor.fps": resolution.fps, "video_processor.num_frames": resolution.max_frames}
+        return StockSettings(pictures | videos) if self.stock_video and resolution.min_frames == 1 else None
 
     def describe(self) -> str:
         tile = self.tiling.tile

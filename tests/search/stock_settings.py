@@ -1,0 +1,30 @@
+"""Stock models with a setting of the kind that a sweep finds."""
+
+from tests.helpers import noise, write_clip
+from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.evaluation.answering import Answerer, question_about
+from vlm_merger.families import family_of
+
+SETTINGS = {
+    "qwen pictures": ("qwen3_vl", "image", {"max_pixels": 12 * 1024}),
+    "qwen frames": ("qwen3_vl", "video", {"max_frames": 2, "max_frame_pixels": 6 * 1024}),
+    "qwen rate": ("qwen3_vl", "video", {"fps": 1.0}),
+    "idefics3 pictures": ("idefics3", "image", {"max_pixels": 64**2}),
+    "smolvlm pictures": ("smolvlm", "image", {"max_pixels": 64**2}),
+    "smolvlm frames": ("smolvlm", "video", {"max_frames": 2}),
+    "smolvlm rate": ("smolvlm", "video", {"fps": 0.5}),
+}
+
+
+def case_of(name, folder):
+    """The model at its setting, the kind of media, its file, and the prompts at that setting and without it."""
+    family, kind, changes = SETTINGS[name]
+    family_of(family).write_random(folder / "model")
+    file = folder / ("a.png" if kind == "image" else "a.mp4")
+    if kind == "image":
+        noise(320, 256).save(file)
+    else:
+        write_clip(file, frames=60, width=192, height=128)
+    full = Answerer(ModelSource(str(folder / "model")))
+    sample = question_about("What is this?", **{f"{kind}s": [file]})
+    return full.at(**changes), kind, file, full.at(**changes).encode(sample), full.encode(sample)

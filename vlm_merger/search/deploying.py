@@ -1,0 +1,27 @@
+"""A stock setting as a transformers call and as a vLLM command, for the user's own model."""
+
+import json
+import shlex
+from collections.abc import Collection
+
+from vlm_merger.data.sample import Kind
+from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.reports.sweep import Usage
+
+
+def usage_of(answerer: Answerer, kinds: Collection[Kind]) -> Usage | None:
+    """None for a training run, which neither library opens."""
+    source, settings = answerer.source, answerer.preprocessing.stock_settings(kinds)
+    if source.checkpoint or not settings:
+        return None
+    name, revision = source.place
+    arguments = repr(name) + (f", revision={revision!r}" if revision else "")
+    lines = ["from transformers import AutoProcessor", "", f"processor = AutoProcessor.from_pretrained({arguments})"]
+    lines += [f"processor.{attribute} = {value!r}" for attribute, value in settings.processor.items()]
+
+    flags = dict(settings.vllm)
+    if "enable_thinking" in answerer.encoder.template.source:  # it was scored without
+        flags["--default-chat-template-kwargs"] = {"enable_thinking": False}
+    words = ["vllm", "serve", name, *(["--revision", revision] if revision else [])]
+    words += [word for flag, value in flags.items() for word in (flag, json.dumps(value))]
+    return Usage(transformers="\n".join(lines), vllm=shlex.join(words) if settings.vllm else None)
