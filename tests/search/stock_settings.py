@@ -1,9 +1,11 @@
 """Stock models with a setting of the kind that a sweep finds."""
 
+from pathlib import Path
+
 from tests.helpers import noise, write_clip
+from tests.serving.models import roughen, source
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.evaluation.answering import Answerer, question_about
-from vlm_merger.families import family_of
 
 SETTINGS = {
     "qwen pictures": ("qwen3_vl", "image", {"max_pixels": 12 * 1024}),
@@ -17,14 +19,14 @@ SETTINGS = {
 
 
 def case_of(name, folder):
-    """The model at its setting, the kind of media, its file, and the prompts at that setting and without it."""
+    """The model at its setting, the media, their file, and the prompts at that setting and without it."""
     family, kind, changes = SETTINGS[name]
-    family_of(family).write_random(folder / "model")
+    model = str(roughen(Path(source(family, folder))))
     file = folder / ("a.png" if kind == "image" else "a.mp4")
     if kind == "image":
         noise(320, 256).save(file)
     else:
         write_clip(file, frames=60, width=192, height=128)
-    full = Answerer(ModelSource(str(folder / "model")))
+    full = Answerer(ModelSource(model))
     sample = question_about("What is this?", **{f"{kind}s": [file]})
-    return full.at(**changes), kind, file, full.at(**changes).encode(sample), full.encode(sample)
+    return full.at(**changes), sample.media, file, full.at(**changes).encode(sample), full.encode(sample)

@@ -122,9 +122,9 @@ def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
 
 @pytest.mark.parametrize("setting", ["qwen pictures", "qwen frames", "idefics3 pictures", "smolvlm pictures"])
 def test_a_sweeps_flags_give_the_answers_that_it_scored(setting, tmp_path):
-    answerer, kind, file, prompt, _ = case_of(setting, tmp_path)
-    _, *command = shlex.split(usage_of(answerer, {kind})["vllm"])
-    media = {"type": f"{kind}_url", f"{kind}_url": {"url": f"file://{file}"}}
+    answerer, (item,), file, prompt, _ = case_of(setting, tmp_path)
+    _, *command = shlex.split(usage_of(answerer, [item])["vllm"])
+    media = {"type": f"{item.kind}_url", f"{item.kind}_url": {"url": f"file://{file}"}}
     messages = inline([{"role": "user", "content": [media, {"type": "text", "text": "What is this?"}]}])
     small = "--dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=1 --return-tokens-as-token-ids"
     with serving(BIN / "vllm", *command, *small.split()) as client:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import vlm_merger
 from tests.helpers import chat, cli, noise, prepared, write_clip, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data import media
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.families import family_of
 from vlm_merger.search.asking import Asker, OutOfTime
@@ -150,7 +151,8 @@ def test_nothing_is_exported_where_nothing_keeps_enough(teacher, speckles, tmp_p
     assert {tried["fate"] for tried in found.result["tried"]} == {"dropped early"}
 
 
-def test_the_full_models_own_wavering_is_no_loss(talkative, speckles, tmp_path):
+def test_the_full_models_own_wavering_is_no_loss(talkative, speckles, tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "MARGIN", 0.2)  # a random model hardly notices less
     found = vlm_merger.sweep(talkative, speckles, tmp_path, **QUICK | {"max_new_tokens": 4})
     choosing = [tried["choosing"] for tried in found.result["tried"] if tried["choosing"]]
     assert 0 < found.result["full"]["self_agreement"] < 100 and "agrees with itself at" in repr(found)

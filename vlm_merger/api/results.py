@@ -208,5 +208,5 @@ class Swept(Written):
         usage = self.result["usage"]
         if usage:
             yield from ("", "To give your own model the stock setting:", "", usage["transformers"], "")
-            yield from ([usage["vllm"], ""] if usage["vllm"] else [])
+            yield from (usage["vllm"] or "No flags give vLLM this setting for these videos.", "")
         yield f"The model is in {self.export}. Open {self.report}." if self.export else f"Open {self.report}."

@@ -50,6 +50,11 @@ class Workload:
         return media_of(first[0]) if self.samples.total() == len(first) == 1 else None
 
     @property
+    def media(self) -> list[Media]:
+        """Of each different sample."""
+        return [media_of(size) for sample in self.samples for size in sample]
+
+    @property
     def has_media(self) -> bool:
         return any(self.samples)
 

@@ -1,7 +1,7 @@
 """A model's tokenizer and picture settings, to and from the files of a Hugging Face processor."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 from vlm_merger.data.encoding import Encoded, normalise
-from vlm_merger.data.sample import Kind
+from vlm_merger.data.sample import Kind, Media
 from vlm_merger.families.encoder import Encoder
 from vlm_merger.families.template import ChatFormat
 from vlm_merger.model.compressors import require_size
@@ -158,8 +158,8 @@ class Preprocessing(ABC):
     def save(self, folder: Path, remote_code: bool) -> None: ...
 
     @abstractmethod
-    def stock_settings(self, kinds: Collection[Kind]) -> StockSettings | None:
-        """For media of those kinds. None where the stock processor does not take them."""
+    def stock_settings(self, media: Sequence[Media]) -> StockSettings | None:
+        """For media like those. None where the stock processor does not take them."""
 
     @abstractmethod
     def describe(self) -> str:

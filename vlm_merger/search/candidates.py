@@ -8,10 +8,9 @@ from itertools import product
 from statistics import mean
 
 from vlm_merger.data.media import Reader
-from vlm_merger.data.sample import Kind
 from vlm_merger.estimates.equal_tokens import Changes, Smaller
 from vlm_merger.estimates.skipping import cost_of
-from vlm_merger.estimates.workload import Workload, media_of
+from vlm_merger.estimates.workload import Workload
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.errors import UserError
@@ -38,16 +37,11 @@ class Candidate:
         return self.model == other.model and all(ours <= theirs for ours, theirs in pairs)
 
 
-def kinds_in(workload: Workload) -> set[Kind]:
-    return {kind for sample in workload.samples for kind, *_ in sample}
-
-
 def fewer_frames(answerer: Answerer, workload: Workload) -> Iterator[Changes]:
     """By halves: a cap, which cuts only long videos, and a rate, which thins all."""
     yield {}
     encoder = answerer.encoder
-    media = [media_of(size) for sample in workload.samples for size in sample]
-    most = max(encoder.view(item, encoder.resolution).frames for item in media)
+    most = max(encoder.view(item, encoder.resolution).frames for item in workload.media)
     step = encoder.frames_per_patch
     for halvings in range(1, math.ceil(math.log2(most / step)) + 1):
         yield {"max_frames": step * math.ceil(most / step / 2**halvings)}
@@ -60,9 +54,9 @@ def sizes_of(answerer: Answerer, workload: Workload, budgets: Sequence[float] = 
     `budgets` are tokens for the mean sample, in the place of the usual shares.
     """
     smaller = Smaller(answerer.source, workload, vars(answerer.encoder.resolution))
-    shares = PICTURE_SHARES if "image" in kinds_in(workload) else FRAME_SHARES
+    media = workload.media
+    shares = PICTURE_SHARES if any(item.kind == "image" for item in media) else FRAME_SHARES
     ladder = smaller.ladder(budgets or [share * smaller.tokens() for share in shares])
-    media = [media_of(size) for sample in workload.samples for size in sample]
     found: dict[object, Changes] = {}
     for frames, size in product(fewer_frames(answerer, workload), ladder):
         changes = size | frames
@@ -114,6 +108,6 @@ def candidates_of(
             pixels = resolution.max_pixels, resolution.max_frame_pixels, -resolution.shrink
             detail = *pixels, resolution.max_frames, resolution.fps, -level
             is_stock = own.source.keeps_stock_processor(resolution)
-            is_stock = is_stock and own.preprocessing.stock_settings(kinds_in(workload)) is not None
+            is_stock = is_stock and own.preprocessing.stock_settings(workload.media) is not None
             last = Candidate(model, changes, detail, is_stock, flops, tokens, own)
             yield last

@@ -2,16 +2,16 @@
 
 import json
 import shlex
-from collections.abc import Collection
+from collections.abc import Sequence
 
-from vlm_merger.data.sample import Kind
+from vlm_merger.data.sample import Media
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.reports.sweep import Usage
 
 
-def usage_of(answerer: Answerer, kinds: Collection[Kind]) -> Usage | None:
+def usage_of(answerer: Answerer, media: Sequence[Media]) -> Usage | None:
     """None for a training run, which neither library opens."""
-    source, settings = answerer.source, answerer.preprocessing.stock_settings(kinds)
+    source, settings = answerer.source, answerer.preprocessing.stock_settings(media)
     if source.checkpoint or not settings:
         return None
     name, revision = source.place

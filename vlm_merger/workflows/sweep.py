@@ -29,7 +29,7 @@ from vlm_merger.reports.sweep import SweepResult, verdict
 from vlm_merger.reports.sweep_page import CHART, REPORT, write_page
 from vlm_merger.search import record
 from vlm_merger.search.asking import Asker, OutOfTime, duration
-from vlm_merger.search.candidates import Candidate, candidates_of, kinds_in
+from vlm_merger.search.candidates import Candidate, candidates_of
 from vlm_merger.search.choosing import Search
 from vlm_merger.search.deploying import usage_of
 from vlm_merger.search.groups import Split, Unit, split_of
@@ -246,7 +246,7 @@ class Sweeping:
             winner=order.index(winner) if winner else None,
             best_stock=order.index(stock) if stock else None,
             finalist=order.index(finalist) if finalist else None,
-            usage=usage_of(stock.answerer, kinds_in(inputs.workload)) if stock else None,
+            usage=usage_of(stock.answerer, inputs.workload.media) if stock else None,
             changed=[record.changed_of(item, trials.answers[finalist][item]) for item in changed if finalist],
             passes=record.passes_of(search, trials),
             warnings=list(self.warnings(full["self_agreement"] if full else None)),

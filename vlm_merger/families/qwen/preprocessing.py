@@ -1,6 +1,6 @@
 """The files of Qwen's processor, and the tensors that it gives."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,8 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
-from vlm_merger.data.encoding import Encoded
-from vlm_merger.data.sample import Kind
+from vlm_merger.data.encoding import Encoded, view_of
+from vlm_merger.data.sample import Kind, Media
 from vlm_merger.families.preprocessing import (
     Pixels,
     Preprocessing,
@@ -100,21 +100,30 @@ class QwenPreprocessing(Preprocessing):
         tokens = resolution.max_frame_pixels // resolution.coarse(self.patch * self.size) ** 2
         return {"cap_pixels_per_frame": True, "max_video_tokens": max(1, tokens)}
 
-    def stock_settings(self, kinds: Collection[Kind]) -> StockSettings | None:
-        resolution = self.pixels.resolution
+    def stock_settings(self, media: Sequence[Media]) -> StockSettings | None:
+        resolution, videos = self.pixels.resolution, [item for item in media if item.kind == "video"]
         if resolution.min_frame_pixels:
             return None
         processor: dict[str, Any] = {}
-        keywords, flags = {}, {}
-        if "image" in kinds:
+        keywords: dict[str, Any] = {}
+        if len(videos) < len(media):
             processor |= {f"image_processor.{key}": value for key, value in self.image_limits.items()}
             keywords["images_kwargs"] = self.image_limits
-        if "video" in kinds:
-            frames = {key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames")}
-            processor |= {f"video_processor.{key}": value for key, value in (frames | self.frame_limits).items()}
-            keywords["videos_kwargs"] = self.frame_limits
-            flags["--media-io-kwargs"] = {"video": frames}
-        return StockSettings(processor, {"--mm-processor-kwargs": keywords, **flags})
+        if not videos:
+            return StockSettings(processor, {"--mm-processor-kwargs": keywords})
+
+        frames = {key: getattr(resolution, key) for key in ("fps", "min_frames", "max_frames")}
+        processor |= {f"video_processor.{key}": value for key, value in (frames | self.frame_limits).items()}
+        keywords["videos_kwargs"] = {"cap_pixels_per_frame": True}
+        if resolution.max_frame_pixels != Resolution.max_frame_pixels:
+            # vLLM's transformers passes over a call's `max_video_tokens`. A limit on all frames together stands in.
+            count, *others = {view_of(video, resolution, self.patch * self.size).frames for video in videos}
+            if others:
+                return StockSettings(processor)
+            frame_pixels = self.frame_limits["max_video_tokens"] * (self.patch * self.size) ** 2
+            most = min(count * frame_pixels, resolution.max_video_pixels)
+            keywords["videos_kwargs"]["size"] = {"shortest_edge": resolution.min_video_pixels, "longest_edge": most}
+        return StockSettings(processor, {"--mm-processor-kwargs": keywords, "--media-io-kwargs": {"video": frames}})
 
     def save(self, folder: Path, remote_code: bool) -> None:
         resolution = self.pixels.resolution

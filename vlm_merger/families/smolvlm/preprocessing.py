@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from vlm_merger.data.encoding import Encoded
-from vlm_merger.data.sample import Kind
+from vlm_merger.data.sample import Media
 from vlm_merger.families.preprocessing import Pixels, Preprocessing, StockSettings, processor_parts, save_processor
 from vlm_merger.families.smolvlm.encoder import FORMAT, SmolEncoder
 from vlm_merger.model.errors import UserError
@@ -137,7 +137,8 @@ class SmolPreprocessing(Preprocessing):
             processor = transformers.Idefics3Processor(transformers.Idefics3ImageProcessor(**images), **text)
         save_processor(processor, folder, MergerSmolProcessor if remote_code else None)
 
-    def stock_settings(self, kinds: Collection[Kind]) -> StockSettings | None:
+    def stock_settings(self, media: Sequence[Media]) -> StockSettings | None:
+        kinds = {item.kind for item in media}
         resolution, size = self.pixels.resolution, {"longest_edge": self.edge}
         pictures = {"image_processor.size": size} if "image" in kinds else {}
         if "video" not in kinds:
