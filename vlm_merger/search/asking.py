@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vlm_merger.data.sample import BadRow
@@ -26,6 +27,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
 
 
+def count(groups: Iterable[Sequence[Question]]) -> int:
+    return sum(map(len, groups))
+
+
 @dataclass
 class Asker:
     """It holds one model at a time, and loads none for what is kept."""
@@ -36,7 +41,7 @@ class Asker:
     began: float = field(default_factory=time.monotonic)
     last_spoke: float = field(default_factory=time.monotonic)
     held: Answerer | None = None
-    pace: dict[Answerer, float] = field(default_factory=dict)  # the seconds of a group, in its last stretch
+    pace: dict[Answerer, float] = field(default_factory=dict)  # the seconds of a question, in its last stretch
 
     def say(self, text: str) -> None:
         self.last_spoke = time.monotonic()
@@ -76,18 +81,19 @@ class Asker:
 
     def answers(self, answerer: Answerer, groups: Sequence[Sequence[Question]], title: str) -> list[list[Outcome]]:
         """A group's questions stay together, so that its pictures pass the ViT once."""
-        waiting = [group for group in groups if not self.knows(answerer, group)]
+        waiting = deque(group for group in groups if not self.knows(answerer, group))
         while waiting:
             self.check_time()
             self.hold(answerer)
-            count = max(1, int(STRETCH_SECONDS / self.pace.get(answerer, STRETCH_SECONDS)))
-            stretch, waiting = waiting[:count], waiting[count:]
+            stretch, room = [waiting.popleft()], STRETCH_SECONDS / self.pace.get(answerer, STRETCH_SECONDS)
+            while waiting and count(stretch) + len(waiting[0]) <= room:
+                stretch.append(waiting.popleft())
             began = time.monotonic()
             self.ask(answerer, stretch)
-            self.pace[answerer] = (time.monotonic() - began) / len(stretch)
+            self.pace[answerer] = (time.monotonic() - began) / count(stretch)
             if waiting and time.monotonic() - self.last_spoke > STRETCH_SECONDS:
-                left = duration(len(waiting) * self.pace[answerer])
-                self.say(f"{title}: {len(groups) - len(waiting):,} of {len(groups):,}, and about {left} for the rest.")
+                done, left = count(groups) - count(waiting), duration(count(waiting) * self.pace[answerer])
+                self.say(f"{title}: {done:,} of {count(groups):,} answers, and about {left} for the rest.")
         return self.ask(answerer, groups)
 
     def ask(self, answerer: Answerer, groups: Sequence[Sequence[Question]]) -> list[list[Outcome]]:
