@@ -1,1 +1,1 @@
-"""What skipping repeats saves and costs. docs/skipping.md has the commands and the results."""
+"""What skipping repeats saves and costs. docs/skipping-results.md has the commands and the results."""

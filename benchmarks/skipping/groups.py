@@ -123,9 +123,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="ChartQA's test set")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--train", type=int, default=20)
-    parser.add_argument("--held-out", type=int, default=14)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--train", type=int, default=14)
+    parser.add_argument("--held-out", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=28)
     parser.add_argument("--rate", type=float, default=2e-4)
     options = parser.parse_args()
 

@@ -139,7 +139,7 @@ def main() -> None:
             answers = zip(row["answers"], item.questions.values(), strict=True)
             row["scores"] = [SCORES[options.set](answer.removesuffix("."), label) for answer, label in answers]
         with file.open("a") as lines:
-            print(json.dumps({"item": item.file.name, "group": item.group, "ways": ways}), file=lines)
+            print(json.dumps({"item": item.file.name, "ways": ways}), file=lines)
 
 
 if __name__ == "__main__":

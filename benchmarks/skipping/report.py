@@ -65,7 +65,7 @@ def draw(axes: Axes, name: str, items: list[Item]) -> None:
     axes.axhline(97, color="grey", linestyle=":", linewidth=1)
     measure = "description tokens as stock, %" if "kl" in items[0]["stock"] else "score, % of stock"
     axes.set(title=f"{len(items)} {name}", xlabel="time to the first token, % of stock", ylabel=measure, xlim=(0, 110))
-    axes.legend(fontsize="x-small", loc="lower right")
+    axes.legend(fontsize="x-small", loc="lower right", frameon=True)
 
 
 def main() -> None:

@@ -17,7 +17,6 @@ FIGHT = "Are people fighting in this video? Answer yes or no."
 @dataclass(frozen=True)
 class Item:
     file: Path
-    group: str  # items of one group are resampled together
     questions: dict[str, str] = field(default_factory=dict)  # with their labels
     describe: str | None = None  # a question without a label, where the stock model's answer is the reference
 
@@ -27,38 +26,36 @@ def charts(folder: Path, file: str = "test_augmented.json") -> list[Item]:
     questions: dict[str, dict[str, str]] = {}
     for row in json.loads((folder / file).read_text()):
         questions.setdefault(row["imgname"], {})[RULES + row["query"]] = row["label"]
-    return [Item(folder / "png" / name, name, own) for name, own in questions.items()][:-TUNING_CHARTS]
+    return [Item(folder / "png" / name, own) for name, own in questions.items()][:-TUNING_CHARTS]
 
 
 def receipts(folder: Path) -> list[Item]:
     """SROIE's `img/` and `key/`: one receipt of each company."""
-    items = []
+    items = []  # each after its company
     for file in sorted((folder / "img").iterdir()):
         labels = json.loads((folder / "key" / f"{file.stem}.json").read_text())
         questions = {f"{FIELDS[key]} Answer briefly.": label for key, label in labels.items() if label}
-        items.append(Item(file, labels["company"], questions))
-    tuning = {item.group for item in items[-TUNING_RECEIPTS:]}
-    return list({item.group: item for item in items if item.group not in tuning}.values())
+        items.append((labels["company"], Item(file, questions)))
+    tuning = dict(items[-TUNING_RECEIPTS:])
+    return [item for company, item in dict(items).items() if company not in tuning]
 
 
 def clips(folder: Path) -> list[Item]:
     """Surveillance clips and their `labels.jsonl`: one clip of each source."""
     rows = [json.loads(line) for line in (folder / "labels.jsonl").read_text().splitlines()]
     return [
-        Item(
-            folder / row["video"], str(source), {FIGHT: "yes" if row["fight"] else "no"}, "What happens in this video?"
-        )
+        Item(folder / row["video"], {FIGHT: "yes" if row["fight"] else "no"}, "What happens in this video?")
         for source, row in {row["source"]: row for row in rows}.items()
         if source % 4 != 1
     ]
 
 
 def cameras(folder: Path) -> list[Item]:
-    return [Item(file, file.name, describe="What happens in this video?") for file in sorted(folder.glob("*.mp4"))]
+    return [Item(file, describe="What happens in this video?") for file in sorted(folder.glob("*.mp4"))]
 
 
 def photos(folder: Path) -> list[Item]:
-    return [Item(file, file.name, describe="Describe this picture.") for file in sorted(folder.glob("*.jpg"))]
+    return [Item(file, describe="Describe this picture.") for file in sorted(folder.glob("*.jpg"))]
 
 
 def first_word(answer: str, label: str) -> float:
