@@ -16,7 +16,7 @@ from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.reuse import Kept, key_of
 
-PICTURE_SHARES = (0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.025)  # of the full tokens
+PICTURE_SHARES = (0.8, 0.55, 0.4, 0.25, 0.15, 0.1, 0.05, 0.025)  # of the full tokens
 FRAME_SHARES = (0.5, 0.25)  # fewer, since each meets every number of frames
 BOLDEST = 3
 WORTH_SKIPPING = 0.95  # a bolder plan must leave less than this of the FLOPs or of the tokens

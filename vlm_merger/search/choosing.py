@@ -117,21 +117,21 @@ class Search:
         measures = self.measures
         waiting = sorted(pool, key=measures.least_cost)
         while True:
-            ceiling = WORTH_CHANGING * (measures.cost(best) if best else 1)
+            to_beat = measures.cost(best) if best else 1
             failed = [candidate for candidate, fate in self.raced.items() if fate != Fate.PROMISING]
             waiting = [
                 candidate
                 for candidate in waiting
-                if measures.least_cost(candidate) < ceiling
+                if measures.least_cost(candidate) < to_beat
                 and not any(candidate.sees_no_more_than(other) for other in failed)
             ]
             if not waiting:
                 return best
             candidate = waiting.pop((len(waiting) - 1) // 2)
-            cost = measures.cost(candidate)
-            if cost >= ceiling and candidate not in self.findings:
+            saves = measures.cost(candidate) < WORTH_CHANGING * to_beat
+            if not saves and candidate not in self.findings:
                 self.settle(candidate, Fate.SLOW)
-            elif cost < ceiling and self.is_promising(candidate):
+            elif saves and self.is_promising(candidate):
                 best = candidate
 
     def is_promising(self, candidate: Candidate) -> bool:
