@@ -4,14 +4,19 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks.skipping.sets import FIGHT, charts, drawn, photos, receipts
+from benchmarks.skipping.sets import FIGHT, charts, clips, drawn, photos, receipts
 
 
 def rows_of(name: str, folder: Path) -> list[dict[str, object]]:
     """In a seeded order. Only the charts have labels."""
     if name == "clips":
-        clips = map(json.loads, (folder / "labels.jsonl").read_text().splitlines())
-        return [{"video": str(folder / clip["video"]), "question": FIGHT, "source": clip["source"]} for clip in clips]
+        return [
+            {"video": str(item.file), "question": "Describe this video in one sentence."}
+            for item in drawn(clips(folder))
+        ]
+    if name == "fights":
+        rows = map(json.loads, (folder / "labels.jsonl").read_text().splitlines())
+        return [{"video": str(folder / row["video"]), "question": FIGHT, "source": row["source"]} for row in rows]
     if name == "charts":
         return [
             {"image": str(item.file), "question": question, "answer": label}
@@ -27,7 +32,7 @@ def rows_of(name: str, folder: Path) -> list[dict[str, object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("set", choices=["charts", "receipts", "clips", "photos"])
+    parser.add_argument("set", choices=["charts", "receipts", "clips", "fights", "photos"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--rows", type=int, default=500)

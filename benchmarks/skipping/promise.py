@@ -30,11 +30,13 @@ def costs(answerer: Answerer, file: Path) -> torch.Tensor:
     return torch.tensor([cost_of([prompt], shapes)["prefill_flops"] + text, end - encoded, end - start])
 
 
-def shares(stock: Answerer, files: list[Path], repeats: int) -> list[float]:
+def shares(stock: Answerer, files: list[Path], boldness: int, repeats: int) -> list[float]:
     """Of the stock model's `costs`. The two take turns, and each counts at its best."""
     totals = torch.zeros(2, 3)
     for file in files:
-        rounds = [torch.stack([costs(stock.at(boldness=level), file) for level in (0, 2)]) for _ in range(repeats)]
+        rounds = [
+            torch.stack([costs(stock.at(boldness=level), file) for level in (0, boldness)]) for _ in range(repeats)
+        ]
         totals += torch.stack(rounds).amin(0)
     return (totals[1] / totals[0]).tolist()
 
@@ -44,6 +46,7 @@ def main() -> None:
     for name in SETS:
         parser.add_argument(f"--{name}", type=Path, metavar="FOLDER")
     parser.add_argument("--model")
+    parser.add_argument("--boldness", type=int, default=2)
     parser.add_argument("--narrower", type=int, default=2)
     parser.add_argument("--shallower", type=int, default=4)
     parser.add_argument("--items", type=int, default=4)
@@ -63,7 +66,9 @@ def main() -> None:
         rows = []
         for name, files in (sets | {"nothing to skip": [folder / "noise.png"]}).items():
             found = zip(
-                ("FLOPs", "time", "time with the processor"), shares(stock, files, options.repeats), strict=True
+                ("FLOPs", "time", "time with the processor"),
+                shares(stock, files, options.boldness, options.repeats),
+                strict=True,
             )
             rows.append({"media": name} | {key: f"{share:.1%}" for key, share in found})
     table(rows)

@@ -15,6 +15,7 @@ from tests.families.test_conformance import DISTINCT, assert_alike, messages_of,
 from tests.helpers import OLDEST, cli, encode, metrics, page, run
 from tests.training.reference import load_plain, step_loss
 from vlm_merger import assemble, budget, export, load
+from vlm_merger.api.results import Written
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import TEXT
 from vlm_merger.data.media import Reader
@@ -263,6 +264,7 @@ def test_budget_inspect_and_data_show_count_what_the_model_gets(family, model_of
 
 def test_budget_needs_pixels_but_no_model(pages):
     assert "mlp 2×2 skipping" in cli("budget", "--data", pages, "--skip-repeats")
+    assert "skipping" in repr(budget(data=Written(pages), skip_repeats=True))
     with pytest.raises(UserError, match="depends on the pixels"):
         budget("640x480", skip_repeats=True)
 

@@ -51,7 +51,7 @@ def planned_cost(
         tokenizer = counting_tokenizer(QwenEncoder.chat)
         encoder = QwenEncoder(tokenizer, resolution, shapes.vision.patch_size, shapes.vision.spatial_merge_size)
     images, videos = ([what] if kind == wanted else [] for wanted in ("image", "video"))
-    samples = samples_of(images, videos, str(what) if kind == "data" else None, PLANNED_ROWS)
+    samples = samples_of(images, videos, plain(what) if kind == "data" else None, PLANNED_ROWS)
     return cost_of((encoder.encode(encoder.layout(sample), reader) for sample, reader in samples), shapes), len(samples)
 
 
