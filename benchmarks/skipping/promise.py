@@ -4,6 +4,7 @@ The last row is a picture of noise, which has nothing to skip.
 """
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from benchmarks.skipping.sets import SETS, drawn
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.estimates.skipping import cost_of
 from vlm_merger.evaluation.answering import Answerer, question_about
+from vlm_merger.model.sizing import Resolution
 
 
 def costs(answerer: Answerer, file: Path) -> torch.Tensor:
@@ -61,7 +63,8 @@ def main() -> None:
         if not options.model:
             write_stock(folder / "model", scaled_4b(options.narrower, options.shallower), torch.float32)
         Image.fromarray(np.random.default_rng(0).integers(0, 256, (600, 800, 3), np.uint8)).save(folder / "noise.png")
-        stock = Answerer(ModelSource(options.model or str(folder / "model")), **frames(8))
+        caps = {} if options.model else asdict(Resolution())  # a random model's own are tiny
+        stock = Answerer(ModelSource(options.model or str(folder / "model"))).at(**caps | frames(8))
         stock.answer([stock.encode(question_about("Warm up."))], 2)
         rows = []
         for name, files in (sets | {"nothing to skip": [folder / "noise.png"]}).items():

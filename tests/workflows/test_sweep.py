@@ -159,6 +159,20 @@ def test_the_full_models_own_wavering_is_no_loss(talkative, speckles, tmp_path, 
     assert any(kept["share"] > kept["score"] / 100 for kept in choosing if kept["share"])
 
 
+def test_pictures_that_a_cap_leaves_alone_make_up_for_no_loss(talkative, tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "MARGIN", 0.5)
+    sizes = [(512, 512), (256, 256)] * 8
+    folder = folder_of(tmp_path / "mixed", (noise(*size, seed) for seed, size in enumerate(sizes)))
+
+    def score():
+        found = vlm_merger.sweep(talkative, folder, tmp_path / "out", visual_tokens=[25], **QUICK)
+        return found.result["tried"][0]["choosing"]["score"]
+
+    strict = score()
+    monkeypatch.setattr(Trials, "is_unchanged", lambda *_: False)
+    assert strict < score()
+
+
 def test_a_winner_with_code_stands_beside_the_best_stock_setting(teacher, colours, tmp_path, monkeypatch):
     only(monkeypatch, lambda candidate: candidate.changes.get("max_pixels", 1e9) > 30_000)
     found = vlm_merger.sweep(teacher, colours, tmp_path, **QUICK)

@@ -1,5 +1,6 @@
 """A sweep's chart, and its report.html, which needs no other file."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from vlm_merger.reports.sweep import SweepResult
 from vlm_merger.support.ownership import sealed
 
 REPORT, CHART = "report.html", "sweep.png"
+SAME_SPOT = 1.5  # percentage points, within which two numbers would overlap
 
 
 def chart(result: SweepResult) -> Figure:
     """Each point has its number in the table."""
     by_time = result["minimise"] == "time"
+    numbers: dict[tuple[float, float], list[str]] = {}
     with figure(8.4, 4.4) as drawn:
         axes = drawn.subplots()
         axes.plot(100, 100, "*", ms=12, color="#444", label="the full model")
@@ -35,7 +38,10 @@ def chart(result: SweepResult) -> Figure:
                 axes.plot(x, y, "o", color=tint, mfc="white", label=f"{label}, while choosing")
             if place == result["winner"]:
                 axes.plot(x, y, "o", ms=16, mfc="none", color="#12692c", label="the winner")
-            axes.annotate(str(place + 1), (x, y), xytext=(7, 5), textcoords="offset points", size=8)
+            near = next((spot for spot in numbers if math.dist(spot, (x, y)) < SAME_SPOT), (x, y))
+            numbers.setdefault(near, []).append(str(place + 1))
+        for spot, own in numbers.items():
+            axes.annotate(",".join(own), spot, xytext=(-6, 5), textcoords="offset points", size=8, ha="right")
         axes.axhline(100 * result["keep"], linestyle=":", color="#444", label=f"{100 * result['keep']:g}% kept")
         cost = "time to the first token" if by_time else "visual tokens"
         axes.set(xlabel=f"{cost}, % of the full model's", ylabel=f"{sweep.measure_of(result)}, % of the full model's")

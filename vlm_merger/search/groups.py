@@ -20,6 +20,7 @@ from vlm_merger.support.reuse import Kept, key_of
 Unit = Literal["picture", "source"]
 MANY_SOURCES = 10  # fewer are taken for kinds of task, and more for cameras, shops or films
 LEAST_TO_CHOOSE, MOST_TO_CHOOSE = 8, 100
+TIMED_TO_CHOOSE, TIMED_TO_CONFIRM = 4, 8
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,17 @@ class Split:
         if self.unit == "source":
             text += " If you will serve only these same sources, give --split-by picture."
         return text
+
+
+def typical_first(groups: list[Group], count: int) -> list[Group]:
+    """The first groups are timed, so they come from the middles of `count` equal ranges of size."""
+
+    def pixels(number: int) -> int:
+        return sum(media.height * media.width * media.frames for media in groups[number].rows[0].sample.media)
+
+    by_size = sorted(range(len(groups)), key=pixels)
+    typical = {by_size[(2 * part + 1) * len(groups) // (2 * count)] for part in range(count) if groups}
+    return [groups[number] for number in sorted(by_size, key=lambda number: (number not in typical, number))]
 
 
 def pixel_hashes(rows: Sequence[Row], kept: Kept) -> list[list[int]]:
@@ -128,4 +140,6 @@ def split_of(
         f"{unit}s have trained one of the models": len(groups) - first - len(confirming),
     }
     notes = [f"{number:,} {text}, and are not asked." for text, number in counts.items() if number]
-    return Split(groups[:first], confirming, unit, notes)
+    return Split(
+        typical_first(groups[:first], TIMED_TO_CHOOSE), typical_first(confirming, TIMED_TO_CONFIRM), unit, notes
+    )

@@ -25,11 +25,10 @@ from vlm_merger.model.errors import UserError
 from vlm_merger.search.asking import Asker
 from vlm_merger.search.candidates import Candidate
 from vlm_merger.search.choosing import FIRST_GROUPS, Scores
-from vlm_merger.search.groups import Group, Split
+from vlm_merger.search.groups import TIMED_TO_CHOOSE, TIMED_TO_CONFIRM, Group, Split
 
 T = TypeVar("T")
 Goal = Literal["time", "tokens"]
-TIMED_TO_CONFIRM = 8
 BLIND_GROUPS = 16
 
 
@@ -53,8 +52,12 @@ def title_of(candidate: Candidate) -> str:
     return f"{candidate.answerer.source.name}, {settings}" if candidate.model else settings
 
 
-def means(groups: Sequence[Sequence[float]]) -> np.ndarray:
-    return np.array([mean(scores) for scores in groups])
+def by_group(ours: dict[Item, float], groups: Sequence[Sequence[Item]]) -> Scores:
+    return Scores(
+        ours=np.array([mean(ours[item] for item in group) for group in groups]),
+        full=np.array([mean(item.full_score for item in group) for group in groups]),
+        questions=np.array([len(group) for group in groups], float),
+    )
 
 
 @dataclass
@@ -115,7 +118,7 @@ class Trials:
 
     @cached_property
     def timed(self) -> list[Item]:
-        timed = self.time_some(self.split.choosing, FIRST_GROUPS)
+        timed = self.time_some(self.split.choosing, TIMED_TO_CHOOSE)
         if not timed:
             _ = self.choosing  # which names the cause
             raise UserError("No row begins with a question about a picture or video that can be read.")
@@ -169,15 +172,22 @@ class Trials:
     def scores(self, candidate: Candidate, groups: Sequence[Sequence[Item]]) -> Scores:
         outcomes = self.outcomes(candidate.answerer, groups, title_of(candidate))
         self.answers[candidate] |= {item: outcome.text for item, outcome in outcomes.items()}
-        return self.scores_from(outcomes, groups)
+        ours = self.scores_of(outcomes)
+        for item in ours:
+            # Such a row agrees more than after a harmless change, which would make up for other rows' losses.
+            if not item.labels and self.is_unchanged(item, candidate):
+                ours[item] = min(ours[item], item.full_score)
+        return by_group(ours, groups)
 
-    def scores_from(self, outcomes: dict[Item, Outcome], groups: Sequence[Sequence[Item]]) -> Scores:
-        ours = {item: self.score(item, None if outcome.fault else outcome.text) for item, outcome in outcomes.items()}
-        return Scores(
-            ours=means([[ours[item] for item in group] for group in groups]),
-            full=means([[item.full_score for item in group] for group in groups]),
-            questions=np.array([len(group) for group in groups], float),
-        )
+    def scores_of(self, outcomes: dict[Item, Outcome]) -> dict[Item, float]:
+        return {item: self.score(item, None if outcome.fault else outcome.text) for item, outcome in outcomes.items()}
+
+    def is_unchanged(self, item: Item, candidate: Candidate) -> bool:
+        """Whether the candidate's caps leave its media as they are."""
+        if candidate.model or "boldness" in candidate.changes:
+            return False
+        sample = item.question.sample
+        return candidate.answerer.encoder.layout(sample).grids == self.model.encoder.layout(sample).grids
 
     def choosing_scores(self, candidate: Candidate, groups: int) -> Scores:
         return self.scores(candidate, self.choosing[:groups])
@@ -218,7 +228,7 @@ class Trials:
             answerer = stand_in.answerer
             self.full_questions += len(swapped) * stand_in.flops / self.full.flops
         answers = self.asker.answers(answerer, [[question] for question in swapped.values()], "With other pictures")
-        return self.scores_from(dict(zip(swapped, flat(answers), strict=True)), [list(swapped)]).share
+        return by_group(self.scores_of(dict(zip(swapped, flat(answers), strict=True))), [list(swapped)]).share
 
 
 def flat(groups: Sequence[Sequence[T]]) -> list[T]:
