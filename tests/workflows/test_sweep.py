@@ -165,7 +165,9 @@ def test_pictures_that_a_cap_leaves_alone_make_up_for_no_loss(talkative, tmp_pat
     folder = folder_of(tmp_path / "mixed", (noise(*size, seed) for seed, size in enumerate(sizes)))
 
     def score():
-        found = vlm_merger.sweep(talkative, folder, tmp_path / "out", visual_tokens=[25], **QUICK)
+        found = vlm_merger.sweep(
+            talkative, folder, tmp_path / "out", visual_tokens=[25], **QUICK | {"max_new_tokens": 4}
+        )
         return found.result["tried"][0]["choosing"]["score"]
 
     strict = score()
