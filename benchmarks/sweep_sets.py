@@ -36,9 +36,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--rows", type=int, default=500)
+    parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
-    for row in rows_of(options.set, options.folder.resolve())[options.first :][: options.rows]:
-        print(json.dumps(row))
+    rows = rows_of(options.set, options.folder.resolve())[options.first :][: options.rows]
+    with options.out.open("x") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 if __name__ == "__main__":

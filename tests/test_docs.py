@@ -30,7 +30,7 @@ SCRIPTS = {
 }
 # These install, download, or start other programs. All but the first line's have tests of their own.
 NOT_RUN = re.compile(
-    r"pip |hf |python -m benchmarks|vllm "
+    r"pip |source |hf |python -m benchmarks|vllm "
     r"|make |data_prep/|python data_prep/|eval/paper.sh|lmms-eval |lm_eval |transformers serve|.* --tasks "
     r"|vlm-merger (doctor|fetch|study study/tiny|compare .*(=logs/|paper.json))"
 )
