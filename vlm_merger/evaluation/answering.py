@@ -250,3 +250,14 @@ class Answerer:
             for number, reply in zip(batch, replies, strict=True):
                 outcomes[number] = Outcome(reply.text, reply.cut, prompts[number].visual_tokens)
         return [outcomes[number] for number in range(len(questions))]
+
+
+class Holder:
+    """Keeps one model in memory at a time."""
+
+    held: Answerer | None = None
+
+    def hold(self, answerer: Answerer | None) -> None:
+        if self.held and not (answerer and answerer.lazy is self.held.lazy):
+            self.held.lazy.release()
+        self.held = answerer

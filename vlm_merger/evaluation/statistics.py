@@ -136,23 +136,19 @@ def weights_of(tasks: Sequence[str]) -> np.ndarray:
     return np.array([1 / (counts[task] * len(counts)) for task in tasks])
 
 
-def too_few(pictures: np.ndarray, weights: np.ndarray, keep: float | None = None, rivals: int = 1) -> str | None:
-    """The reason, if not even the best case would show a lead over `rivals`, or that a share `keep` is kept."""
+def too_few(pictures: np.ndarray, weights: np.ndarray, rivals: int = 1) -> str | None:
+    """The reason, if not even the best case would show a lead over `rivals`."""
     sizes = np.bincount(pictures, weights) if len(pictures) else np.ones(1)
-    share = max(keep, 0.5) if keep and keep < 1 else 0.5  # to keep it all, smaller pictures must be shown to lead
     count = len(np.unique(pictures))
-    needed = pictures_needed(sizes, share, TAIL / rivals)
+    needed = pictures_needed(sizes, tail=TAIL / rivals)
     if count >= needed:
         return None
-    aim = f"showing that {100 * keep:g}% of the score is kept" if keep else "a verdict"
     about = "1 picture or text" if count == 1 else f"{count:,} different pictures or texts"
     uneven = "" if np.allclose(sizes, sizes[0]) else ", as some weigh more in the score than others"
-    return f"the questions are about {about}, and {aim} needs at least {needed:,}{uneven}."
+    return f"the questions are about {about}, and a verdict needs at least {needed:,}{uneven}."
 
 
-def warn_if_too_few(
-    store: Store, limit: int | None = None, keep: float | None = None, rivals: int = 1, advice: str = ""
-) -> str | None:
+def warn_if_too_few(store: Store, limit: int | None = None, rivals: int = 1, advice: str = "") -> str | None:
     """Prints and returns what the verdict on these rows is bound to be."""
     rows = [store[position] for position in spread(len(store), min(len(store), limit or len(store)))]
     sources, hashes = [], []
@@ -160,7 +156,7 @@ def warn_if_too_few(
         sources += [row.source] * len(row.sample.answers)
         hashes += [hashes_of_row(row)] * len(row.sample.answers)
     pictures = pictures_of(hashes) if hashes else np.zeros(0, int)
-    reason = too_few(pictures, weights_of(sources), keep, rivals)
+    reason = too_few(pictures, weights_of(sources), rivals)
     if not reason:
         return None
     if len(rows) < len(store):

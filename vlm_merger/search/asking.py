@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vlm_merger.data.sample import BadRow
-from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.answering import Answerer, Holder
 from vlm_merger.evaluation.asking import answer_key, ask_all
 from vlm_merger.evaluation.prefill import answer_timed, machine
 from vlm_merger.evaluation.questions import Outcome, Question
@@ -32,7 +32,7 @@ def count(groups: Iterable[Sequence[Question]]) -> int:
 
 
 @dataclass
-class Asker:
+class Asker(Holder):
     """It holds one model at a time, and loads none for what is kept."""
 
     kept: Kept
@@ -40,7 +40,6 @@ class Asker:
     max_seconds: float = math.inf
     began: float = field(default_factory=time.monotonic)
     last_spoke: float = field(default_factory=time.monotonic)
-    held: Answerer | None = None
     pace: dict[Answerer, float] = field(default_factory=dict)  # the seconds of a question, in its last stretch
 
     def say(self, text: str) -> None:
@@ -50,11 +49,6 @@ class Asker:
     def check_time(self) -> None:
         if time.monotonic() - self.began > self.max_seconds:
             raise OutOfTime
-
-    def hold(self, answerer: Answerer | None) -> None:
-        if self.held and not (answerer and answerer.lazy is self.held.lazy):
-            self.held.lazy.release()
-        self.held = answerer
 
     def knows(self, answerer: Answerer, questions: Sequence[Question]) -> bool:
         """A question whose file is gone needs no asking either."""

@@ -14,11 +14,11 @@ from vlm_merger.estimates.workload import Workload
 from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.errors import UserError
+from vlm_merger.model.plan import LEVELS
 from vlm_merger.support.reuse import Kept, key_of
 
 PICTURE_SHARES = (0.8, 0.55, 0.4, 0.25, 0.15, 0.1, 0.05, 0.025)  # of the full tokens
 FRAME_SHARES = (0.5, 0.25)  # fewer, since each meets every number of frames
-BOLDEST = 3
 WORTH_SKIPPING = 0.95  # a bolder plan must leave less than this of the FLOPs or of the tokens
 
 
@@ -70,13 +70,14 @@ def boldness_levels(answerer: Answerer) -> list[int]:
     own = answerer.encoder.resolution.boldness
     with suppress(UserError):  # some mergers cannot follow a plan
         answerer.source.config.spec.require_plannable()
-        return list(range(own, BOLDEST + 1))
+        return list(range(own, max(LEVELS) + 1))
     return [own]
 
 
 def costs_by_boldness(answerer: Answerer, timed: Sequence[Question]) -> list[tuple[int, float, float]]:
     """Each level, with its mean FLOPs and visual tokens."""
-    wholes = [answerer.at(boldness=0).encode(question.sample, Reader(question.roots)) for question in timed]
+    unplanned = answerer.at(boldness=0)
+    wholes = [unplanned.encode(question.sample, Reader(question.roots)) for question in timed]
     found = []
     for level in boldness_levels(answerer):
         encoder = answerer.at(boldness=level).encoder
@@ -103,7 +104,7 @@ def candidates_of(
             if last and flops >= WORTH_SKIPPING * last.flops and tokens >= WORTH_SKIPPING * last.tokens:
                 continue
             changes = size | {"boldness": level} if last else size
-            own = answerer.at(**changes)
+            own = answerer.at(**changes) if last else sized
             resolution = own.encoder.resolution
             pixels = resolution.max_pixels, resolution.max_frame_pixels, -resolution.shrink
             detail = *pixels, resolution.max_frames, resolution.fps, -level

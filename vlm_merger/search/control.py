@@ -23,7 +23,7 @@ def best_within(
     split = split_of([store], [stock.source], ROWS, "picture", kept)
     asker = Asker(kept, protocol.batch_size)
     trials = Trials(stock, Split(split.groups, [], split.unit, []), asker, metric, protocol, goal)
-    workload = Workload.of(row.sample.media for group in split.groups for row in group.rows)
+    workload = Workload.of(row.sample.media for row in split.rows)
     trials.full, *others = candidates_of(0, stock, workload, [item.question for item in trials.timed], kept)
     fitting = [candidate for candidate in others if trials.least_cost(candidate) <= SLACK * share]
     left = [own for own in fitting if not any(own.sees_no_more_than(other) for other in fitting if other is not own)]

@@ -51,6 +51,10 @@ class Split:
     def groups(self) -> list[Group]:
         return self.choosing + self.confirming
 
+    @property
+    def rows(self) -> list[Row]:
+        return [row for group in self.groups for row in group.rows]
+
     def needed_to_confirm(self, keep: float) -> int:
         """Even if every answer stays the same. To keep it all, a setting must be shown to lead."""
         sizes = np.array([group.questions for group in self.confirming] or [1])

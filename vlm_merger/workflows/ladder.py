@@ -1,6 +1,5 @@
 """A model's score at ever smaller pictures, on all the rows of a test. Studies and retrofits draw it as a curve."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from vlm_merger.data.store import Store
@@ -18,14 +17,14 @@ from vlm_merger.workflows.steps import Runner, Scoring
 Ladder = list[tuple[Changes, Scoring]]
 
 
-def ladder_of(answerer: Answerer, test: tuple[Store, Protocol], folder: Path, budgets: Sequence[float] = ()) -> Ladder:
+def ladder_of(answerer: Answerer, test: tuple[Store, Protocol], folder: Path) -> Ladder:
     """The model at its full size, and at each step down."""
     store, protocol = test
     workload = Workload.of(row.sample.media for row in asked_rows(store, protocol.limit).values())
     smaller = Smaller(answerer.source, workload, vars(answerer.encoder.resolution))
     return [
         (changes, Scoring(answerer.at(**changes), test, folder / "evaluations", in_words(changes)))
-        for changes in smaller.ladder(budgets)
+        for changes in smaller.ladder()
     ]
 
 

@@ -12,7 +12,7 @@ from vlm_merger.data.mixture import mixture_of
 from vlm_merger.data.prepare import Options, prepare
 from vlm_merger.data.report import render
 from vlm_merger.data.store import Store
-from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.answering import Answerer, Holder
 from vlm_merger.evaluation.benchmarks import Benchmarks, run_tasks
 from vlm_merger.evaluation.labelling import Labeller
 from vlm_merger.evaluation.scoring import Protocol, evaluate, evaluation_key
@@ -52,19 +52,13 @@ class Step:
 
 
 @dataclass
-class Runner:
+class Runner(Holder):
     """Runs steps in order, says what it is doing, and holds one model at a time."""
 
     began: float = field(default_factory=time.monotonic)
-    held: Answerer | None = None
 
     def announce(self, title: str) -> None:
         log.print(f"\n[{time.monotonic() - self.began:4.0f} s] {title}", style="bold")
-
-    def hold(self, answerer: Answerer | None) -> None:
-        if self.held and not (answerer and answerer.lazy is self.held.lazy):
-            self.held.lazy.release()
-        self.held = answerer
 
     def run(self, steps: Iterable[Step]) -> None:
         """`steps` may be a generator, whose later steps read what the earlier ones wrote."""

@@ -22,7 +22,7 @@ from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.metrics import Metric
 from vlm_merger.evaluation.prefill import machine
 from vlm_merger.evaluation.questions import Question
-from vlm_merger.evaluation.scoring import Protocol, evaluation_split
+from vlm_merger.evaluation.scoring import Protocol
 from vlm_merger.reports import curves
 from vlm_merger.reports.summary import Curve
 from vlm_merger.reports.sweep import SweepResult, verdict
@@ -98,7 +98,7 @@ class Inputs:
 
     @cached_property
     def workload(self) -> Workload:
-        return Workload.of(row.sample.media for group in self.split.groups for row in group.rows)
+        return Workload.of(row.sample.media for row in self.split.rows)
 
     @cached_property
     def too_few(self) -> str | None:
@@ -113,7 +113,7 @@ class Inputs:
     def key(self) -> str:
         """Of all that decides the verdict."""
         readable = []
-        for row in (row for group in self.split.groups for row in group.rows):
+        for row in self.split.rows:
             with suppress(BadRow):
                 readable.append(key_of(Question(row.sample, row.roots, limit=0)))
         asked = self.settings.model_dump(include={"keep", "minimise", "metric", "visual_tokens"})
@@ -171,14 +171,13 @@ class Sweeping:
 
     def add_curve(self) -> None:
         """For `compare`, where the rows have labels: smaller pictures that have answered all, or were asked for."""
-        inputs, held_out = self.inputs, self.inputs.stores[0]
+        inputs, (held_out, train) = self.inputs, self.inputs.stores
         smaller = [own for own in self.candidates if not own.model and "boldness" not in own.changes]
         if not inputs.settings.visual_tokens:
             smaller = [own for own in smaller if own in self.search.findings and self.search.findings[own].confirming]
         if held_out.unanswered or not smaller:
             return
-        media_root = str(held_out.media_root) if held_out.media_root else None
-        test, folder = (evaluation_split(str(held_out.folder), None, media_root), inputs.protocol), inputs.out
+        test, folder = (held_out if len(held_out) else train, inputs.protocol), inputs.out
         points = [self.trials.full, *sorted(smaller, key=lambda candidate: -candidate.tokens)]
         ladder = [(own.changes, Scoring(own.answerer, test, folder / "evaluations", timed=False)) for own in points]
         for _, step in ladder:
@@ -207,7 +206,7 @@ class Sweeping:
             )
         if self_agreement is not None and self_agreement < UNSTEADY:
             yield "The full model's answers change so easily that agreement says little. Ask for less, or give labels."
-        if any(turn.by_model for group in inputs.split.groups for row in group.rows for turn in row.sample.turns):
+        if any(turn.by_model for row in inputs.split.rows for turn in row.sample.turns):
             yield "The labels are model-written, so the score is agreement with that model."
         for source in (model.source for model in inputs.models):
             if any("data" not in stage["settings"] for stage in source.history):
@@ -226,7 +225,7 @@ class Sweeping:
         finalist = winner or record.nearest(search)
         changed = record.most_changed(finalist, trials) if finalist else []
         full = record.full_of(trials, self.blind) if hasattr(trials, "full") else None
-        has_labels = any(not row.sample.open_answers for group in inputs.split.groups for row in group.rows)
+        has_labels = any(not row.sample.open_answers for row in inputs.split.rows)
         result = SweepResult(
             format_version=curves.FORMAT_VERSION,
             inputs=inputs.key,
