@@ -12,7 +12,9 @@ from tests.helpers import chat, cli, noise, prepared, write_clip, write_rows
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data import media
 from vlm_merger.evaluation.answering import Answerer
+from vlm_merger.evaluation.prefill import answer_timed
 from vlm_merger.families import family_of
+from vlm_merger.search import asking
 from vlm_merger.search.asking import Asker, OutOfTime
 from vlm_merger.search.trials import Trials
 from vlm_merger.support.files import read_json
@@ -53,7 +55,15 @@ def teacher(teacher, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def swept(teacher, colours, tmp_path_factory):
-    return vlm_merger.sweep(teacher, colours, tmp_path_factory.mktemp("swept") / "out", **QUICK)
+    """On a clock that counts visual tokens, since the search's cost in passes follows from its times."""
+
+    def timed_by_tokens(answerer, question):
+        outcome, _ = answer_timed(answerer, question)
+        return outcome, outcome.visual_tokens / 1000
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(asking, "answer_timed", timed_by_tokens)
+        return vlm_merger.sweep(teacher, colours, tmp_path_factory.mktemp("swept") / "out", **QUICK)
 
 
 @pytest.fixture
