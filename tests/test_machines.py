@@ -115,15 +115,15 @@ def test_the_doctor_finds_a_leaking_kernel_and_unusable_gpus(unusable_gpus, monk
         cli("doctor")
 
 
-@pytest.mark.parametrize("code, printed", [(0, "handler"), (3, "handler teardown")])
-def test_only_a_rank_that_succeeded_skips_the_teardown(code, printed):
+@pytest.mark.parametrize("ending, code", [("SystemExit()", 0), ("SystemExit(130)", 130), ("RuntimeError()", 1)])
+def test_a_rank_ends_with_its_own_status_and_without_the_teardown(ending, code):
     script = f"""
 import atexit
 from vlm_merger.support.processes import exit_without_teardown
 atexit.register(print, "teardown")
 with exit_without_teardown():
     atexit.register(print, "handler")
-    raise SystemExit({code})
+    raise {ending}
 """
     done = run(sys.executable, "-c", script, check=False, fresh=True, WORLD_SIZE=2)
-    assert (done.returncode, done.stdout.split()) == (code, printed.split())
+    assert (done.returncode, done.stdout.split()) == (code, ["handler"])

@@ -43,24 +43,26 @@ def obey_parent() -> None:
 
 @contextmanager
 def exit_without_teardown() -> Iterator[None]:
-    """After a success, one of several ranks skips Python's teardown, in which a library's thread can abort it.
+    """One of several ranks skips Python's teardown, in which a library's thread can abort it and hide its status.
 
-    The exit handlers that the block registers still run. After a failure the teardown has a time limit, since CUDA
-    and NCCL may then wait for ever, and the job would keep its GPUs.
+    The exit handlers that the block registers still run. After a failure they have a time limit, since CUDA and NCCL
+    may then wait for ever, and the job would keep its GPUs.
     """
+    status = 0
 
     def exit_now() -> None:
         if os.environ.get("WORLD_SIZE", "1") != "1":
             sys.stdout.flush()
             sys.stderr.flush()
-            os._exit(0)
+            os._exit(status)
 
     atexit.register(exit_now)
     try:
         yield
     except BaseException as ending:
-        if not isinstance(ending, SystemExit) or ending.code:
-            atexit.unregister(exit_now)
+        code = (ending.code or 0) if isinstance(ending, SystemExit) else 1
+        status = code if isinstance(code, int) else 1
+        if status:
             atexit.register(signal.alarm, TEARDOWN_SECONDS)  # SIGALRM kills, wherever the process is stuck
         raise
 
