@@ -61,15 +61,25 @@ def export_of(out, vision, llm=None, merger="ttr_conv", **assembly):
     return roughen(out)
 
 
-def conversations(media, videos=True):
+PICTURES = [["a.png", "What is this?"], ["What is this?"], ["b.png", "c.png", "What is this?"]]
+VIDEOS = [["clip.mp4", "What is this?"], ["clip.mp4", "c.png", "And this?"]]
+REPEATING = [
+    *([file, "What is this?"] for file in ("page.png", "busy.png", "blank.png", "noise.png")),
+    *([file, "What is this?"] for file in ("moving.mp4", "still.mp4", "noise.mp4", "frame.mp4")),
+    ["What is this?"],
+    ["blank.png", "page.png", "blank.png", "And this?"],
+    ["blank.png", "busy.png", "noise.png", "And this?"],  # it begins as the last one
+    ["moving.mp4", "page.png", "frame.mp4", "And this?"],
+]
+
+
+def conversations(media, asked):
     """In OpenAI's layout."""
 
     def part(item):
         kind = {"png": "image_url", "mp4": "video_url"}.get(item.rpartition(".")[2])
         return {"type": kind, kind: {"url": f"file://{media / item}"}} if kind else {"type": "text", "text": item}
 
-    asked = [["a.png", "What is this?"], ["What is this?"], ["b.png", "c.png", "What is this?"]]
-    asked += [["clip.mp4", "What is this?"], ["clip.mp4", "c.png", "And this?"]] * videos
     return [[{"role": "user", "content": list(map(part, items))}] for items in asked]
 
 
@@ -83,13 +93,24 @@ def inline(conversation):
     return json.loads(re.sub(r'file://([^"]+)', data_url, json.dumps(conversation)))
 
 
+def worst_error(expected, found):
+    """Over each step's 20 likeliest tokens."""
+    steps = zip(expected, found, strict=True)
+    return max(abs(row[int(token)].item() - value) for row, top in steps for token, value in top.items())
+
+
+def ask(client, folder, conversation, tokens=3, **extra):
+    options = {"max_tokens": tokens, "temperature": 0, "logprobs": True, "top_logprobs": 20, "extra_body": extra}
+    return client.chat.completions.create(model=str(folder), messages=inline(conversation), **options)
+
+
 class Reference:
     """An export in transformers, in float32, on the tensors that training would give it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **resolution):
         trust = {"trust_remote_code": True}
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **trust)
-        self.preprocessing = ModelSource(str(folder), **trust).preprocessing
+        self.preprocessing = ModelSource(str(folder), **trust).preprocessing.at(**resolution)
 
     def inputs(self, conversation):
         *files, question = conversation[0]["content"]
@@ -110,3 +131,11 @@ class Reference:
             if key in inputs:
                 inputs[key] = torch.cat([inputs[key], added], 1)
         return prompt, self.model(**inputs).logits[0, -len(answer) :].log_softmax(-1)
+
+    def error_of(self, conversation, reply):
+        """Of a server that was started with --return-tokens-as-token-ids."""
+        steps = reply.choices[0].logprobs.content
+        prompt, expected = self.logprobs(conversation, [int(step.token.partition(":")[2]) for step in steps])
+        assert reply.usage.prompt_tokens == len(prompt)
+        found = [{top.token.partition(":")[2]: top.logprob for top in step.top_logprobs} for step in steps]
+        return worst_error(expected, found)

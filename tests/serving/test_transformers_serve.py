@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.vllm_server import serving
-from tests.serving.models import Reference, conversations, export_of, inline
+from tests.serving.models import PICTURES, REPEATING, Reference, conversations, export_of, inline
 
 
 def plain(text):
@@ -20,11 +20,13 @@ def client(tmp_path_factory):
         yield client
 
 
-@pytest.mark.parametrize("merger, size", [("ttr_conv", 3), ("mlp", 8)])
+@pytest.mark.parametrize("merger, size, skips", [("ttr_conv", 3, False), ("mlp", 8, False), ("mlp", 2, True)])
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
-def test_it_gives_our_answers(client, family, merger, size, media, tmp_path):
-    reference = Reference(folder := export_of(tmp_path / "export", family, merger=merger, size=size))
-    for conversation in conversations(media, videos=False):  # it would look for their sound
+def test_it_gives_our_answers(client, family, merger, size, skips, media, repeating, tmp_path):
+    folder = export_of(tmp_path / "export", family, merger=merger, size=size, skip_repeats=skips)
+    reference = Reference(folder)
+    pages = [asked for asked in REPEATING if not asked[0].endswith(".mp4")]  # it would look for their sound
+    for conversation in conversations(repeating, pages) if skips else conversations(media, PICTURES):
         reply = client.chat.completions.create(model=str(folder), messages=inline(conversation), max_tokens=6)
         inputs = reference.inputs(conversation)
         ids = reference.model.generate(**inputs, max_new_tokens=6)[0, (length := inputs["input_ids"].shape[1]) :]

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,17 @@ from openai import BadRequestError
 from benchmarks.vllm_server import BIN, LOOPBACK, serving
 from tests.helpers import run, write_clip
 from tests.search.stock_settings import case_of
-from tests.serving.models import Reference, conversations, export_of, inline
+from tests.serving.models import (
+    PICTURES,
+    REPEATING,
+    VIDEOS,
+    Reference,
+    ask,
+    conversations,
+    export_of,
+    inline,
+    worst_error,
+)
 from vlm_merger.search.deploying import usage_of
 
 pytestmark = pytest.mark.vllm
@@ -30,6 +41,20 @@ EXPORTS = {
     "smol-shrunk": {"vision": "idefics3", "merger": "mlp", "size": 2, "shrink": 2},
     "smol-elastic": {"vision": "smolvlm", "merger": "ttr_multi", "sizes": [2, 3, 4]},
 }
+SKIPPING = {
+    f"skipping-{name}": {"merger": "mlp", "skip_repeats": True} | assembly
+    for name, assembly in {
+        "qwen3_vl": {"vision": "qwen3_vl", "size": 2},
+        "qwen-bold-ttr": {"vision": "qwen3_vl", "merger": "ttr_conv", "boldness": 3},
+        "qwen3_vl_moe": {"vision": "qwen3_vl_moe", "size": 2},
+        "qwen3_5": {"vision": "qwen3_5", "size": 2},
+        "poured": {"vision": "siglip", "llm": "llama", "size": 2, "max_pixels": 40_000},
+        "idefics3": {"vision": "idefics3", "size": 2},
+        "smolvlm-bold": {"vision": "smolvlm", "size": 2, "boldness": 3},
+        "smolvlm-careful-ttr": {"vision": "smolvlm", "merger": "ttr_conv", "boldness": 1},
+        "smol-shrunk": {"vision": "idefics3", "size": 2, "shrink": 2},
+    }.items()
+}
 STOCK = {
     "stock-qwen3_vl": {"vision": "qwen3_vl", "merger": "mlp", "size": 3},
     "stock-qwen3_vl_moe": {"vision": "qwen3_vl_moe", "merger": "mlp", "size": 4},
@@ -38,14 +63,20 @@ STOCK = {
 }
 
 
-def in_vllm(folder, media, exports, **variables):
+def in_vllm(folder, media, repeating, exports, **variables):
     """Each export's case, and its answers or its traceback."""
+
+    def asked(name):
+        if name in SKIPPING:
+            return conversations(repeating, REPEATING)
+        return conversations(media, PICTURES if name in STOCK else PICTURES + VIDEOS)
+
     cases = {
         name: {
             "folder": str(export_of(folder / name, **assembly)),
-            "conversations": conversations(media, videos=name not in STOCK),
+            "conversations": asked(name),
             "engine": {
-                "dtype": "bfloat16" if name in BF16 else "float32",
+                "dtype": "bfloat16" if name.endswith(BF16) else "float32",
                 "trust_remote_code": name == "custom" or "VLLM_PLUGINS" in variables,
             },
         }
@@ -57,21 +88,15 @@ def in_vllm(folder, media, exports, **variables):
     return {name: (case, json.loads((folder / f"{name}.json").read_text())) for name, case in cases.items()}
 
 
-def worst_error(expected, found):
-    """Over each step's 20 likeliest tokens."""
-    steps = zip(expected, found, strict=True)
-    return max(abs(row[int(token)].item() - value) for row, top in steps for token, value in top.items())
-
-
 @pytest.fixture(scope="module")
-def answers(request, media, tmp_path_factory):
+def answers(request, media, repeating, tmp_path_factory):
     """One process serves all the exports that were selected, since vLLM is slow to import."""
     chosen = {item.callspec.params.get("name") for item in request.session.items if hasattr(item, "callspec")}
-    exports = {name: assembly for name, assembly in (EXPORTS | STOCK).items() if name in chosen}
-    return in_vllm(tmp_path_factory.mktemp("served"), media, exports)
+    exports = {name: assembly for name, assembly in (EXPORTS | SKIPPING | STOCK).items() if name in chosen}
+    return in_vllm(tmp_path_factory.mktemp("served"), media, repeating, exports)
 
 
-@pytest.mark.parametrize("name", EXPORTS | STOCK)
+@pytest.mark.parametrize("name", EXPORTS | SKIPPING | STOCK)
 def test_log_probabilities_are_transformers(answers, name):
     case, found = answers[name]
     assert isinstance(found, list), found
@@ -81,14 +106,15 @@ def test_log_probabilities_are_transformers(answers, name):
         assert answer["prompt"] == prompt
         errors.append(worst_error(expected, answer["logprobs"]))
     print(f"{name}: {max(errors):.1e}")
-    assert max(errors) < (0.1 if name in BF16 else 1e-3)
-    if name not in STOCK and name not in BF16:  # whose cache has blocks longer than these prompts
+    assert max(errors) < (0.1 if name.endswith(BF16) else 1e-3)
+    if name not in STOCK and not name.endswith(BF16):  # whose cache has blocks longer than these prompts
         assert found[-1]["cached"] > 0 and len(found[-1]["prompt"]) > 48
 
 
-def test_without_the_plugin_it_is_refused(media, tmp_path):
-    exports = {name: EXPORTS[name] for name in ("no-deepstack", "idefics3")}
-    for _, found in in_vllm(tmp_path, media, exports, VLLM_PLUGINS="").values():
+def test_without_the_plugin_it_is_refused(media, repeating, tmp_path):
+    names = "no-deepstack", "idefics3", "skipping-qwen3_vl", "skipping-idefics3"
+    exports = {name: (EXPORTS | SKIPPING)[name] for name in names}
+    for _, found in in_vllm(tmp_path, media, repeating, exports, VLLM_PLUGINS="").values():
         assert "Serve it with vlm-merger's vLLM plugin" in found
 
 
@@ -101,23 +127,14 @@ def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
     write_clip(tmp_path / "clip.mp4", frames=120)  # longer than the export's `max_frames`
     for name in "abc":
         (tmp_path / f"{name}.png").symlink_to(media / f"{name}.png")
-    asked, reference = conversations(tmp_path), Reference(folder)
+    asked, reference = conversations(tmp_path, PICTURES + VIDEOS), Reference(folder)
 
     with serving(BIN / "vllm", *command, *small.split(), "--return-tokens-as-token-ids") as client:
-
-        def ask(conversation, **extra):
-            options = {"max_tokens": 3, "temperature": 0, "logprobs": True, "top_logprobs": 20, "extra_body": extra}
-            return client.chat.completions.create(model=str(folder), messages=inline(conversation), **options)
-
-        replies = list(ThreadPoolExecutor(len(asked)).map(ask, asked * 2))
+        replies = list(ThreadPoolExecutor(len(asked)).map(partial(ask, client, folder), asked * 2))
         if served not in STOCK:
             with pytest.raises(BadRequestError):
-                ask(asked[0], mm_processor_kwargs={"merge_size": 2})
-    for conversation, reply in zip(asked * 2, replies, strict=True):
-        steps = reply.choices[0].logprobs.content
-        prompt, expected = reference.logprobs(conversation, [int(step.token.partition(":")[2]) for step in steps])
-        found = [{top.token.partition(":")[2]: top.logprob for top in step.top_logprobs} for step in steps]
-        assert reply.usage.prompt_tokens == len(prompt) and worst_error(expected, found) < 1e-3
+                ask(client, folder, asked[0], mm_processor_kwargs={"merge_size": 2})
+    assert max(map(reference.error_of, asked * 2, replies)) < 1e-3
 
 
 @pytest.mark.parametrize("setting", ["qwen pictures", "qwen frames", "idefics3 pictures", "smolvlm pictures"])

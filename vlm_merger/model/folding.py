@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-
-Rotation = Callable[[Tensor, Tensor | slice], Tensor]  # of [n,heads,e], to the positions of these patches
+from transformers.models.qwen3_vl.modeling_qwen3_vl import rotate_half
 
 
 class Frame(NamedTuple):
@@ -59,8 +58,16 @@ class Folding:
             found.append(attend(q[frame.queries], k[frame.distinct], v[frame.distinct], weights))
         return torch.cat(found)
 
-    def rotary_attention(self, q: Tensor, k: Tensor, v: Tensor, rotated: Rotation) -> Tensor:
-        """The same where keys carry a position. A stand-in's key is turned to each of the places that it stands for."""
+    def rotary_attention(self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The same where keys carry a position, by cos and sin [N,e].
+
+        A stand-in's key is turned to each of the places that it stands for.
+        """
+
+        def rotated(heads: Tensor, patches: Tensor | slice) -> Tensor:
+            exact = heads.float()
+            return (exact * cos[patches, None] + rotate_half(exact) * sin[patches, None]).to(heads.dtype)
+
         q = rotated(q, self.computed)
         found = []
         for frame in self.frames:

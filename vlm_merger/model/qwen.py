@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
-from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures, rotate_half
+from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 from transformers.utils import ModelOutput
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
@@ -72,13 +72,9 @@ class QwenTower(Tower):
         x = x + (self.pos_embed(corners[folding.computed]) * shares[folding.computed, :, None]).sum(1).to(x.dtype)
         cos, sin = getattr(self, self.rotary_name)(x, get_vision_position_ids(grid_thw, size))
 
-        def rotated(heads: Tensor, patches: Tensor | slice) -> Tensor:
-            exact = heads.float()
-            return (exact * cos[patches, None] + rotate_half(exact) * sin[patches, None]).to(heads.dtype)
-
         def step(block: Any, x: Tensor) -> Tensor:
             q, k, v = block.attn.qkv(block.norm1(x)).unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
-            x = x + block.attn.proj(folding.rotary_attention(q, k, v, rotated))
+            x = x + block.attn.proj(folding.rotary_attention(q, k, v, cos, sin))
             return x + block.mlp(block.norm2(x))
 
         deepstack = []

@@ -37,6 +37,16 @@ def size_asked(processor: Any, options: dict[str, Any] | None) -> SizeDict:
     )
 
 
+def as_bytes(patches: Tensor, options: dict[str, Any]) -> Tensor:
+    """[N,P] as they were before the processor scaled them. vLLM has it scale nothing."""
+    if patches.dtype == torch.uint8:
+        return patches
+    mean, std = (options["image_mean"], options["image_std"]) if options["do_normalize"] else (0.0, 1.0)
+    factor = 1 / options["rescale_factor"] if options["do_rescale"] else 1
+    shift, scale = (patches.new_tensor(values).view(-1, 1) * factor for values in (mean, std))
+    return torch.addcmul(shift, patches.unflatten(1, (3, -1)), scale).round_().to(torch.uint8).flatten(1)
+
+
 class ProcessorPart:
     """What the image processor and the video processor have in common."""
 
@@ -62,14 +72,12 @@ class ProcessorPart:
         return features
 
     def planned(self, patches: Tensor, grids: list[list[int]], options: dict[str, Any]) -> Tensor:
-        """Normalised patches [N,P] → the same with their plan, which is made from the pixels as they were."""
+        """Patches [N,P] → the same with their plan."""
         size = self.merge_size
-        mean, std = (options["image_mean"], options["image_std"]) if options["do_normalize"] else (0.0, 1.0)
-        shift, scale = (patches.new_tensor(values).view(-1, 1) * 255 for values in (mean, std))
-        plans = []
-        for own, grid in zip(patches.split([math.prod(grid) for grid in grids]), grids, strict=True):
-            levels = torch.addcmul(shift, own.unflatten(1, (3, -1)), scale).round_().to(torch.uint8).flatten(1)
-            plans.append(plan_of(levels, grid, self.patch_size, size, self.boldness, video=True, order=size))
+        plans = [
+            plan_of(as_bytes(own, options), grid, self.patch_size, size, self.boldness, video=True, order=size)
+            for own, grid in zip(patches.split([math.prod(grid) for grid in grids]), grids, strict=True)
+        ]
         return with_plan(patches, joined(plans), size)
 
     def with_kept_tokens(self, text: str, token: str, features: Any, item: int) -> str:

@@ -196,7 +196,7 @@ class MergerSmolProcessor(Idefics3Processor):
         for pieces in prompts:
             items = [waiting[placeholder].pop(0) for placeholder in pieces[1::2]]
             pieces[1::2] = [item.text for item in items]
-            tiles.append(self.normalised(items) if items else torch.empty(0))
+            tiles.append(self.normalised(torch.cat([item.tiles for item in items])) if items else torch.empty(0))
             sizes.append([item.size for item in items for _ in item.tiles])
             plans.append([item.plan for item in items if item.plan])
         inputs = pixel_inputs(tiles, sizes, bool(self.image_processor.merge_sizes), plans)
@@ -205,10 +205,9 @@ class MergerSmolProcessor(Idefics3Processor):
         tokens = {} if text is None else self.tokenizer(list(map("".join, prompts)), **kwargs)
         return BatchFeature({**tokens, **inputs}, tensor_type=return_tensors)
 
-    def normalised(self, items: Sequence[Tiled]) -> Tensor:
-        """All their tiles, [t,3,S,S] float32."""
+    def normalised(self, tiles: Tensor) -> Tensor:
+        """[t,3,S,S] uint8 → float32."""
         own = self.image_processor
-        tiles = torch.cat([item.tiles for item in items])
         return own.rescale_and_normalize(
             tiles, True, own.rescale_factor, True, tuple(own.image_mean), tuple(own.image_std)
         )

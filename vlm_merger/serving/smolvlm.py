@@ -1,162 +1,53 @@
-"""SmolVLM in vLLM, whose own class takes neither videos nor tiles of another size.
+"""SmolVLM in vLLM, whose own class takes neither videos nor tiles of another size."""
 
-A request becomes tiles and tokens by way of the export's own processor.
-"""
-
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import BatchFeature
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.multimodal import MULTIMODAL_REGISTRY
-from vllm.multimodal.inputs import MultiModalFieldConfig
-from vllm.multimodal.parse import MultiModalDataParser
-from vllm.multimodal.processing import (
-    BaseDummyInputsBuilder,
-    BaseMultiModalProcessor,
-    BaseProcessingInfo,
-    PromptReplacement,
-)
-from vllm.multimodal.processing.processor import PlaceholderFeaturesInfo
+from vllm.transformers_utils.processor import cached_processor_from_config
 
-from vlm_merger.model.smolvlm import TILES_AT_ONCE, with_exact_positions, with_smooth_positions
+from vlm_merger.model.folding import Folding
+from vlm_merger.model.smolvlm import independent_runs, with_exact_positions, with_smooth_positions
 from vlm_merger.model.smolvlm_connector import connector_of, tile_tokens
-from vlm_merger.model.smolvlm_processing import IMAGE, VIDEO, MergerSmolProcessor, Tiled
-from vlm_merger.model.sources import fetch_images
+from vlm_merger.model.smolvlm_processing import MergerSmolProcessor
+from vlm_merger.serving.planned import make_room_for_gaps, skips_repeats, spans_of
 from vlm_merger.serving.plugin import merger_spec, served_class
-
-PLACEHOLDERS = {"image": IMAGE, "video": VIDEO}
-
-
-class SmolInfo(BaseProcessingInfo):
-    def get_hf_processor(self, **kwargs: object) -> MergerSmolProcessor:
-        return self.ctx.get_hf_processor(MergerSmolProcessor)
-
-    def get_supported_mm_limits(self) -> Mapping[str, int | None]:
-        return dict.fromkeys(PLACEHOLDERS)
-
-    def get_data_parser(self) -> MultiModalDataParser:
-        return MultiModalDataParser(video_needs_metadata=True)
+from vlm_merger.serving.smolvlm_prompts import PLACEHOLDERS, SmolDummies, SmolInfo, SmolPrompts
 
 
-class Dummies(BaseDummyInputsBuilder[SmolInfo]):
-    """The largest inputs, for which vLLM sets memory aside."""
-
-    def get_dummy_text(self, mm_counts: Mapping[str, int]) -> str:
-        return "".join(placeholder * mm_counts.get(kind, 0) for kind, placeholder in PLACEHOLDERS.items())
-
-    def get_dummy_mm_data(self, seq_len: int, mm_counts: Mapping[str, int], mm_options: Any) -> dict[str, Any]:
-        frames = self.info.ctx.get_mm_config().media_io_kwargs["video"]["max_frames"]
-        timing = {"fps": 1.0, "total_num_frames": frames, "frames_indices": list(range(frames))}
-        return {
-            "image": self._get_dummy_images(width=64, height=64, num_images=mm_counts.get("image", 0)),
-            "video": [(np.full((frames, 64, 64, 3), 255, np.uint8), timing)] * mm_counts.get("video", 0),
-        }
-
-
-class SmolPrompts(BaseMultiModalProcessor[SmolInfo]):
-    def encode(self, text: str) -> list[int]:
-        return self.info.get_tokenizer().encode(text, add_special_tokens=False)
-
-    def decode(self, ids: list[int]) -> str:
-        return self.info.get_tokenizer().decode(ids, skip_special_tokens=False)
-
-    def _call_hf_processor(self, hf_data: Mapping[str, Any], hf_kwargs: Mapping[str, object]) -> BatchFeature:
-        processor = self.info.get_hf_processor()
-        options = self.info.ctx.get_merged_mm_kwargs(hf_kwargs)
-        unknown = options.keys() - {"size", "do_image_splitting", "device"}
-        if unknown:
-            raise ValueError(f"mm_processor_kwargs may have size and do_image_splitting, and not {unknown.pop()}.")
-
-        def clip(frames: Any, timing: Mapping[str, Any]) -> Tiled:
-            times = [index / timing["fps"] for index in timing["frames_indices"]]
-            return processor.clip(frames, times, timing["total_num_frames"] / timing["fps"], options)
-
-        found = {
-            "image": [processor.picture(image, options) for image in fetch_images(hf_data.get("images", []))],
-            "video": [clip(*video) for video in hf_data.get("videos", [])],
-        }
-        fields: dict[str, Any] = {}
-        for kind, items in found.items():
-            if items:
-                fields[f"{kind}_tiles"] = processor.normalised(items).to(self.info.ctx.model_config.dtype)
-                fields[f"{kind}_count"] = torch.tensor([len(item.tiles) for item in items])
-                fields[f"{kind}_ids"] = [torch.tensor(self.encode(item.text)) for item in items]
-        return BatchFeature(fields)
-
-    def _get_mm_fields_config(self, hf_inputs: BatchFeature, hf_processor_mm_kwargs: Any) -> dict[str, Any]:
-        fields = {}
-        for kind in PLACEHOLDERS:
-            counts = hf_inputs.get(f"{kind}_count", torch.empty(0))
-            fields[f"{kind}_tiles"] = MultiModalFieldConfig.flat_from_sizes(kind, counts)
-            fields[f"{kind}_count"] = fields[f"{kind}_ids"] = MultiModalFieldConfig.batched(kind, keep_on_cpu=True)
-        return fields
-
-    def _get_prompt_updates(self, mm_items: Any, hf_processor_mm_kwargs: Any, out_mm_kwargs: Any) -> Sequence[Any]:
-        def replacement(kind: str) -> PromptReplacement:
-            return PromptReplacement(
-                kind,
-                self.encode(PLACEHOLDERS[kind]),
-                lambda item: out_mm_kwargs[kind][item][f"{kind}_ids"].data.tolist(),
-            )
-
-        return list(map(replacement, PLACEHOLDERS))
-
-    def _apply_prompt_updates(
-        self, token_ids: list[int], mm_prompt_updates: Mapping[str, Sequence[Any]]
-    ) -> tuple[list[int], Mapping[str, list[PlaceholderFeaturesInfo]]]:
-        """As text, since a video begins and ends with words, whose tokens merge with those around them.
-
-        vLLM's own search would also take a video's first frame for a picture.
-        """
-        waiting = {
-            PLACEHOLDERS[kind]: [update for update, *_ in updates]
-            for kind, updates in mm_prompt_updates.items()
-            if updates
-        }
-        if not waiting:
-            return token_ids, {}
-        pieces = re.split(f"({'|'.join(waiting)})", self.decode(token_ids))
-        for placeholder, items in waiting.items():
-            if len(items) != pieces.count(placeholder):
-                raise ValueError(
-                    f"The prompt has {pieces.count(placeholder)} of {placeholder}, and {len(items)} were given."
-                )
-        updates = [waiting[placeholder].pop(0) for placeholder in pieces[1::2]]
-        pieces[1::2] = [self.decode(update.content.full) for update in updates]
-        ids = self.encode("".join(pieces))
-        token = self.info.get_hf_config().image_token_id
-
-        visual = torch.tensor(ids) == token
-        counts = [update.content.full.count(token) for update in updates]
-        if visual.sum() != sum(counts):
-            raise ValueError(f"The prompt has {IMAGE}, and no picture was given.")
-        placeholders = defaultdict(list)
-        for update, places in zip(updates, visual.nonzero().flatten().split(counts), strict=True):
-            span = slice(int(places[0]), int(places[-1]) + 1)
-            found = PlaceholderFeaturesInfo(update.modality, update.item_idx, span.start, ids[span], visual[span])
-            placeholders[update.modality].append(found)
-        return ids, placeholders
+def planned(tower: Any, tiles: Tensor, offsets: Tensor) -> Tensor:
+    """As `SmolTower.planned`, with vLLM's layers: tiles [t,3,S,S], offsets [t,s²] → [t,s²,d]."""
+    side = tiles.shape[-1] // tower.config.patch_size
+    folding = Folding(offsets.flatten(), torch.tensor([[len(tiles), side, side]]))
+    whole = tiles.new_ones(len(tiles), side, side, dtype=torch.bool)
+    x = tower.embeddings(pixel_values=tiles, patch_attention_mask=whole).flatten(0, 1)[folding.computed]
+    for block in tower.encoder.layers:
+        own = block.self_attn
+        q, k, v = own.qkv_proj(block.layer_norm1(x))[0].unflatten(1, (3, own.num_heads_per_partition, -1)).unbind(1)
+        x = x + own.out_proj(folding.attention(q, k, v))[0]
+        x = x + block.mlp(block.layer_norm2(x))
+    return tower.post_layernorm(x)[folding.stand_ins].unflatten(0, (len(tiles), -1))
 
 
 class WithConnector:
     """It stands before vLLM's class among a class's bases."""
 
     supports_tower_connector_lora = supports_mm_device_do_normalize = False
+    supports_mrope = True  # it is how vLLM asks a model for positions. See `plugin.with_own_positions`
     config: Any
     model: Any
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        spec = merger_spec(vllm_config)
+        spec, settings = merger_spec(vllm_config), vllm_config.model_config
+        if skips_repeats(settings.hf_config):
+            make_room_for_gaps(settings)
         super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        self.processor = cached_processor_from_config(settings, MergerSmolProcessor)
         if not isinstance(self.model.connector, StageMissingLayer):  # as it is when only text is served
-            self.model.connector = connector_of(spec, vllm_config.model_config.hf_config)
+            self.model.connector = connector_of(spec, settings.hf_config)
             embeddings = self.model.vision_model.embeddings
             embeddings.register_forward_pre_hook(with_exact_positions, with_kwargs=True)
             embeddings.register_forward_hook(with_smooth_positions, with_kwargs=True)
@@ -166,19 +57,35 @@ class WithConnector:
         return PLACEHOLDERS[modality]
 
     def embed_multimodal(self, **fields: Any) -> list[Tensor]:
-        """Each item's tokens, [tiles·B,h]."""
+        """Each item's tokens, [kept,h]. The tiles are on the CPU, and go to the ViT a few at a time."""
         items: list[Tensor] = []
         for kind in (name.removesuffix("_tiles") for name in fields if name.endswith("_tiles")):
-            tokens = torch.cat([self.visual_tokens(tiles) for tiles in fields[f"{kind}_tiles"].split(TILES_AT_ONCE)])
-            items += [item.flatten(0, 1) for item in tokens.split(fields[f"{kind}_count"].tolist())]
+            tiles, offsets, kept, counts = (fields[f"{kind}_{key}"] for key in ("tiles", "offsets", "kept", "count"))
+            lengths = independent_runs(offsets)
+            runs = zip(tiles.split(lengths), offsets.split(lengths), kept.split(lengths), strict=True)
+            tokens = torch.cat([self.visual_tokens(*run) for run in runs])
+            items += tokens.split([int(own.sum()) for own in kept.split(counts.tolist())])
         return items
 
-    def visual_tokens(self, tiles: Tensor) -> Tensor:
-        """[tiles,3,S,S] → [tiles,B,h]."""
-        return tile_tokens(self.model.connector, self.model.vision_model(pixel_values=tiles), self.config.scale_factor)
+    def visual_tokens(self, tiles: Tensor, offsets: Tensor, kept: Tensor) -> Tensor:
+        """tiles [t,3,S,S] uint8, offsets [t,s²], kept [t,B] → [kept,h]."""
+        tower = self.model.vision_model
+        weight = tower.embeddings.position_embedding.weight
+        tiles = self.processor.normalised(tiles.to(weight.device)).to(weight.dtype)
+        features = planned(tower, tiles, offsets.to(weight.device)) if offsets.any() else tower(pixel_values=tiles)
+        return tile_tokens(self.model.connector, features, self.config.scale_factor)[kept.to(weight.device)]
+
+    def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+        """[3,L], the same on each axis, and how far later positions are from the tokens' count."""
+        spans = spans_of(len(input_tokens), mm_features, lambda item: item.data[f"{item.modality}_kept"].data.flatten())
+        return (spans.cumsum(0) - spans).expand(3, -1), int(spans.sum()) - len(spans)
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+        positions = positions[0] if positions.ndim == 2 else positions
+        return super().forward(input_ids, positions, *args, **kwargs)  # type: ignore[misc]
 
 
 @cache
 def __getattr__(architecture: str) -> type:
-    register = MULTIMODAL_REGISTRY.register_processor(SmolPrompts, info=SmolInfo, dummy_inputs=Dummies)
+    register = MULTIMODAL_REGISTRY.register_processor(SmolPrompts, info=SmolInfo, dummy_inputs=SmolDummies)
     return register(served_class(architecture, WithConnector))
