@@ -104,6 +104,11 @@ def test_a_variable_frame_rate(tmp_path, name):
     assert times == pytest.approx([0, 2.6, 5.7, 8.5], abs=0.1)
 
 
+def test_frames_that_come_after_the_length_in_the_header_count(tmp_path):
+    path = write_clip(tmp_path / "a.mp4", 8, milliseconds=[0, 100, 200, 300, 400, 500, 3000, 6000])
+    assert read(path, count=4)[0].ends_at == pytest.approx(6, abs=0.2)
+
+
 def test_a_clip_filmed_upright_on_a_phone(tmp_path):
     data = bytearray(write_clip(path := tmp_path / "a.mp4").read_bytes())
     matrix = data.index(b"tkhd") + 44

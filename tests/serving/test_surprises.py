@@ -28,7 +28,8 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with serving(BIN / "vllm", "serve", folder, *SMALL.split(), "--return-tokens-as-token-ids") as client:
+    flags = *SMALL.split(), "--return-tokens-as-token-ids", "--trust-request-mm-kwargs"
+    with serving(BIN / "vllm", "serve", folder, *flags) as client:
         yield client
 
 
@@ -109,7 +110,7 @@ from vllm import LLM
 for options in ({"video_pruning_rate": 0.5}, {"enable_mm_embeds": True}, {"model_impl": "transformers"}, {}):
     os.environ["VLLM_USE_RUST_FRONTEND"] = "0" if options else "1"
     try:
-        LLM(sys.argv[1], enforce_eager=True, **options)
+        LLM(sys.argv[1], enforce_eager=True, trust_remote_code=True, **options)
     except Exception as error:
         print("refused:", error)
 """

@@ -129,10 +129,11 @@ def test_the_cards_command_serves_the_openai_client(served, media, tmp_path):
         (tmp_path / f"{name}.png").symlink_to(media / f"{name}.png")
     asked, reference = conversations(tmp_path, PICTURES + VIDEOS), Reference(folder)
 
-    with serving(BIN / "vllm", *command, *small.split(), "--return-tokens-as-token-ids") as client:
+    small += " --return-tokens-as-token-ids --trust-request-mm-kwargs"
+    with serving(BIN / "vllm", *command, *small.split()) as client:
         replies = list(ThreadPoolExecutor(len(asked)).map(partial(ask, client, folder), asked * 2))
         if served not in STOCK:
-            with pytest.raises(BadRequestError):
+            with pytest.raises(BadRequestError, match="merge_size"):
                 ask(client, folder, asked[0], mm_processor_kwargs={"merge_size": 2})
     assert max(map(reference.error_of, asked * 2, replies)) < 1e-3
 

@@ -87,6 +87,10 @@ def mp4_header(file: File) -> VideoHeader | None:
         frame = next((frame for packet in chain([first], packets) for frame in packet.decode()), None)
         if frame is None or not first.is_keyframe or frame.pts != first.pts or frame.pts != stream.start_time:
             return None
+        end = frame.pts + stream.duration
+        container.seek(end, stream=stream)
+        if any((packet.pts or 0) >= end for packet in container.demux(stream)):  # a header may leave out late frames
+            return None
         return VideoHeader(*Display.of(stream, frame).size, stream.frames, fps)
 
 

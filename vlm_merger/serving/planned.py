@@ -4,9 +4,10 @@ vLLM counts the tokens that are kept, and reserves memory by that count. But a b
 pixels, so the limits here count every token. The server then takes the requests that it would take without a plan.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -52,14 +53,38 @@ def require_reserved(info: Any, kind: str, tokens: int) -> None:
         )
 
 
-def require_room(info: Any, prompt: Sequence[int], updates: Mapping[str, Sequence[Any]]) -> None:
-    """Refuses a prompt that is too long before skipping."""
-    left_out = sum(getattr(item[0].content, "left_out", 0) for items in updates.values() for item in items)
-    most = info.ctx.model_config.max_model_len
-    if left_out and len(prompt) + left_out > most:
-        raise ValueError(
-            f"The prompt has {len(prompt) + left_out:,} tokens before skipping, and max_model_len is {most:,}."
-        )
+class DummyPrompt(list[int]):
+    """vLLM measures its memory on the dearest input, also where that would not fit a prompt."""
+
+
+class WithinLimits:
+    """It stands before a vLLM processor among a class's bases."""
+
+    info: Any
+
+    def get_dummy_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = super().get_dummy_inputs(*args, **kwargs)  # type: ignore[misc]
+        return replace(inputs, prompt=DummyPrompt(inputs.prompt))
+
+    def _maybe_apply_prompt_updates(self, mm_items: Any, mm_res: Any) -> tuple[list[int], Any]:
+        ids, placeholders = super()._maybe_apply_prompt_updates(mm_items, mm_res)  # type: ignore[misc]
+        contents = [item[0].content for items in mm_res.prompt_updates.values() for item in items]
+        left_out = sum(content.left_out for content in contents if isinstance(content, Kept))
+        most = self.info.ctx.model_config.max_model_len
+        if len(ids) + left_out >= most and not isinstance(mm_res.prompt_ids, DummyPrompt):
+            counted = f"{len(ids) + left_out:,} tokens{' before skipping' if left_out else ''}"
+            raise ValueError(f"The prompt has {counted}, and max_model_len is {most:,}.")
+        return ids, placeholders
+
+    def apply(self, inputs: Any, timing_ctx: Any) -> Any:
+        try:
+            return super().apply(inputs, timing_ctx)  # type: ignore[misc]
+        except Exception:
+            # The cache would hold that the engine has this request's media, and the next request for them would fail.
+            if inputs.cache is not None:
+                for key in chain.from_iterable(self._get_mm_hashes(inputs).values()):  # type: ignore[attr-defined]
+                    inputs.cache.invalidate(key)
+            raise
 
 
 def in_groups(tokens: Sequence[int], most: int) -> Iterator[slice]:
@@ -83,6 +108,6 @@ def spans_of(length: int, features: Sequence[Any], kept_of: Callable[[Any], Tens
 
 
 def make_room_for_gaps(model_config: Any) -> None:
-    """vLLM reads its table of rotations unchecked. By `require_room`, the gaps at most double a position."""
+    """vLLM reads its table of rotations unchecked. By `WithinLimits`, the gaps at most double a position."""
     text = model_config.hf_config.text_config
     text.max_position_embeddings = max(text.max_position_embeddings, 2 * model_config.max_model_len)

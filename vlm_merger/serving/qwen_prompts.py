@@ -20,7 +20,7 @@ from vllm.multimodal.processing import PromptUpdateDetails
 from vlm_merger.model.qwen_plan import plan_in
 from vlm_merger.model.qwen_processing import MergerVLProcessor, size_asked
 from vlm_merger.model.sizing import FRAMES_PER_PATCH
-from vlm_merger.serving.planned import Kept, dearest_frames, require_reserved, require_room, skips_repeats
+from vlm_merger.serving.planned import Kept, WithinLimits, dearest_frames, require_reserved, skips_repeats
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 LONGEST_SIDE = 8192  # patches. vLLM's ViT has no rotations past this, and its engine would stop
@@ -83,7 +83,7 @@ class QwenDummies(Qwen3VLDummyInputsBuilder):
         return data
 
 
-class QwenPrompts(Qwen3VLMultiModalProcessor):
+class QwenPrompts(WithinLimits, Qwen3VLMultiModalProcessor):
     def _postprocess_hf_mm_data(self, data: Any, options: Any, processed: BatchFeature) -> BatchFeature:
         config = self.info.get_hf_config()
         if self.info._merge_and_resolve_mm_processor_kwargs(options).get("videos_kwargs", {}).get("do_sample_frames"):
@@ -126,8 +126,3 @@ class QwenPrompts(Qwen3VLMultiModalProcessor):
         stays = (ids != token).masked_scatter(ids == token, kept.cpu())
         details = PromptUpdateDetails.select_token_id(ids[stays].tolist(), token)
         return Kept(details.full, details.is_embed, left_out=int((~kept).sum()))
-
-    def _apply_prompt_updates(self, token_ids: list[int], mm_prompt_updates: Any) -> tuple[list[int], Any]:
-        ids, placeholders = super()._apply_prompt_updates(token_ids, mm_prompt_updates)
-        require_room(self.info, ids, mm_prompt_updates)
-        return ids, placeholders

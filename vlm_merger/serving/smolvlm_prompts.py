@@ -22,7 +22,7 @@ from vllm.multimodal.processing.processor import PlaceholderFeaturesInfo
 from vlm_merger.model.plan import Plan, joined
 from vlm_merger.model.smolvlm_processing import IMAGE, LONGEST_EDGE, VIDEO, MergerSmolProcessor, Tiled
 from vlm_merger.model.sources import fetch_images
-from vlm_merger.serving.planned import Kept, dearest_frames, require_reserved, require_room, skips_repeats
+from vlm_merger.serving.planned import Kept, WithinLimits, dearest_frames, require_reserved, skips_repeats
 
 PLACEHOLDERS = {"image": IMAGE, "video": VIDEO}
 OPTIONS = ("size", "do_image_splitting", "boldness")  # that a request may set
@@ -84,7 +84,7 @@ class SmolDummies(BaseDummyInputsBuilder[SmolInfo]):
         }
 
 
-class SmolPrompts(BaseMultiModalProcessor[SmolInfo]):
+class SmolPrompts(WithinLimits, BaseMultiModalProcessor[SmolInfo]):
     def encode(self, text: str) -> list[int]:
         return self.info.get_tokenizer().encode(text, add_special_tokens=False)
 
@@ -163,7 +163,6 @@ class SmolPrompts(BaseMultiModalProcessor[SmolInfo]):
         updates = [waiting[placeholder].pop(0) for placeholder in pieces[1::2]]
         pieces[1::2] = [self.decode(update.content.full) for update in updates]
         ids = self.encode("".join(pieces))
-        require_room(self.info, ids, mm_prompt_updates)
         token = self.info.get_hf_config().image_token_id
 
         visual = torch.tensor(ids) == token
