@@ -8,6 +8,7 @@ import torch
 from einops import rearrange
 from PIL import Image, ImageDraw, ImageFont
 
+from tests.model.plain_plan import plain_plan
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.plan import LEVELS, Plan, plan_of
 from vlm_merger.model.qwen_plan import plan_in, with_plan
@@ -171,3 +172,25 @@ def test_a_plan_in_the_pixels_survives_bfloat16():
     kept = offsets[::4] % 3 == 0
     found = plan_in(with_plan(torch.zeros(400, 3), Plan(offsets, kept), 2).bfloat16(), 2)
     assert found.offsets.equal(offsets) and found.kept.equal(kept)
+
+
+@levels
+@pytest.mark.parametrize("video", [False, True])
+@pytest.mark.parametrize("wear", WEAR)
+def test_the_plan_is_the_plain_one(boldness, video, wear):
+    rng = np.random.default_rng(0)
+    scene = paper() - np.linspace(0, 25, SIDE)
+    scene[100:103], scene[:, 150:152] = 90, 60
+    scene[112:176, 16:112] = np.tile(rng.integers(60, 200, (PATCH, PATCH)), (4, 6))
+    frames = []
+    for time in range(4):
+        frame = scene + 3 * time + rng.integers(-12, 13, scene.shape) * (scene < 200) * (time % 2)
+        frame[20:60, 10 + 9 * time : 40 + 9 * time] = 120
+        frames.append(WEAR[wear](frame, rng).clip(0, 255).round())
+    source, kept = planned(frames, boldness, video)
+
+    patches = rearrange(np.stack(frames), "t (h p) (w q) -> t h w 1 p q", p=PATCH, q=PATCH)
+    stand_ins, left_out = plain_plan(patches, SIZE, LEVELS[boldness], video)
+    assert {place: np.unravel_index(int(source[place]), source.shape) for place in stand_ins} == stand_ins
+    assert set(map(tuple, (~kept).nonzero().tolist())) == left_out
+    assert len(stand_ins) == source.numel() > len(source.unique())

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .errors import UserError
-from .repeats import Patches, Tolerance, continuing, denoised, stand_ins, unchanged
+from .repeats import Patches, Tolerance, continuing, stand_ins, unchanged
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,14 @@ def plan_of(
 ) -> Plan:
     """The plan of one picture or video, for blocks of size×size.
 
-    patches [N,C·patch²] run from 0 to 255, and come in blocks of order×order. `grid` counts frames, rows and columns.
+    patches [N,C·patch²] are uint8, and come in blocks of order×order. `grid` counts frames, rows and columns.
     """
     frames, rows, columns = grid
     index = torch.arange(len(patches))
     raster = index.view(frames, rows // order, columns // order, order, order).transpose(2, 3).flatten()
-    pixels = patches.cpu()[raster].view(frames, rows, columns, -1, patch, patch)
+    pixels = (patches.cpu() if order == 1 else patches.cpu().index_select(0, raster)).reshape(
+        frames, rows, columns, -1, patch, patch
+    )
     offsets, kept = plan_frames(pixels, size, level_of(boldness), video)
     return Plan(torch.empty_like(offsets).index_copy(0, raster, raster[index + offsets] - raster), kept)
 
@@ -94,45 +96,42 @@ def with_kept_tokens(text: str, token: str, kept: Tensor) -> str:
 
 def plan_frames(frames: Tensor, size: int, boldness: Boldness, video: bool) -> Plan:
     """frames [T,H,W,C,p,p] → their plan, row by row. Unless they are a `video`'s, each is planned on its own."""
-    grid = frames.shape[1:3]
-    own = torch.arange(grid.numel())
-    source = own  # counted from the first frame's first patch
-    shown: Patches | None = None  # what the ViT saw for each place, so that a slow change cannot creep by
-    plans = []
-    for time, frame in enumerate(frames):
-        patches, flat = denoised(frame.flatten(0, 1))
-        still = torch.zeros_like(flat)
-        if shown is not None:
-            still = unchanged(patches, shown, boldness.flicker, boldness.at_edges)
-        folded = torch.where(
-            flat,
-            stand_ins(patches, (flat & ~still).view(grid), boldness.flat_cell),
-            stand_ins(patches, (~flat & ~still).view(grid), boldness.cell),
-        )
-        source = source.where(still, folded + time * len(own))
-        if shown is not None:
-            shown[~still] = patches[folded[~still]]
-        elif video:
-            shown = patches[folded]
-        kept = kept_blocks(patches, flat.view(grid), still.view(grid), size, boldness)
-        plans.append(Plan(source - own - time * len(own), kept.flatten()))
-    return joined(plans)
+    patches = Patches.of(frames.flatten(0, 2), len(frames))
+    own = torch.arange(len(patches.pixels)).view(frames.shape[:3])
+    source, flat, still = own.clone(), patches.flat.view_as(own), torch.zeros_like(own, dtype=torch.bool)
+
+    def fold(times: slice) -> None:
+        for wanted, cell in ((flat[times], boldness.flat_cell), (~flat[times], boldness.cell)):
+            for skipped, computed in stand_ins(patches, own[times].where(wanted & ~still[times], -1), cell):
+                source.view(-1)[skipped] = computed
+
+    fold(slice(0, 1 if video else None))
+    for time in range(1, len(frames)) if video else ():
+        shown = source[time - 1]  # what the ViT saw for each place, so that a slow change cannot creep by
+        found = unchanged(patches, own[time].flatten(), shown.flatten(), boldness.flicker, boldness.at_edges)
+        still[time] = found.view_as(shown)
+        source[time] = shown.where(still[time], own[time])
+        fold(slice(time, time + 1))
+    return Plan((source - own).flatten(), kept_blocks(patches, still, size, boldness).flatten())
 
 
-def kept_blocks(patches: Patches, flat: Tensor, still: Tensor, size: int, boldness: Boldness) -> Tensor:
-    """Which patches are flat, and which are as in the last frame, [H,W] each → the blocks that the LM gets, [h,w]."""
-    rows, columns = flat.shape
-    kept = torch.ones(rows // size, columns // size, dtype=torch.bool)
-    raster = torch.arange(flat.numel()).view_as(flat)
+def kept_blocks(patches: Patches, still: Tensor, size: int, boldness: Boldness) -> Tensor:
+    """Which patches are as in the last frame, [T,H,W] → the blocks that the LM gets, [T,h,w]."""
+    frames, rows, columns = still.shape
+    kept = torch.ones(frames, rows // size, columns // size, dtype=torch.bool)
+    flat, raster = patches.flat.view_as(still), torch.arange(still.numel()).view_as(still)
 
     def throughout(true: Tensor) -> Tensor:
-        """[H,W] → [h,w]. Blocks that do not fill a tile share the patches at their borders."""
-        return F.adaptive_max_pool2d((~true)[None].float(), kept.shape)[0] == 0
+        """[T,H,W] → [T,h,w]. Blocks that do not fill a tile share the patches at their borders."""
+        return F.adaptive_max_pool2d((~true).float(), kept.shape[1:]) == 0
+
+    def along(lines: Tensor) -> Tensor:
+        return continuing(patches, lines.flatten(0, 1)).view(lines.shape)
 
     if boldness.leaves_out == "flat":  # the first block of each flat run stays
-        kept[:, 1:] = ~(throughout(flat)[:, :-1] & throughout(flat & continuing(patches, raster))[:, 1:])
+        kept[..., 1:] = ~(throughout(flat)[..., :-1] & throughout(flat & along(raster))[..., 1:])
     elif boldness.leaves_out == "repeats":
-        for repeated in (still, continuing(patches, raster), continuing(patches, raster.T).T):
+        for repeated in (still, along(raster), along(raster.mT).mT):
             kept &= ~throughout(repeated)
-    kept[0, 0] = True  # so every frame has a token, and every gap a token before it
+    kept[:, 0, 0] = True  # so every frame has a token, and every gap a token before it
     return kept
