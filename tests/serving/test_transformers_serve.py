@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+import vlm_merger
 from benchmarks.vllm_server import serving
+from tests.helpers import chat, write_rows
 from tests.serving.models import PICTURES, REPEATING, Reference, conversations, export_of, inline
 
 
@@ -32,3 +34,15 @@ def test_it_gives_our_answers(client, family, merger, size, skips, media, repeat
         ids = reference.model.generate(**inputs, max_new_tokens=6)[0, (length := inputs["input_ids"].shape[1]) :]
         expected = reference.preprocessing.tokenizer.decode(ids)
         assert reply.usage.prompt_tokens == length and plain(reply.choices[0].message.content) == plain(expected)
+
+
+def test_eval_of_its_url_gives_the_scores_of_the_export(client, repeating, tmp_path):
+    folder = export_of(tmp_path / "export", "qwen3_vl", merger="mlp", size=2, skip_repeats=True)
+    pictures = [[str(repeating / name) for name in names] for names in (["page.png"], ["busy.png", "noise.png"], [])]
+    rows = [chat("<image>" * len(own) + "What is this?", "This.", "And this?", "That.", images=own) for own in pictures]
+    data = vlm_merger.prepare(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "data")
+    options = {"max_new_tokens": 4, "batch_size": 1}
+    ours = vlm_merger.evaluate(folder, data, **options)
+    served = vlm_merger.evaluate(str(client.base_url), data, served_model=str(folder), **options)
+    answers = [[plain(row["answer"]) for row in scores["rows"]] for scores in (ours, served)]
+    assert answers[0] == answers[1] and len(set(answers[0])) > 3

@@ -27,6 +27,10 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def is_url(model: object) -> bool:
+    return isinstance(model, str) and model.lower().startswith(("http://", "https://"))
+
+
 def path_of(place: PathArgument) -> Path:
     return Path(place).expanduser()
 

@@ -9,6 +9,7 @@ from vlm_merger.api.arguments import (
     PathArgument,
     caps_of,
     given,
+    is_url,
     path_of,
     plain,
     require_positive,
@@ -17,10 +18,15 @@ from vlm_merger.api.arguments import (
 )
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.checkpoints.loading import ModelSource, merger_name
+from vlm_merger.data.media_files import Roots
 from vlm_merger.evaluation import each
 from vlm_merger.evaluation.answering import Answerer, Picture, question_about
-from vlm_merger.evaluation.chat import Conversation, Sampling
+from vlm_merger.evaluation.chat import Conversation, Sampling, with_system
+from vlm_merger.evaluation.questions import Question
+from vlm_merger.evaluation.server import Server
+from vlm_merger.model.errors import UserError
 from vlm_merger.support.settings import validate
+from vlm_merger.support.terminal import log
 
 Pictures = Picture | Sequence[Picture]
 Videos = PathArgument | Sequence[PathArgument]
@@ -39,8 +45,30 @@ class Chat(Conversation):
         return "".join(self.stream(question, images, videos, max_new_tokens))
 
 
+class Loaded:
+    answerer: Answerer | Server
+
+    def ask_each(
+        self,
+        question: str,
+        folder: PathArgument,
+        out: PathArgument | None = None,
+        *,
+        max_new_tokens: int = 256,
+        system: str | None = None,
+        batch_size: int = 16,
+    ) -> list[each.FileAnswer]:
+        """About every picture and video below `folder`. With `out`, a .jsonl or .csv file, the same call resumes."""
+        require_positive(max_new_tokens=max_new_tokens, batch_size=batch_size)
+        home, asked = path_of(folder), each.ForEach(question, system, max_new_tokens)
+        if out:
+            return each.answer_into(self.answerer, home, asked, batch_size, path_of(out))
+        outcomes = each.answer_files(self.answerer, home, each.files_in(home), asked, batch_size)
+        return [each.row_of(name, outcome) for name, outcome in outcomes.items()]
+
+
 @dataclass(repr=False)
-class Model:
+class Model(Loaded):
     """`options` are those of `chat`."""
 
     answerer: Answerer
@@ -72,22 +100,30 @@ class Model:
     ) -> Iterator[str]:
         return self.chat(**options).stream(question, images, videos, max_new_tokens)
 
-    def ask_each(
+
+@dataclass(repr=False)
+class ServedModel(Loaded):
+    answerer: Server
+
+    def __repr__(self) -> str:
+        return f"{self.answerer.model}, served at {self.answerer.url}"
+
+    def ask(
         self,
         question: str,
-        folder: PathArgument,
-        out: PathArgument | None = None,
-        *,
+        images: Pictures = (),
+        videos: Videos = (),
         max_new_tokens: int = 256,
         system: str | None = None,
-        batch_size: int = 16,
-    ) -> list[each.FileAnswer]:
-        """About every picture and video below `folder`. With `out`, a .jsonl or .csv file, the same call resumes."""
-        require_positive(max_new_tokens=max_new_tokens, batch_size=batch_size)
-        home, asked = path_of(folder), each.ForEach(question, system, max_new_tokens)
-        if out:
-            return each.answer_into(self.answerer, home, asked, batch_size, path_of(out))
-        return each.answer_files(self.answerer, home, each.files_in(home), asked, batch_size)
+    ) -> str:
+        require_positive(max_new_tokens=max_new_tokens)
+        sample = with_system(question_about(question, several(images), several(videos)), system)
+        outcome = self.answerer.answer(Question(sample, Roots(), max_new_tokens))
+        if outcome.fault:
+            raise outcome.fault
+        if outcome.cut:
+            log.print(f"The answer was cut at {max_new_tokens:,} tokens.")
+        return outcome.text
 
 
 def open_answerer(
@@ -112,11 +148,28 @@ def open_answerer(
     return Answerer(source, torch_dtype(dtype), device, size, video_size, ranks, cache, **caps)
 
 
-def load(model: PathArgument, **options: Any) -> Model:
-    """A model's folder, a run, a checkpoint or a hub id. `options` are those of `open_answerer`.
+def open_server(url: str, served_model: str | None = None, trust_remote_code: bool = False, **options: Any) -> Server:
+    flags = ", ".join(f"--{name.replace('_', '-')}" for name in given(**options))
+    if flags:
+        raise UserError(f"A server has its own settings, so {flags} cannot go with a URL.")
+    return Server(url, served_model)
+
+
+def open_model(model: PathArgument, served_model: str | None = None, **options: Any) -> Model | ServedModel:
+    """As `load`, without reading any weights yet."""
+    if is_url(model):
+        return ServedModel(open_server(str(model), served_model, **options))
+    if served_model:
+        raise UserError("--served-model goes with a server's URL.")
+    return Model(open_answerer(model, **options))
+
+
+def load(model: PathArgument, **options: Any) -> Model | ServedModel:
+    """A model's folder, a run, a checkpoint or a hub id, with the options of `open_answerer`; or a server's URL.
 
     `ranks` processes share long jobs; None is one for each GPU.
     """
-    answerer = open_answerer(model, **options)
-    _ = answerer.model  # so that bad weights are refused here
-    return Model(answerer)
+    opened = open_model(model, **options)
+    if isinstance(opened, Model):
+        _ = opened.answerer.model  # so that bad weights are refused here
+    return opened

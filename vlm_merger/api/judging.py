@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlm_merger.api.arguments import Dtype, PathArgument, caps_of, given, path_of, plain, require_positive, several
-from vlm_merger.api.asking import Model, open_answerer
+from vlm_merger.api.asking import Loaded, open_model
 from vlm_merger.api.results import Compared, Retrofitted, Scores, Swept
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data.sample import Split
 from vlm_merger.evaluation import scoring
 from vlm_merger.evaluation.benchmarks import Benchmarks, run_tasks
 from vlm_merger.evaluation.metrics import METRICS, Metric
+from vlm_merger.evaluation.server import Server
 from vlm_merger.model.errors import UserError
 from vlm_merger.search.groups import Unit
 from vlm_merger.search.trials import Goal
@@ -30,7 +31,7 @@ def is_part_of(earlier: Mapping[str, Any], result: Mapping[str, Any]) -> bool:
 
 
 def evaluate(
-    model: Model | PathArgument,
+    model: Loaded | PathArgument,
     data: PathArgument | None = None,
     out: PathArgument | None = None,
     *,
@@ -49,7 +50,7 @@ def evaluate(
 ) -> Scores:
     """Scores a model on a prepared set, or on lmms-eval's `tasks`. With `out`, a JSON file, the same call resumes.
 
-    `loading` goes to `load`, for a model that is not loaded yet.
+    `loading` goes to `load`, for a model that is not loaded yet or a server's URL.
     """
     require_positive(limit=limit, batch_size=batch_size, max_new_tokens=max_new_tokens)
     if bool(data) == bool(tasks):
@@ -60,22 +61,26 @@ def evaluate(
         raise UserError("--system goes with --tasks. A prepared set's rows have their own system prompts.")
     if tasks and not out:
         raise UserError("Benchmarks need an `out`, beside which the tasks write their own files.")
-    if isinstance(model, Model) and (loading or feature_cache):
+    if isinstance(model, Loaded) and (loading or feature_cache):
         raise UserError(f"{', '.join(loading) or 'feature_cache'} cannot change a model that is already loaded.")
 
-    if isinstance(model, Model):
-        answerer = model.answerer
-    else:
+    if not isinstance(model, Loaded):
         cache = FeatureCache(folder=plain(feature_cache), max_gb=cache_gb) if feature_cache else None
-        answerer = open_answerer(model, cache=cache, **loading)
+        model = open_model(model, cache=cache, **loading)
+    answerer = model.answerer
 
     def score(kept: Kept) -> Mapping[str, Any]:
         if tasks and out:
+            if isinstance(answerer, Server):
+                raise UserError("A server is scored on --data. For benchmarks, use lmms-eval's own OpenAI model.")
             own_tasks = path_of(include_path) if include_path else None
             settings = Benchmarks(",".join(several(tasks)), own_tasks, limit, max_new_tokens, system, batch_size)
             return run_tasks(answerer, settings, path_of(out), kept)
         store = scoring.evaluation_split(plain(data), split, plain(media_root))
-        return scoring.evaluate(answerer, store, scoring.Protocol(batch_size, max_new_tokens, limit, blind), kept)
+        protocol = scoring.Protocol(batch_size, max_new_tokens, limit, blind)
+        if isinstance(answerer, Server):
+            return scoring.evaluate_served(answerer, store, protocol, kept)
+        return scoring.evaluate(answerer, store, protocol, kept)
 
     if not out:
         return Scores(None, score(Kept()))

@@ -59,6 +59,8 @@ def pinned(source: str) -> str:
     """A hub id as ORG/NAME@COMMIT, which names the same files for good. A folder stays as it is."""
     if Path(source).expanduser().exists():
         return source
+    if "://" in source:  # it is not repeated, since it may hold a key
+        raise UserError("Only `ask` and `eval` take a server's URL. Give a model's folder, or its hub id.")
     if not HUB_ID.fullmatch(source):
         raise UserError(f"{source} does not exist. Give a model's folder, or its hub id.")
     repository, _, revision = source.partition("@")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import vlm_merger
+from vlm_merger.api.arguments import is_url
 from vlm_merger.cli import options as shared
 from vlm_merger.cli.options import (
     DtypeOption,
     MaxFrames,
     MaxPixels,
     MediaRoot,
-    ModelArgument,
     Size,
     SplitName,
     Trust,
@@ -29,10 +29,14 @@ if TYPE_CHECKING:
     from vlm_merger.evaluation.each import FileAnswer
 
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
+ModelOrUrl = Annotated[
+    str, Argument(help="A model's folder, a run, a checkpoint, a hub id, or an OpenAI-compatible server's URL.")
+]
+ServedName = Annotated[str | None, Option(help="The model's name at the URL, if the server has several.")]
 
 
 def ask(
-    model: ModelArgument,
+    model: ModelOrUrl,
     question: Annotated[str | None, Argument(help="Plain text, after the media. Without one, it holds a chat.")] = None,
     image: Annotated[list[str] | None, Option(help="A picture. May be repeated.")] = None,
     video: Annotated[list[str] | None, Option(help="A video, or a folder of frames.")] = None,
@@ -55,6 +59,7 @@ def ask(
     out: Annotated[Path | None, Option(help="For --each: a .jsonl or .csv file. The same command resumes.")] = None,
     batch_size: shared.BatchSize = 16,
     ranks: shared.RanksOption = None,
+    served_model: ServedName = None,
 ) -> None:
     """Answer a question about pictures or videos, or hold a chat."""
     if size is not None and max_visual_tokens:
@@ -63,9 +68,10 @@ def ask(
         raise UserError("For a folder, give all three: --each FOLDER --out FILE QUESTION.")
     if each and (image or video or max_visual_tokens or temperature or top_p or top_k):
         raise UserError("--each answers greedily, and takes no --image, --video, --max-visual-tokens or sampling.")
-    from vlm_merger.api.asking import open_answerer
+    if is_url(model) and (question is None or max_visual_tokens or temperature or top_p or top_k):
+        raise UserError("A server is asked one question, greedily: no chat, --max-visual-tokens or sampling.")
+    from vlm_merger.api.asking import ServedModel, open_model
     from vlm_merger.evaluation.answering import finest_size, question_about
-    from vlm_merger.evaluation.each import ForEach, answer_into
 
     sample = question_about(question or "", image or [], video or [])  # a missing file is refused before the load
     resolution = shared.caps_of(max_pixels, max_frames, fps, boldness)
@@ -74,15 +80,16 @@ def ask(
         size = finest_size(sample, preprocessing, max_visual_tokens, video_size)
         log.print(f"Using blocks of {size}×{size}.")
     options = shared.given(dtype=dtype, size=size, video_size=video_size, trust_remote_code=trust_remote_code)
-    options |= {"ranks": ranks, **resolution}
+    opened = open_model(model, served_model, ranks=ranks, **options, **resolution)
     if each and out:
-        asked = ForEach(question or "", system, max_new_tokens)
-        report(answer_into(open_answerer(model, **options), each, asked, batch_size, out), out)
+        options = {"max_new_tokens": max_new_tokens, "system": system, "batch_size": batch_size}
+        report(opened.ask_each(question or "", each, out, **options), out)
         return
-    chat, media = (
-        vlm_merger.load(model, **options).chat(system, temperature, top_p, top_k, seed),
-        (image or [], video or []),
-    )
+    media = image or [], video or []
+    if isinstance(opened, ServedModel):
+        terminal.print(opened.ask(question or "", *media, max_new_tokens, system))
+        return
+    chat = opened.chat(system, temperature, top_p, top_k, seed)
     for text in typed_lines() if question is None else [question]:
         for piece in chat.stream(text, *media, max_new_tokens):
             print(piece, end="", flush=True)
@@ -105,14 +112,14 @@ def typed_lines() -> Iterator[str]:
 def report(rows: "list[FileAnswer]", out: Path) -> None:
     failed, cut = sum("error" in row for row in rows), sum(row["cut"] for row in rows)
     if failed == len(rows):
-        raise UserError(f"None of the {failed:,} files could be read. {out} says why.")
+        raise UserError(f"None of the {failed:,} files got an answer. {out} says why.")
     terminal.print(f"Wrote {out}, with answers for {len(rows) - failed:,} of {len(rows):,} files.")
     if cut:
         terminal.print(f"Warning: {cut:,} answers were cut. --max-new-tokens raises the limit.")
 
 
 def evaluate(
-    model: ModelArgument,
+    model: ModelOrUrl,
     out: Annotated[Path, Option(help="The JSON file to write.")],
     data: Annotated[str | None, Option(help="A prepared set.")] = None,
     tasks: Annotated[str | None, Option(help="lmms-eval tasks, with commas; `paper` is the paper's ten.")] = None,
@@ -135,6 +142,7 @@ def evaluate(
     cache_gb: Annotated[float, Option(min=0.001, help="The most that the feature cache may hold.")] = 50,
     system: Annotated[str | None, Option(help="A system prompt, for --tasks.")] = None,
     ranks: shared.RanksOption = None,
+    served_model: ServedName = None,
 ) -> None:
     """Score a model on a prepared set, or on benchmarks.
 
@@ -144,7 +152,7 @@ def evaluate(
         tasks=tasks, split=split, blind=blind, limit=limit, batch_size=batch_size, system=system,
         max_new_tokens=max_new_tokens, media_root=media_root, include_path=include_path, feature_cache=feature_cache,
         cache_gb=cache_gb, size=size, video_size=video_size, max_pixels=max_pixels, max_frames=max_frames, fps=fps,
-        boldness=boldness, dtype=dtype,
+        boldness=boldness, dtype=dtype, served_model=served_model,
     )  # fmt: skip
     shared.show(vlm_merger.evaluate(model, data, out, ranks=ranks, trust_remote_code=trust_remote_code, **options))
 

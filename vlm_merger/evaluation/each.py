@@ -14,6 +14,7 @@ from vlm_merger.evaluation.answering import Answerer, question_about
 from vlm_merger.evaluation.asking import ask_all
 from vlm_merger.evaluation.chat import with_system
 from vlm_merger.evaluation.questions import Outcome, Question
+from vlm_merger.evaluation.server import CHECKED_ANSWERS, Server
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import (
     atomic_file,
@@ -73,9 +74,14 @@ def files_in(folder: Path) -> list[str]:
 
 
 def answer_files(
-    answerer: Answerer, folder: Path, names: Sequence[str], asked: ForEach, batch_size: int, kept: Kept | None = None
-) -> list[FileAnswer]:
-    """A file that cannot be read is named, and its row says why."""
+    answerer: Answerer | Server,
+    folder: Path,
+    names: Sequence[str],
+    asked: ForEach,
+    batch_size: int,
+    kept: Kept | None = None,
+) -> dict[str, Outcome]:
+    """By name. Each file that gets no answer is named."""
     questions, outcomes = {}, {}
     for name in names:
         try:
@@ -83,15 +89,16 @@ def answer_files(
         except BadRow as fault:
             outcomes[name] = Outcome(fault=fault)
     outcomes.update(zip(questions, ask_all(answerer, list(questions.values()), batch_size, kept=kept), strict=True))
-    rows = []
     for name in names:
-        outcome = outcomes[name]
-        if outcome.fault:
-            log.print(f"No answer for {name}: {outcome.fault}")
-            rows.append(FileAnswer(file=name, answer=None, cut=False, error=str(outcome.fault)))
-        else:
-            rows.append(FileAnswer(file=name, answer=outcome.text, cut=outcome.cut))
-    return rows
+        if outcomes[name].fault:
+            log.print(f"No answer for {name}: {outcomes[name].fault}")
+    return {name: outcomes[name] for name in names}
+
+
+def row_of(name: str, outcome: Outcome) -> FileAnswer:
+    if outcome.fault:
+        return FileAnswer(file=name, answer=None, cut=False, error=str(outcome.fault))
+    return FileAnswer(file=name, answer=outcome.text, cut=outcome.cut)
 
 
 @dataclass
@@ -101,13 +108,14 @@ class Line:
     row: FileAnswer
     stamp: Sequence[int] | None = None  # while that stays, the file need not be read
     content: str | None = None
+    tokens: int = 0
 
     @classmethod
-    def of(cls, row: FileAnswer, folder: Path) -> "Line":
+    def of(cls, row: FileAnswer, folder: Path, tokens: int = 0) -> "Line":
         if "error" in row:
             return cls(row)
         file = folder / row["file"]
-        return cls(row, stamp(file), key_of(file))
+        return cls(row, stamp(file), key_of(file), tokens)
 
     def is_about(self, file: Path) -> bool:
         now = stamp(file)
@@ -129,7 +137,9 @@ def lines_in(record: dict[str, Any], folder: Path) -> dict[str, Line]:
     return lines
 
 
-def format_1_key(answerer: Answerer, asked: ForEach, folder: Path) -> str:
+def format_1_key(answerer: Answerer | Server, asked: ForEach, folder: Path) -> str | None:
+    if isinstance(answerer, Server):
+        return None
     source, pixels = answerer.source, answerer.preprocessing.pixels
     caps = ", ".join(f"{key}={value!r}" for key, value in pixels.resolution.stored().items())
     described = f"Pixels(resolution=Resolution({caps}), mean={pixels.mean}, std={pixels.std})"
@@ -155,7 +165,16 @@ def require_same_folder(folder: Path, record: dict[str, Any], out: Path) -> None
         raise UserError(f"{out} has answers about another folder, {places[0]}. Choose another name.")
 
 
-def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: int, out: Path) -> list[FileAnswer]:
+def require_same_server(server: Server, lines: list[Line], asked: ForEach, folder: Path) -> None:
+    longest = sorted(lines, key=lambda line: -line.tokens)[:CHECKED_ANSWERS]
+    questions = [asked.about(folder.absolute() / line.row["file"]) for line in longest]
+    outcomes = [Outcome(line.row["answer"] or "", line.row["cut"], line.tokens) for line in longest]
+    server.require_unchanged(list(zip(questions, outcomes, strict=True)))
+
+
+def answer_into(
+    answerer: Answerer | Server, folder: Path, asked: ForEach, batch_size: int, out: Path
+) -> list[FileAnswer]:
     """The same call again asks only about the files that are new, have changed, or had no answer.
 
     The answers about files that have left the folder stay in `out`, but are not returned.
@@ -178,10 +197,12 @@ def answer_into(answerer: Answerer, folder: Path, asked: ForEach, batch_size: in
             require_same_folder(folder, record, out)
         if len(new) < len(names):
             log.print(f"{len(names) - len(new):,} of {len(names):,} files have their answers already.")
+            if isinstance(answerer, Server):
+                require_same_server(answerer, [lines[name] for name in sorted({*names} - {*new})], asked, folder)
 
         lines = {name: line for name, line in lines.items() if "error" not in line.row}
-        for row in answer_files(answerer, folder, new, asked, batch_size, kept):
-            lines[row["file"]] = Line.of(row, folder)
+        for name, outcome in answer_files(answerer, folder, new, asked, batch_size, kept).items():
+            lines[name] = Line.of(row_of(name, outcome), folder, outcome.tokens)
         ordered = [lines[name] for name in sorted(lines, key=natural_order)]
         content = render(line.row for line in ordered)
         if changed or (record.get("format_version") == 1 and set(before.splitlines()) - set(content.splitlines())):

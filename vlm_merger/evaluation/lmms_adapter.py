@@ -110,7 +110,7 @@ class Adapter(lmms):
             questions = [question for _, question in window]
             title = f"Answering from {len(answers):,} of {len(requests):,}"
             outcomes = ask_all(self.answerer, questions, self.batch_size, title, self.kept)
-            self.visual_tokens += [outcome.visual_tokens for outcome in outcomes]
+            self.visual_tokens += [outcome.tokens for outcome in outcomes]
             self.timed += some_of(questions)
             for (request, question), (answer, cut, _, fault) in zip(window, outcomes, strict=True):
                 if fault:

@@ -48,7 +48,7 @@ class Question:
 class Outcome(NamedTuple):
     text: str = ""
     cut: bool = False  # whether the limit ended it
-    visual_tokens: int = 0
+    tokens: int = 0  # the visual ones; a server counts the whole prompt's
     fault: BadRow | None = None  # why there is no answer
 
 

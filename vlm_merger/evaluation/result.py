@@ -13,6 +13,7 @@ COUNTED = {
     "cut": "answers hit the length limit. --max-new-tokens raises it.",
     "misread": "questions have a transparent or 16-bit picture, which the model's stock processor misreads, as it "
     "will when served. `vlm-merger export MODEL --layout code` gives it one that reads them.",
+    "refused": "questions were refused by the server, and count as wrong. Their rows say why.",
     "not_blinded": "questions are left out of the blind scores, since their source has no other such media to show.",
 }
 
@@ -78,19 +79,24 @@ class Summary(MetricScores):
     blind: NotRequired[MetricScores]
 
 
-class Evaluation(ModelFacts, Summary):
+class Scored(Summary):
+    """What a result holds, whoever answered."""
+
     data: str
     media_root: NotRequired[str]  # where it was not the set's own
     split: str
     data_fingerprint: str
     media_fingerprint: str | None  # a set of format 1 has none
     settings: dict[str, Any]
-    prefill: Timing | None
     blind_accuracy: NotRequired[float]
     not_blinded: NotRequired[int]  # the questions that the blind scores leave out
     warnings: list[str]
     sources: dict[str, Summary]
     rows: list[Answered]
+
+
+class Evaluation(ModelFacts, Scored):
+    prefill: Timing | None
 
 
 def warnings_of(result: Mapping[str, Any]) -> list[str]:

@@ -26,9 +26,11 @@ from vlm_merger.evaluation.result import (
     Evaluation,
     MetricScores,
     ModelFacts,
+    Scored,
     Summary,
     warnings_of,
 )
+from vlm_merger.evaluation.server import REFUSED, Server, require_answered
 from vlm_merger.evaluation.statistics import hashes_of_row, interval, mean_draws, pictures_of, with_others_media
 from vlm_merger.model.errors import UserError
 from vlm_merger.model.sizing import spread
@@ -38,6 +40,7 @@ from vlm_merger.support.terminal import log
 TITLES = ("exact\nmatch", "ANLS", "relaxed", "word\nF1", "character\naccuracy")  # of METRICS
 LEAST_LIMIT = 128  # tokens of an answer, however short its reference
 CHOICE_LIMIT = 1024  # a model may reason at length before it names an option
+BYTES_A_TOKEN = 2  # for a server, whose tokenizer is unknown. Prose has four, and digits one
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def describe_model(answerer: Answerer, kept: Kept) -> ModelFacts:
     )
 
 
-def questions_of(answerer: Answerer, rows: Iterable[Row], protocol: Protocol) -> list[Question]:
+def questions_of(answerer: Answerer | Server, rows: Iterable[Row], protocol: Protocol) -> list[Question]:
     """Every supervised answer is a question, asked after the true earlier turns."""
     return [
         Question(row.sample.first(turn), row.roots, length_limit(answerer, row.sample, turn, protocol))
@@ -114,12 +117,8 @@ def evaluate(
     answerer: Answerer, store: Store, protocol: Protocol, kept: Kept | None = None, timed: bool = True
 ) -> Evaluation:
     """`accuracy` is the exact match. The model is loaded only for what is not `kept`."""
-    if not len(store):
-        raise UserError(f"{store.folder} has no {store.split} rows.")
-    store.require_answers()
-    store.require_media()
     kept = kept or Kept()
-    rows = asked_rows(store, protocol.limit)
+    rows = rows_to_score(store, protocol)
     answers = answer_all(answerer, rows, protocol, kept)
     questions = questions_of(answerer, rows.values(), protocol)
     trained = dict(zip(rows, trained_rows(answerer.source, store, list(rows)), strict=True))
@@ -127,18 +126,51 @@ def evaluate(
         answer["trained_on"] = trained[answer["position"]]
         answer["misread"] = answerer.misread(question.sample, question.roots)
     readable = [question for question, answer in zip(questions, answers, strict=True) if "error" not in answer]
+    result: Evaluation = {
+        **describe_model(answerer, kept),
+        "prefill": time_prefill(answerer, readable, kept) if timed else None,
+        **scores_on(store, protocol, questions, answers),
+    }
+    result["warnings"] = warnings_of(result)
+    return result
+
+
+def evaluate_served(server: Server, store: Store, protocol: Protocol, kept: Kept) -> dict[str, Any]:
+    """A server tells nothing of its model, and counts the tokens of whole prompts."""
+    rows = rows_to_score(store, protocol)
+    answers = answer_all(server, rows, protocol, kept)
+    result: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "model": server.model,
+        "server": server.url,
+        "refused": sum(answer.get("error", "").startswith(REFUSED) for answer in answers),
+        **scores_on(store, protocol, questions_of(server, rows.values(), protocol), answers),
+    }
+    for counted in (result, *result["sources"].values(), *result["rows"]):
+        counted["prompt_tokens"] = counted.pop("visual_tokens")
+    result["warnings"] = warnings_of(result)
+    return result
+
+
+def rows_to_score(store: Store, protocol: Protocol) -> dict[int, Row]:
+    if not len(store):
+        raise UserError(f"{store.folder} has no {store.split} rows.")
+    store.require_answers()
+    store.require_media()
+    return asked_rows(store, protocol.limit)
+
+
+def scores_on(store: Store, protocol: Protocol, questions: list[Question], answers: list[Answered]) -> Scored:
     sources = defaultdict(list)
     for answer in answers:
         sources[answer["source"]].append(answer)
-    result: Evaluation = {
-        **describe_model(answerer, kept),
+    result: Scored = {
         "data": str(store.folder.resolve()),
         "split": store.split,
         "data_fingerprint": store.fingerprint,
         "media_fingerprint": store.identity.get("media"),
         "settings": asdict(protocol) | {"max_new_tokens": max(question.limit for question in questions)},
         **summarise(answers),
-        "prefill": time_prefill(answerer, readable, kept) if timed else None,
         "warnings": [],
         "sources": {name: summarise(found) for name, found in sources.items()},
         "rows": answers,
@@ -149,7 +181,6 @@ def evaluate(
         result["not_blinded"] = sum("blind_answer" not in answer for answer in answers)
     if "blind" in result:
         result["blind_accuracy"] = result["blind"]["exact_match"]
-    result["warnings"] += warnings_of(result)
     return result
 
 
@@ -161,12 +192,15 @@ def trained_rows(source: ModelSource, store: Store, positions: Sequence[int]) ->
     return [store.fingerprint in [stage["settings"].get("data") for stage in source.history]] * len(positions)
 
 
-def length_limit(answerer: Answerer, sample: Sample, position: int, protocol: Protocol) -> int:
+def length_limit(answerer: Answerer | Server, sample: Sample, position: int, protocol: Protocol) -> int:
     """A reference that was cut can be matched only by an answer that is cut alike."""
     question, turn = sample.turns[position - 1 : position + 1]
     references = turn.references or [turn.text]
     least = CHOICE_LIMIT if is_choice(question.text, references) else LEAST_LIMIT
-    longest = max(len(answerer.encoder.text(text)) for text in references)
+    if isinstance(answerer, Server):
+        longest = max(len(text.encode()) for text in references) // BYTES_A_TOKEN
+    else:
+        longest = max(len(answerer.encoder.text(text)) for text in references)
     return protocol.max_new_tokens or turn.cut_at or max(least, 2 * longest)
 
 
@@ -232,13 +266,15 @@ def render(result: Evaluation) -> Table:
     return table
 
 
-def answer_all(answerer: Answerer, rows: dict[int, Row], protocol: Protocol, kept: Kept) -> list[Answered]:
+def answer_all(answerer: Answerer | Server, rows: dict[int, Row], protocol: Protocol, kept: Kept) -> list[Answered]:
     """A row whose media do not decode counts as wrong, and says why."""
     # The blind questions go with the others, so that each picture still passes the ViT once.
     swapped = with_others_media(list(rows.values())) if protocol.blind else []
     blind_rows = {position: row for position, row in zip(rows, swapped, strict=False) if row}
     questions = questions_of(answerer, [*rows.values(), *blind_rows.values()], protocol)
     outcomes = ask_all(answerer, questions, protocol.batch_size, kept=kept)
+    if isinstance(answerer, Server):
+        require_answered(answerer, outcomes)
     asked = [asked_in(row, position, turn) for position, row in rows.items() for turn in row.sample.answers]
     records = []
     for question, (text, cut, visual_tokens, fault) in zip(asked, outcomes, strict=False):

@@ -26,7 +26,6 @@ TRAINING: Conditions = {
 }
 # these for results of `eval`,
 EVALUATION: Conditions = {
-    "is of another family": lambda r: r.family,
     "was evaluated on other data": lambda r: r.facts.get("data_fingerprint"),
     "was evaluated with other settings": lambda r: [
         r.settings.get(key) for key in ("limit", "max_new_tokens", "generation", "system")
@@ -116,6 +115,8 @@ def is_another_seed(result: Result, arm: Arm) -> bool:
 
 def default_name(result: Result) -> str:
     facts = result.facts
+    if result.is_served:
+        return f"{facts['model']}, served"
     name = str(facts.get("merger") or facts.get("attention") or facts.get("model_name") or result.path)
     if facts.get("inherited"):
         name += ", inherited"
@@ -175,7 +176,7 @@ def scored_unalike(results: Sequence[Result]) -> str | None:
             return "they were asked other questions. Evaluate them on one set."
     for result in results:
         # The usual limit follows the references' tokens, so only within a family is another limit another setting.
-        highest = max(other.settings.get("max_new_tokens") or 0 for other in results if other.family == result.family)
+        highest = max(other.settings.get("max_new_tokens") or 0 for other in results if other.is_like_family(result))
         limit = result.settings.get("max_new_tokens")
         if limit and limit < highest and result.facts.get("cut"):
             return f"only some had their answers cut at {limit:,} tokens. Evaluate them with one --max-new-tokens."
@@ -230,8 +231,10 @@ def other_conditions(ours: Result, theirs: Result) -> list[str]:
         conditions |= TRAINING
         if has_same_data(ours, theirs) is False:
             faults.append("trained on other data")
-    if "resolution" in ours.facts and "resolution" in theirs.facts:
+    if ours.is_of_eval and theirs.is_of_eval:
         conditions |= EVALUATION
+        if not ours.is_like_family(theirs):
+            faults.append("is of another family")
     if ours.lengths and theirs.lengths:
         conditions |= NEEDLES
     faults += [fault for fault, condition in conditions.items() if condition(ours) != condition(theirs)]

@@ -67,6 +67,18 @@ class Result:
         return self.facts.get("family", "qwen3_vl")
 
     @property
+    def is_served(self) -> bool:
+        return "server" in self.facts
+
+    @property
+    def is_of_eval(self) -> bool:
+        return "resolution" in self.facts or self.is_served
+
+    def is_like_family(self, other: "Result") -> bool:
+        """A server's model may be of any."""
+        return self.is_served or other.is_served or self.family == other.family
+
+    @property
     def shrink(self) -> float:
         return self.facts.get("resolution", {}).get("shrink", 1)
 

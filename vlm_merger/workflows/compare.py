@@ -50,6 +50,8 @@ def find_results(source: str, data: str | None, anew: bool) -> Iterator[tuple[st
 
     With `anew`, a model is evaluated even if it has a result.
     """
+    if "://" in source:
+        raise UserError("To compare a server, give the file that `vlm-merger eval URL --data DIR --out FILE` writes.")
     name, place = source.split("=", 1) if "=" in source and not Path(source).exists() else (None, source)
     path = Path(place).expanduser()
     if path.is_file():
