@@ -6,20 +6,18 @@ VLLM=DIR python -m benchmarks.serving
 import base64
 import json
 import random
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import Any
-from urllib.request import Request, urlopen
 
 import torch
 from openai import OpenAI
 
 from benchmarks.common import DEVICE, photo, scaled_4b, scratch, table, write_stock
-from benchmarks.vllm_server import BIN, serving
+from benchmarks.vllm_server import BIN, fetch, requests_in_cache, serving
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.synthetic.sets import write_video
@@ -55,12 +53,6 @@ def write_media(folder: Path) -> dict[str, list[dict[str, Any]]]:
     return parts
 
 
-def fetch(client: OpenAI, path: str, body: dict[str, str] | None = None) -> str:
-    url, data = str(client.base_url).replace("v1/", path), body and json.dumps(body).encode()
-    with urlopen(Request(url, data, {"Content-Type": "application/json"})) as response:
-        return response.read().decode()
-
-
 def measure(client: OpenAI, parts: list[dict[str, Any]]) -> dict[str, float]:
     def ask(part: dict[str, Any], tokens: int) -> tuple[float, int]:
         messages: Any = [{"role": "user", "content": [part, {"type": "text", "text": "What does it show?"}]}]
@@ -79,16 +71,12 @@ def measure(client: OpenAI, parts: list[dict[str, Any]]) -> dict[str, float]:
     list(ThreadPoolExecutor(TOGETHER).map(ask, parts[1 + ALONE :], [ANSWER] * TOGETHER))
     rate = TOGETHER / (time.perf_counter() - began)
 
-    cache = dict(
-        re.findall(r'(block_size|num_gpu_blocks)="(\d+)"', re.sub(r"\w+_block_size", "", fetch(client, "metrics")))
-    )
-    fit = int(cache["num_gpu_blocks"]) // -(-(tokens + ANSWER) // int(cache["block_size"]))
     prefill, vit = spent["tower"] + spent["lm"], spent["tower"] - spent["mergers"]
     return {
         "tokens": tokens,
         "rate": rate,
         "first": first,
-        "fit": fit,
+        "fit": requests_in_cache(client, tokens + ANSWER),
         "vit": vit / prefill,
         "mergers": spent["mergers"] / prefill,
     }

@@ -1,6 +1,9 @@
 """`vllm serve` on loopback, from the environment that the variable VLLM names."""
 
+import json
+import math
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -8,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import psutil
 from openai import APIConnectionError, OpenAI
@@ -55,3 +59,16 @@ def answers(client: OpenAI) -> bool:
     except APIConnectionError:
         return False
     return True
+
+
+def fetch(client: OpenAI, path: str, body: dict[str, str] | None = None) -> str:
+    """From outside the OpenAI API."""
+    url, data = str(client.base_url).replace("v1/", path), body and json.dumps(body).encode()
+    with urlopen(Request(url, data, {"Content-Type": "application/json"})) as response:
+        return response.read().decode()
+
+
+def requests_in_cache(client: OpenAI, tokens: int) -> int:
+    """How many of that length the KV cache holds, each in whole blocks."""
+    cache = dict(re.findall(r'\b(block_size|num_gpu_blocks)="(\d+)"', fetch(client, "metrics")))
+    return int(cache["num_gpu_blocks"]) // math.ceil(tokens / int(cache["block_size"]))

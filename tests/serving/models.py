@@ -24,6 +24,7 @@ from vlm_merger.families.tiny import TEXT
 
 WIDE_HEADS = {"head_dim": 64, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}  # as vLLM needs
 WIDE_STATE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+EVERY_EXPERT = {"num_experts_per_tok": 4}  # in bfloat16, rounding would break a near tie between two
 
 
 def roughen(folder):
@@ -44,7 +45,11 @@ def source(name, folder):
         config = transformers.LlamaConfig(**TEXT | WIDE_HEADS, vocab_size=len(tokenizer), tie_word_embeddings=False)
         transformers.LlamaForCausalLM(config).save_pretrained(out)
     else:
-        with patch.dict(TEXT, WIDE_HEADS), patch.dict(BY_TRAIT["linear_attention"], WIDE_STATE):
+        with (
+            patch.dict(TEXT, WIDE_HEADS),
+            patch.dict(BY_TRAIT["linear_attention"], WIDE_STATE),
+            patch.dict(BY_TRAIT["experts"], EVERY_EXPERT if name == "qwen3_5_moe" else {}),
+        ):
             family_of(name).write_random(out := folder / name, ["What is this? And this? You are provided"])
         if name.startswith("qwen3_5"):  # it wraps a video in vision tokens, as the published ones do
             (out / "chat_template.jinja").write_text(THINKING)

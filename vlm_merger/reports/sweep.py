@@ -141,9 +141,7 @@ def about_the_code(result: SweepResult) -> list[str]:
     winner = result["tried"][result["winner"]]
     if winner["stock"]:
         return ["The export is a stock checkpoint, with no code of ours."]
-    needs = "The export carries code of ours, and loads with trust_remote_code=True."
-    if winner["settings"].get("boldness"):
-        needs += " vLLM cannot serve it."
+    needs = "The export carries code of ours, and loads with trust_remote_code=True. vLLM needs our plugin for it."
     if result["best_stock"] is None:
         return [f"{needs} No stock setting was shown to keep enough."]
     stock = result["tried"][result["best_stock"]]
