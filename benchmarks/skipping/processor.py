@@ -1,4 +1,4 @@
-"""The processor's milliseconds for a page and for 64 frames, beside those of transformers' own.
+"""The processor's milliseconds for a page and for 64 frames, as vLLM calls it, beside those of transformers' own.
 
 python -m benchmarks.skipping.processor PAGE VIDEO
 """
@@ -15,12 +15,14 @@ from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from benchmarks.common import best_times, scaled_4b, scratch, table, write_stock
+from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.model.pictures import read_page
 from vlm_merger.model.sizing import Resolution, spread
 from vlm_merger.model.sources import open_footage
 
 FRAMES, REPEATS = 64, 5
+AS_IN_VLLM = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}  # the GPU scales the pixels
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
@@ -30,24 +32,26 @@ def read_frames(file: str) -> np.ndarray:
 
 
 def processors_of(source: ModelSource, folder: Path, **caps: Any) -> dict[str, Any]:
-    saved = {"transformers": (0, False), "ours": (0, True), "ours, with a plan": (2, True)}
-    for name, (boldness, remote_code) in saved.items():
-        source.preprocessing.at(**caps | {"boldness": boldness}).save(folder / name, remote_code=remote_code)
+    saved: dict[str, Any] = {"transformers": ("auto", 0), "ours": ("code", 0), "planning": ("code", 2)}
+    for name, (layout, boldness) in saved.items():
+        export(source, folder / name, layout=layout, **caps | {"boldness": boldness})
     return {name: AutoProcessor.from_pretrained(folder / name, trust_remote_code=True) for name in saved}
 
 
 def process_page(processor: Any, page: Any) -> None:
-    processor(images=[page], text=processor.image_token, return_tensors="pt")
+    if hasattr(processor, "picture"):
+        processor.picture(page, {})
+    else:
+        processor(images=[page], text=processor.image_token, **AS_IN_VLLM)
 
 
 def process_frames(processor: Any, frames: np.ndarray) -> None:
-    """As the vLLM plugin calls it."""
     if hasattr(processor, "clip"):
         processor.clip(frames, list(range(FRAMES)), FRAMES, {})
     else:
         timing = VideoMetadata(total_num_frames=FRAMES, fps=1.0, duration=FRAMES, frames_indices=list(range(FRAMES)))
-        options = {"video_metadata": [timing], "do_sample_frames": False, "return_tensors": "pt"}
-        processor(videos=[frames], text=processor.video_token, **options)
+        options = {"video_metadata": [timing], "do_sample_frames": False}
+        processor(videos=[frames], text=processor.video_token, **options, **AS_IN_VLLM)
 
 
 def main() -> None:

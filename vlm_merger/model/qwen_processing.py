@@ -73,12 +73,16 @@ class ProcessorPart:
 
     def planned(self, patches: Tensor, grids: list[list[int]], options: dict[str, Any]) -> Tensor:
         """Patches [N,P] → the same with their plan."""
-        size = self.merge_size
+        size, pixels = self.merge_size, as_bytes(self.distinct(patches), options)
         plans = [
-            plan_of(as_bytes(own, options), grid, self.patch_size, size, self.boldness, video=True, order=size)
-            for own, grid in zip(patches.split([math.prod(grid) for grid in grids]), grids, strict=True)
+            plan_of(own, grid, self.patch_size, size, self.boldness, video=True, order=size)
+            for own, grid in zip(pixels.split([math.prod(grid) for grid in grids]), grids, strict=True)
         ]
         return with_plan(patches, joined(plans), size)
+
+    def distinct(self, patches: Tensor) -> Tensor:
+        """[N,P] less any columns that copy others, and so change no plan."""
+        return patches
 
     def with_kept_tokens(self, text: str, token: str, features: Any, item: int) -> str:
         """From the stock processor's text for one of the items."""
@@ -95,6 +99,9 @@ class ProcessorPart:
 
 
 class Qwen2VLImageProcessor(ProcessorPart, transformers.Qwen2VLImageProcessor):
+    def distinct(self, patches: Tensor) -> Tensor:
+        return patches.unflatten(1, (3, FRAMES_PER_PATCH, -1))[:, :, 0].flatten(1)
+
     def resolution(self, size: Any) -> Resolution:
         return Resolution(size.shortest_edge, size.longest_edge, shrink=self.shrink)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from .blocks import area_weights
 
 BOX = 4  # pixels a side
+AT_ONCE = 128  # patches, whose floats then stay in the CPU's cache
 
 
 class Tolerance(NamedTuple):
@@ -84,8 +85,8 @@ def measured(frame: Tensor) -> tuple[Tensor, ...]:
     turned = frame.flatten(1).T.contiguous().view(*frame.shape[1:], -1)  # so that each step runs along the patches
     noise = noise_of(turned)
     brightest, darkest = turned.flatten(1, 2).amax(1).T, turned.flatten(1, 2).amin(1).T
-    pixels = frame.flatten(2).float()
-    means, colour = means_of(pixels, patch), pixels.mean(2)
+    pieces = (piece.float() for piece in frame.flatten(2).split(AT_ONCE))
+    means, colour = map(torch.cat, zip(*((means_of(piece, patch), piece.mean(2)) for piece in pieces), strict=True))
     pixel, mean = allowed(noise)
     flat = (brightest - colour).maximum(colour - darkest).amax(1) <= pixel
     flat &= furthest(means, colour.unsqueeze(2)) <= mean
