@@ -76,6 +76,7 @@ def test_a_served_result_stands_beside_a_models(server, data, teacher, tmp_path)
     compared = vlm_merger.compare([tmp_path / "served.json", full], tmp_path / "report")
     difference = compared.arms["small, served"]["difference"]
     assert (difference["points"], difference["verdict"]) == (100, "better")
+    assert not any(arm["pareto"] for arm in compared.arms.values())  # the server's cost is unknown
     assert not [warning for warning in compared.summary["warnings"] if "family" in warning or "other" in warning]
 
     short = vlm_merger.evaluate(teacher, data, tmp_path / "short.json", max_new_tokens=1)
@@ -116,6 +117,8 @@ def test_a_refused_question_fails_alone_and_is_not_kept(server, data, tmp_path):
     assert scores.accuracy == 11 / 12 and "1 of 12 questions were refused" in scores.warnings[0]
     assert "It is too long." in scores["rows"][5]["error"] and asked_widths(server) == list(WIDTHS)
     server.reply = tell_width
+    arms = {"whole": vlm_merger.evaluate(server.url, data, tmp_path / "whole.json"), "refusing": scores}
+    assert vlm_merger.compare(arms, tmp_path / "report").arms["refusing"]["score"] == pytest.approx(100 * 11 / 12)
     assert vlm_merger.evaluate(server.url, data, tmp_path / "served.json").accuracy == 1
 
     server.reply = failing_on(WIDTHS, *failure(400, "It takes no pictures."))

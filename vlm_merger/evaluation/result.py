@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 from vlm_merger.checkpoints.record import Stage
 from vlm_merger.evaluation.prefill import Timing
+from vlm_merger.evaluation.server import REFUSED
 
 FORMAT_VERSION = 1
 COUNTED = {
@@ -97,6 +98,11 @@ class Scored(Summary):
 
 class Evaluation(ModelFacts, Scored):
     prefill: Timing | None
+
+
+def is_unreadable(row: Mapping[str, Any]) -> bool:
+    """A server's refusal is no fault of the row's, and counts against the server."""
+    return "error" in row and not row["error"].startswith(REFUSED)
 
 
 def warnings_of(result: Mapping[str, Any]) -> list[str]:

@@ -28,6 +28,7 @@ from vlm_merger.evaluation.result import (
     ModelFacts,
     Scored,
     Summary,
+    is_unreadable,
     warnings_of,
 )
 from vlm_merger.evaluation.server import REFUSED, Server, require_answered
@@ -226,7 +227,7 @@ def summarise(answers: list[Answered]) -> Summary:
     summary: Summary = {
         "questions": len(answers),
         "different_pictures": int(pictures.max()) + 1,
-        "unreadable": sum("error" in answer for answer in answers),
+        "unreadable": sum(map(is_unreadable, answers)),
         "trained_on": sum(answer.get("trained_on", 0) for answer in answers),
         "model_written": sum(answer.get("model_written", 0) for answer in answers),
         "cut": sum(answer.get("cut", 0) for answer in answers),

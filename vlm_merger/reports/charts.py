@@ -65,7 +65,7 @@ def against_cost(summary: Comparison, key: CostKey) -> Figure | None:
     curves = summary.get("smaller_pictures", [])
     widest = max([*costs.values(), *(point[key] or 0 for curve in curves for point in curve["points"])])
     xs = side_by_side(costs, widest * 0.016)
-    with figure(WIDTH, max(4.4, LEGEND_LINE * len(costs))) as drawn:
+    with figure(WIDTH, max(4.4, LEGEND_LINE * len(scores))) as drawn:
         axes = drawn.subplots()
         for number, arm in enumerate(summary["arms"]):
             if arm[key]:
@@ -73,6 +73,8 @@ def against_cost(summary: Comparison, key: CostKey) -> Figure | None:
                 seeds = [run["score"] for run in arm["runs"]]
                 axes.plot([x] * len(seeds), seeds, "_-", linewidth=1, color=colour(number))
                 axes.plot(x, arm["score"], marker(number), ms=7, label=label_of(arm), color=colour(number))
+            else:  # as for a server
+                axes.axhline(arm["score"], linewidth=1, label=f"{label_of(arm)}, cost unknown", color=colour(number))
         for curve, dashes in zip(curves, cycle(["-", ":", "-."])):
             line = [(point[key], point["score"]) for point in curve["points"] if point[key]]
             if not line:  # a sweep's is not timed as the arms are
@@ -81,7 +83,7 @@ def against_cost(summary: Comparison, key: CostKey) -> Figure | None:
             if len(curves) > 1:
                 label += f":\n{short(curve['model'])}"
             axes.plot(*zip(*line, strict=True), marker=".", linestyle=dashes, color="#999", zorder=1, label=label)
-        if not any(map(is_undecided, summary["arms"])):
+        if costs.keys() == scores.keys() and not any(map(is_undecided, summary["arms"])):
             front = pareto_front({name: (costs[name], scores[name]) for name in costs})
             corners = np.transpose(sorted((xs[name], scores[name]) for name in front))
             axes.plot(*corners, "o--", color="#444", mfc="none", ms=15, linewidth=1, zorder=1, label=" Pareto front")

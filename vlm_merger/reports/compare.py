@@ -68,8 +68,8 @@ def summarise(arms: list[Arm], metric: str, baseline_name: str | None = None, pa
     if shows_nothing(summary):
         why = why_zero(results, metric)
         summary["warnings"].insert(0, f"Every arm scores 0, so this comparison shows nothing. {why}")
-    elif not any(map(is_undecided, rows)):
-        points = {row["name"]: (row["visual_tokens"], row["score"]) for row in rows if row["visual_tokens"]}
+    elif not any(is_undecided(row) or not row["visual_tokens"] for row in rows):
+        points = {row["name"]: (row["visual_tokens"] or 0, row["score"]) for row in rows}
         for row in rows:
             row["pareto"] = row["name"] in pareto_front(points)
     return summary

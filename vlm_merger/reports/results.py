@@ -15,7 +15,7 @@ from vlm_merger.data.store import Store
 from vlm_merger.evaluation.choices import bare
 from vlm_merger.evaluation.metrics import METRICS, is_choice, scores_of
 from vlm_merger.evaluation.paper import KNOWN_TASKS, score
-from vlm_merger.evaluation.result import FORMAT_VERSION
+from vlm_merger.evaluation.result import FORMAT_VERSION, is_unreadable
 from vlm_merger.evaluation.statistics import hashes_of_row
 from vlm_merger.model.errors import UserError
 from vlm_merger.support.files import read_json
@@ -169,7 +169,7 @@ def tasks_by_source(rows: list[dict[str, Any]], metric: str) -> dict[str, Task]:
     for row in rows:
         said = row["answer"] or row.get("error", "")
         hashes = tuple(row.get("hashes", ()))
-        answer = Answer(score_of(row, metric), row["question"], row["reference"], said, hashes, "error" in row)
+        answer = Answer(score_of(row, metric), row["question"], row["reference"], said, hashes, is_unreadable(row))
         sources[row["source"]][row["position"], row["turn"]] = answer
     return {name: Task.of(answers) for name, answers in sources.items()}
 
