@@ -32,7 +32,7 @@ SCRIPTS = {
 NOT_RUN = re.compile(
     r"pip |source |hf |python -m benchmarks|vllm "
     r"|make |data_prep/|python data_prep/|eval/paper.sh|lmms-eval |lm_eval |transformers serve|.* --tasks "
-    r"|vlm-merger (doctor|fetch|study study/tiny|(ask|eval) http|compare .*(=logs/|paper.json))"
+    r"|vlm-merger (doctor|fetch|study study/tiny|(ask|eval) http|compare .*(=logs/|paper.json|served.json))"
 )
 SHORT_STAGE = "steps=1 batch_size=2 workers=0 dtype=float32"
 TINY_LM = "model.layers=1 model.width=32 model.mlp_width=32 model.heads=2 batch_size=2 dtype=float32"

@@ -6,6 +6,8 @@ Without --model it has Qwen3-VL-4B's shapes and random weights: whole on a GPU, 
 """
 
 import argparse
+import json
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +55,7 @@ class Way:
         return {"mm_processor_kwargs": options or None, **sampling}
 
 
-def ways_of(name: str, family: str) -> list[Way]:
+def ways_of(name: str, family: str, levels: list[int]) -> list[Way]:
     """The stock one comes first."""
     if name == "photos":
         return [Way("stock"), Way("boldness 2", 2)]
@@ -63,7 +65,7 @@ def ways_of(name: str, family: str) -> list[Way]:
         cheaper = [Way(f"{edge} px", options={"size": {"longest_edge": edge}}) for edge in (1536, 1024)]
     else:
         cheaper = [Way("512² pixels", options={"size": {"shortest_edge": 256**2, "longest_edge": 512**2}})]
-    return [Way("stock"), Way("boldness 1", 1), Way("boldness 2", 2), *cheaper]
+    return [Way("stock"), *(Way(f"boldness {level}", level) for level in levels), *cheaper]
 
 
 @dataclass
@@ -133,6 +135,7 @@ def planning_seconds(stock: Answerer, items: list[Item], boldness: int) -> float
 def server_of(model: Path | str, together: int, warm_up: Item) -> Iterator[OpenAI]:
     flags = ["--served-model-name=model", "--max-model-len=8192", f"--max-num-seqs={together}"]
     flags += ["--trust-request-mm-kwargs", "--limit-mm-per-prompt", '{"image": 1, "video": 1}']
+    flags += ["--media-io-kwargs", json.dumps({"video": frames(FRAMES)})]  # so it measures its memory on no more
     if not ON_GPU:
         flags += ["--enforce-eager", f"--dtype={'bfloat16' if torch.cpu._is_avx512_bf16_supported() else 'float32'}"]
     with serving(BIN / "vllm", "serve", model, *flags) as client:
@@ -160,6 +163,7 @@ def main() -> None:
     for name in SETS:
         parser.add_argument(f"--{name}", type=Path, metavar="FOLDER")
     parser.add_argument("--model")
+    parser.add_argument("--boldness", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--items", type=int, default=64 if ON_GPU else 8)
     parser.add_argument("--together", type=int, default=16 if ON_GPU else 2)
     options = parser.parse_args()
@@ -171,14 +175,14 @@ def main() -> None:
     with scratch() as folder:
         stock, planned = write_models(options.model, folder, any(name in VIDEO_SETS for name in sets))
         answerer = Answerer(ModelSource(stock))
-        ways = {name: ways_of(name, answerer.source.family.variant.family) for name in sets}
+        ways = {name: ways_of(name, answerer.source.family.variant.family, options.boldness) for name in sets}
         for model in (stock, planned):  # one at a time, since each takes a GPU's whole memory
             with server_of(model, options.together, warm_up) as client:
                 for name, items in sets.items():
                     for way in ways[name]:
                         if bool(way.boldness) == (model == planned):
                             found[name][way.name] = measure(client, way, items, options.together, not options.model)
-                            print(name, way.name, found[name][way.name], flush=True)
+                            print(f"{name}, {way.name}: {found[name][way.name]}", file=sys.stderr)
         for name, items in sets.items():
             full, rows = found[name]["stock"], []
             for way in ways[name]:

@@ -2,8 +2,11 @@
 
 import io
 import json
+import signal
+import subprocess
+import sys
 import traceback
-from threading import Barrier
+from threading import Barrier, Event
 
 import av
 import numpy as np
@@ -17,6 +20,13 @@ from vlm_merger import UserError
 
 WIDTHS = range(40, 52)
 KEY = "sk-a\\very'secret-key"
+INTERRUPTIBLE = """
+import signal
+from vlm_merger.cli.main import main
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+main()
+"""
 
 
 @pytest.fixture
@@ -138,6 +148,28 @@ def test_a_folder_goes_on_after_the_server_has_died(server, photos, tmp_path):
     cli(*command)
     assert asked_widths(server) == [48, 49, 50, 51]
     assert [row["answer"] for row in rows_of(tmp_path / "answers.jsonl")] == list(map(str, WIDTHS))
+
+
+def test_ctrl_c_does_not_wait_for_the_server(server, photos, tmp_path):
+    waiting, released = Event(), Event()
+
+    def hang_on_the_third(request):
+        if width_in(request) == WIDTHS[2]:
+            waiting.set()
+            released.wait()
+        return tell_width(request)
+
+    server.reply = hang_on_the_third
+    command = "ask", server.url, "--each", photos, "--out", tmp_path / "answers.csv", "--batch-size", "1", "Wide?"
+    process = subprocess.Popen([sys.executable, "-c", INTERRUPTIBLE, *command])
+    try:
+        assert waiting.wait(300)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) != 0
+    finally:
+        process.kill()
+        released.set()
+    assert len(list(tmp_path.glob(".answers.csv.progress/answers-*"))) == 2
 
 
 CHANGES = {

@@ -3,8 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.pool import ThreadPool
 
 from vlm_merger.data.sample import BadRow
 from vlm_merger.evaluation.answering import Answerer
@@ -98,20 +99,16 @@ def ask_model(answerer: Answerer, questions: list[Question], batch_size: int, ta
 def ask_server(server: Server, questions: list[Question], at_once: int, take: Take) -> None:
     def work(place: int) -> Outcome:
         outcome = server.answer(questions[place])
-        take({place: outcome})  # here, so that an answer that comes after a stop is kept too
+        take({place: outcome})
         return outcome
 
     began, answers, misses = time.perf_counter(), 0, 0
-    pool = ThreadPoolExecutor(at_once)
-    try:
-        for done in as_completed([pool.submit(work, place) for place in range(len(questions))]):
-            outcome = done.result()
+    with ThreadPool(at_once) as pool:  # unlike an executor, it does not make Ctrl-C wait for a slow server
+        for outcome in pool.imap_unordered(work, range(len(questions))):
             answers += not outcome.fault
             misses = misses + 1 if is_missed(outcome) else 0
             if misses == MOST_MISSES:
                 raise UserError(f"{server.url} has stopped answering ({outcome.fault}). The same command resumes.")
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
     if answers:
         seconds = time.perf_counter() - began
         log.print(
