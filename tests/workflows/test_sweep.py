@@ -59,7 +59,7 @@ def swept(teacher, colours, tmp_path_factory):
 
     def timed_by_tokens(answerer, question):
         outcome, _ = answer_timed(answerer, question)
-        return outcome, outcome.visual_tokens / 1000
+        return outcome, outcome.tokens / 1000
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(asking, "answer_timed", timed_by_tokens)
