@@ -3,7 +3,6 @@
 VLLM=DIR python -m benchmarks.serving
 """
 
-import base64
 import json
 import random
 import time
@@ -20,6 +19,7 @@ from benchmarks.common import DEVICE, photo, scaled_4b, scratch, table, write_st
 from benchmarks.vllm_server import BIN, fetch, requests_in_cache, serving
 from vlm_merger.checkpoints.assemble import Assembly, assemble
 from vlm_merger.checkpoints.loading import ModelSource
+from vlm_merger.data.media import data_url
 from vlm_merger.data.synthetic.sets import write_video
 from vlm_merger.model.sizing import Resolution
 
@@ -48,8 +48,8 @@ def write_media(folder: Path) -> dict[str, list[dict[str, Any]]]:
         frame = photo(rng, 384, 384)
         write_video(clip := folder / "clip.mp4", [frame.rotate(turn) for turn in range(64)], fps=2)
         for found, file, kind in zip(parts.values(), (page, clip), ("image/jpeg", "video/mp4"), strict=True):
-            key, data = f"{kind.partition('/')[0]}_url", base64.b64encode(file.read_bytes()).decode()
-            found.append({"type": key, key: {"url": f"data:{kind};base64,{data}"}})
+            key = f"{kind.partition('/')[0]}_url"
+            found.append({"type": key, key: {"url": data_url(file.read_bytes(), kind)}})
     return parts
 
 

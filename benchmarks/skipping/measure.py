@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.skipping.pixel_prune import PruningDecoder, pruned
-from benchmarks.skipping.sets import SCORES, SETS, Item, drawn
+from benchmarks.skipping.sets import SCORES, SETS, Item, drawn, sample_of
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.encoding import Encoded
 from vlm_merger.data.media import Reader
@@ -67,10 +67,9 @@ def clock() -> float:
 def prompts_of(item: Item, way: Way, answerer: Answerer) -> Iterator[Encoded]:
     """The item is decoded once, and so passes the ViT once."""
     encoder = answerer.encoder
-    files = {"videos" if item.file.suffix == ".mp4" else "images": [item.file]}
     decoded = None
     for question in [*item.questions, *filter(None, [item.describe])]:
-        layout = encoder.layout(question_about(question, **files))
+        layout = encoder.layout(sample_of(item.file, question))
         if decoded is None:
             decoded = encoder.decode_all(layout, Reader())
             if way.shuffled:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks.common import scaled_4b, scratch, table, write_stock
 from benchmarks.skipping.measure import clock, frames
-from benchmarks.skipping.sets import SETS, drawn
+from benchmarks.skipping.sets import SETS, drawn, sample_of
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.estimates.skipping import cost_of
 from vlm_merger.evaluation.answering import Answerer, question_about
@@ -23,7 +23,7 @@ from vlm_merger.model.sizing import Resolution
 def costs(answerer: Answerer, file: Path) -> torch.Tensor:
     """The FLOPs, the model's seconds, and those with the processor's."""
     start = clock()
-    prompt = answerer.encode(question_about("What?", **{"videos" if file.suffix == ".mp4" else "images": [file]}))
+    prompt = answerer.encode(sample_of(file, "What?"))
     encoded = clock()
     answerer.answer([prompt], 1)
     end = clock()

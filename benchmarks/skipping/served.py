@@ -24,13 +24,13 @@ from openai import OpenAI
 import vlm_merger
 from benchmarks.common import DEVICE, best_times, scaled_4b, scratch, table, write_stock
 from benchmarks.skipping.measure import frames
-from benchmarks.skipping.sets import SCORES, SETS, Item, drawn
+from benchmarks.skipping.sets import SCORES, SETS, Item, drawn, sample_of
 from benchmarks.vllm_server import BIN, requests_in_cache, serving
 from vlm_merger.checkpoints.export import export
 from vlm_merger.checkpoints.loading import ModelSource
 from vlm_merger.data.media_files import Roots
 from vlm_merger.evaluation.agreement import agreement
-from vlm_merger.evaluation.answering import Answerer, question_about
+from vlm_merger.evaluation.answering import Answerer
 from vlm_merger.evaluation.messages import messages_of
 from vlm_merger.evaluation.questions import Question
 from vlm_merger.model.sizing import Resolution
@@ -75,10 +75,6 @@ class Reply:
     tokens: int  # of the prompt
 
 
-def sample_of(item: Item, question: str) -> Any:
-    return question_about(question, **{"videos" if item.file.suffix == ".mp4" else "images": [item.file]})
-
-
 def request(client: OpenAI, messages: Any, body: dict[str, Any]) -> Reply:
     began, times, text = time.perf_counter(), [], ""
     options: Any = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0, "extra_body": body}
@@ -92,7 +88,7 @@ def measure(client: OpenAI, way: Way, items: list[Item], together: int, is_rando
     """Each item's first question is timed, so no cache helps. Its other questions count only for the score."""
     questions = [[item.describe] if item.describe else list(item.questions) for item in items]
     asked = [
-        [messages_of(Question(sample_of(item, text), Roots(), ANSWER)) for text in texts]
+        [messages_of(Question(sample_of(item.file, text), Roots(), ANSWER)) for text in texts]
         for item, texts in zip(items, questions, strict=True)
     ]
     send = partial(request, client, body=way.body(items[0].file.suffix == ".mp4") | {"ignore_eos": is_random})
@@ -124,7 +120,7 @@ def score_of(name: str, items: list[Item], answers: list[list[str]], stock: list
 
 def planning_seconds(stock: Answerer, items: list[Item], boldness: int) -> float:
     """What the plan adds to the processor's time, for the mean item."""
-    samples = [sample_of(item, "What?") for item in items]
+    samples = [sample_of(item.file, "What?") for item in items]
     answerers = {level: stock.at(boldness=level, **frames(FRAMES)) for level in (0, boldness)}
     works = {level: lambda own=own: [own.encode(sample) for sample in samples] for level, own in answerers.items()}
     times = best_times(works, 3)

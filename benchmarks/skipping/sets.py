@@ -8,6 +8,8 @@ from pathlib import Path
 
 from data_prep.chartqa import RULES
 from data_prep.sroie import FIELDS
+from vlm_merger.data.sample import Sample
+from vlm_merger.evaluation.answering import question_about
 from vlm_merger.evaluation.metrics import anls, relaxed_accuracy
 
 TUNING_CHARTS, TUNING_RECEIPTS = 10, 4  # the last ones
@@ -19,6 +21,10 @@ class Item:
     file: Path
     questions: dict[str, str] = field(default_factory=dict)  # with their labels
     describe: str | None = None  # a question without a label, where the stock model's answer is the reference
+
+
+def sample_of(file: Path, question: str) -> Sample:
+    return question_about(question, videos=[file]) if file.suffix == ".mp4" else question_about(question, [file])
 
 
 def charts(folder: Path, file: str = "test_augmented.json") -> list[Item]:

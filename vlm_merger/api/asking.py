@@ -155,7 +155,7 @@ def open_server(url: str, served_model: str | None = None, trust_remote_code: bo
     return Server(url, served_model)
 
 
-def open_model(model: PathArgument, served_model: str | None = None, **options: Any) -> Model | ServedModel:
+def load_lazily(model: PathArgument, served_model: str | None = None, **options: Any) -> Model | ServedModel:
     """As `load`, without reading any weights yet."""
     if is_url(model):
         return ServedModel(open_server(str(model), served_model, **options))
@@ -169,7 +169,7 @@ def load(model: PathArgument, **options: Any) -> Model | ServedModel:
 
     `ranks` processes share long jobs; None is one for each GPU.
     """
-    opened = open_model(model, **options)
+    opened = load_lazily(model, **options)
     if isinstance(opened, Model):
         _ = opened.answerer.model  # so that bad weights are refused here
     return opened

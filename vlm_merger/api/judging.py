@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vlm_merger.api.arguments import Dtype, PathArgument, caps_of, given, path_of, plain, require_positive, several
-from vlm_merger.api.asking import Loaded, open_model
+from vlm_merger.api.asking import Loaded, load_lazily
 from vlm_merger.api.results import Compared, Retrofitted, Scores, Swept
 from vlm_merger.checkpoints.features import FeatureCache
 from vlm_merger.data.sample import Split
@@ -66,7 +66,7 @@ def evaluate(
 
     if not isinstance(model, Loaded):
         cache = FeatureCache(folder=plain(feature_cache), max_gb=cache_gb) if feature_cache else None
-        model = open_model(model, cache=cache, **loading)
+        model = load_lazily(model, cache=cache, **loading)
     answerer = model.answerer
 
     def score(kept: Kept) -> Mapping[str, Any]:

@@ -157,7 +157,7 @@ class Compared(Written):
         html = as_html(table)
         chart = accuracy(self.summary)
         if chart:
-            html += f'<img src="{data_url(encoded(chart, ".svg"), "svg+xml")}" alt="The scores">'
+            html += f'<img src="{data_url(encoded(chart, ".svg"), "image/svg+xml")}" alt="The scores">'
         return html + "".join(f"<p>{escape(str(remark))}</p>" for remark in remarks)
 
 

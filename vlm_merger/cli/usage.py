@@ -70,7 +70,7 @@ def ask(
         raise UserError("--each answers greedily, and takes no --image, --video, --max-visual-tokens or sampling.")
     if is_url(model) and (question is None or max_visual_tokens or temperature or top_p or top_k):
         raise UserError("A server is asked one question, greedily: no chat, --max-visual-tokens or sampling.")
-    from vlm_merger.api.asking import ServedModel, open_model
+    from vlm_merger.api.asking import ServedModel, load_lazily
     from vlm_merger.evaluation.answering import finest_size, question_about
 
     sample = question_about(question or "", image or [], video or [])  # a missing file is refused before the load
@@ -80,7 +80,7 @@ def ask(
         size = finest_size(sample, preprocessing, max_visual_tokens, video_size)
         log.print(f"Using blocks of {size}×{size}.")
     options = shared.given(dtype=dtype, size=size, video_size=video_size, trust_remote_code=trust_remote_code)
-    opened = open_model(model, served_model, ranks=ranks, **options, **resolution)
+    opened = load_lazily(model, served_model, ranks=ranks, **options, **resolution)
     if each and out:
         options = {"max_new_tokens": max_new_tokens, "system": system, "batch_size": batch_size}
         report(opened.ask_each(question or "", each, out, **options), out)

@@ -259,8 +259,8 @@ def pixels_in_brief(media: Media, roots: Roots) -> object:
     return frames
 
 
-def data_url(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def data_url(content: bytes, mime_type: str) -> str:
+    return f"data:{mime_type};base64,{base64.b64encode(content).decode()}"
 
 
 def thumbnails_of(sample: Sample, roots: Roots) -> list[str]:
@@ -272,5 +272,5 @@ def thumbnails_of(sample: Sample, roots: Roots) -> list[str]:
             jpeg = io.BytesIO()
             frame.thumbnail(THUMBNAIL_SIZE)
             frame.save(jpeg, "JPEG", quality=85)
-            urls.append(data_url(jpeg.getvalue(), "jpeg"))
+            urls.append(data_url(jpeg.getvalue(), "image/jpeg"))
     return urls[:THUMBNAILS]

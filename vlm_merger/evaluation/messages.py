@@ -1,6 +1,5 @@
 """A question as the messages of OpenAI's chat API, with its media inside them."""
 
-import base64
 import io
 import mimetypes
 from fractions import Fraction
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vlm_merger.data import limits
-from vlm_merger.data.media import Reader
+from vlm_merger.data.media import Reader, data_url
 from vlm_merger.data.media_files import blaming, describe
 from vlm_merger.data.sample import BadRow, Media
 from vlm_merger.evaluation.questions import Question
@@ -40,7 +39,7 @@ def part_of(media: Media, reader: Reader) -> dict[str, Any]:
     with blaming(media.places[0]):
         kind, content = picture_file(media, reader) if media.kind == "image" else video_file(media, reader)
     key = f"{media.kind}_url"
-    return {"type": key, key: {"url": f"data:{kind};base64,{base64.b64encode(content).decode()}"}}
+    return {"type": key, key: {"url": data_url(content, kind)}}
 
 
 def content_of(file: File) -> bytes:

@@ -85,8 +85,12 @@ def measured(frame: Tensor) -> tuple[Tensor, ...]:
     turned = frame.flatten(1).T.contiguous().view(*frame.shape[1:], -1)  # so that each step runs along the patches
     noise = noise_of(turned)
     brightest, darkest = turned.flatten(1, 2).amax(1).T, turned.flatten(1, 2).amin(1).T
-    pieces = (piece.float() for piece in frame.flatten(2).split(AT_ONCE))
-    means, colour = map(torch.cat, zip(*((means_of(piece, patch), piece.mean(2)) for piece in pieces), strict=True))
+    piece_means, piece_colours = [], []
+    for piece in frame.flatten(2).split(AT_ONCE):
+        pixels = piece.float()
+        piece_means.append(means_of(pixels, patch))
+        piece_colours.append(pixels.mean(2))
+    means, colour = torch.cat(piece_means), torch.cat(piece_colours)
     pixel, mean = allowed(noise)
     flat = (brightest - colour).maximum(colour - darkest).amax(1) <= pixel
     flat &= furthest(means, colour.unsqueeze(2)) <= mean

@@ -102,7 +102,7 @@ def page(summary: Comparison, arms: list[Arm], charts: dict[str, bytes], picture
         summary=summary,
         title=tables.title_of(summary),
         tables=tables.all_tables(summary),
-        charts={name: data_url(chart, "svg+xml") for name, chart in charts.items() if name.endswith(".svg")},
+        charts={name: data_url(chart, "image/svg+xml") for name, chart in charts.items() if name.endswith(".svg")},
         examples=examples(summary, arms, pictures),
         shows_nothing=shows_nothing(summary),
     )

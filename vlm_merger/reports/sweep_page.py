@@ -62,7 +62,7 @@ def write_page(result: SweepResult, pictures: Sequence[Sequence[str]], out: Path
     }
     html = TEMPLATES.get_template("sweep.html.jinja").render(
         result=result,
-        chart=data_url(encoded(drawn, ".svg"), "svg+xml"),
+        chart=data_url(encoded(drawn, ".svg"), "image/svg+xml"),
         table=sweep.table(result),
         changed=list(zip(result["changed"], pictures, strict=True)),
         **named,
